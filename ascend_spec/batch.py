@@ -1,0 +1,115 @@
+"""The sampling parameters of a batch of requests."""
+
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from ascend_spec.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_values
+from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints, Method
+
+_TENSORS = ("temperature", "seeds", "positions", "top_k", "top_p", "min_p")
+
+
+class SamplingBatch(Batch):
+    """One entry per request, in tensors of shape [B] on one device.
+
+    CPU tensors are checked, and the fast paths follow from their values; `to` carries that to a
+    device. Device tensors are never read on the host: a bad value there fails its request.
+
+    Args:
+        temperature: below 1e-5 is greedy. Greedy and sampled requests mix freely.
+        seeds: int64.
+        positions: int64; the sequence index of the first token that the verifying step emits.
+        top_k, top_p, min_p: 0, 1.0 and 0.0 switch a filter off for a request.
+        method: "standard", "block" or "coupled", for drafting and verifying alike.
+        hints: for host adapters, which vouch for the values themselves.
+    """
+
+    def __init__(
+        self,
+        *,
+        temperature: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        top_k: Tensor | None = None,
+        top_p: Tensor | None = None,
+        min_p: Tensor | None = None,
+        method: Method = "standard",
+        hints: Hints | None = None,
+    ) -> None:
+        if method not in get_args(Method):
+            raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}")
+        check_tensor("temperature", temperature, ["B"], FLOAT_DTYPES)
+        shape, device = temperature.shape, temperature.device
+        check_tensor("seeds", seeds, shape, [torch.int64], device)
+        check_tensor("positions", positions, shape, [torch.int64], device)
+        temperature = temperature.float()
+        if top_k is not None:
+            check_tensor("top_k", top_k, shape, INDEX_DTYPES, device)
+        if top_p is not None:
+            check_tensor("top_p", top_p, shape, FLOAT_DTYPES, device)
+            top_p = top_p.float()
+        if min_p is not None:
+            check_tensor("min_p", min_p, shape, FLOAT_DTYPES, device)
+            min_p = min_p.float()
+
+        if hints is None and device.type == "cpu":
+            _check_ranges(temperature, positions, top_k, top_p, min_p)
+            sampled = temperature >= GREEDY_BELOW
+            top_k = _if_used(top_k, 0, sampled)
+            top_p = _if_used(top_p, 1, sampled)
+            min_p = _if_used(min_p, 0, sampled)
+            hints = Hints(all_greedy=not sampled.any(), max_top_k=_bound(top_k, sampled))
+        super().__init__(
+            temperature=temperature,
+            seeds=seeds,
+            positions=positions,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            method=method,
+            hints=hints or Hints(),
+        )
+
+    def to(self, device: torch.device | str) -> "SamplingBatch":
+        """The same batch on `device`, with its fast paths."""
+        tensors: dict[str, Any] = {
+            name: tensor.to(device, non_blocking=tensor.is_cpu)
+            for name in _TENSORS
+            if (tensor := getattr(self, name)) is not None
+        }
+        return SamplingBatch(**tensors, method=self.method, hints=self.hints)
+
+
+def check_batch(batch: object) -> None:
+    if not isinstance(batch, SamplingBatch):
+        raise TypeError(f"batch must be a SamplingBatch, got {type(batch).__name__}")
+
+
+def _check_ranges(
+    temperature: Tensor,
+    positions: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+) -> None:
+    finite = (temperature >= 0) & temperature.isfinite()
+    check_values("temperature", temperature, finite, "finite and at least 0")
+    check_values("positions", positions, positions >= 0, "at least 0")
+    if top_k is not None:
+        check_values("top_k", top_k, top_k >= 0, "at least 0, which switches it off")
+    if top_p is not None:
+        check_values("top_p", top_p, (top_p > 0) & (top_p <= 1), "above 0 and at most 1")
+    if min_p is not None:
+        check_values("min_p", min_p, (min_p >= 0) & (min_p <= 1), "between 0 and 1")
+
+
+def _if_used(values: Tensor | None, off: int, sampled: Tensor) -> Tensor | None:
+    return values if values is not None and (values[sampled] != off).any() else None
+
+
+def _bound(top_k: Tensor | None, sampled: Tensor) -> int | None:
+    if top_k is None or (top_k[sampled] == 0).any():
+        return None
+    return int(top_k[sampled].max())

@@ -1,0 +1,55 @@
+"""The plugin's options: `--additional-config '{"ascend_spec": {...}}'`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args, get_type_hints
+
+KEY = "ascend_spec"
+OFF_SWITCH = "ASCEND_SPEC"
+
+
+class ConfigError(ValueError):
+    """The plugin cannot run as configured. The message names the cause and the way out."""
+
+    def __init__(self, message: str) -> None:
+        prefix = "" if message.startswith(f"{KEY}: ") else f"{KEY}: "
+        super().__init__(prefix + message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    verification: Literal["standard", "block", "coupled"] = "standard"
+    drafter_sp: Literal["auto", "on", "off"] = "auto"
+    backend: Literal["auto", "torch"] = "auto"
+    on_nan: Literal["fail_request", "raise"] = "fail_request"
+
+    @classmethod
+    def parse(cls, given: object) -> "Options":
+        if not isinstance(given, Mapping):
+            raise ConfigError(
+                f'the "{KEY}" entry of --additional-config must be a JSON object such as '
+                f'{{"on_nan": "raise"}}, got {given!r}.'
+            )
+        choices = {name: get_args(hint) for name, hint in get_type_hints(cls).items()}
+        for name, value in given.items():
+            if name not in choices:
+                close = difflib.get_close_matches(str(name), choices, n=1)
+                guess = f" Did you mean {close[0]!r}?" if close else ""
+                raise ConfigError(
+                    f"unknown option {name!r}.{guess} The options are {', '.join(choices)}."
+                )
+            if value not in choices[name]:
+                allowed = ", ".join(f'"{choice}"' for choice in choices[name])
+                raise ConfigError(f"option {name} must be one of {allowed}, got {value!r}.")
+        return cls(**given)
+
+
+def switched_off() -> bool:
+    value = os.environ.get(OFF_SWITCH, "").strip().lower()
+    if value in ("0", "false", "no", "off"):
+        return True
+    if value in ("", "1", "true", "yes", "on"):
+        return False
+    raise ConfigError(f"{OFF_SWITCH} must be 0 (stock host) or 1, got {value!r}.")

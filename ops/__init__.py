@@ -1,0 +1,1 @@
+"""Vocabulary-wide tensor work: back ends behind the interface in `interface.py`."""

@@ -1,0 +1,92 @@
+"""Every random number, as a pure function of (seed, position, stream, draft step, index).
+
+Seeded output depends on each constant here, so a change is a break in compatibility.
+All arithmetic wraps in int32, which the NPU's vector unit has; int64 runs on its scalar unit.
+"""
+
+from enum import IntEnum
+from functools import cache
+
+import torch
+from torch import Tensor
+
+TILE = 128
+"""A draw races tiles of this many consecutive token ids, then the tokens in the winner."""
+
+# A counter packs the stream, the draft step and the index into 32 bits.
+STREAM_SHIFT = 28
+STEP_SHIFT = 20
+MAX_DRAFTS = 255
+MAX_VOCAB = 1 << 20
+
+
+class Stream(IntEnum):
+    """A draw takes indices 0..127 of its stream for tokens, and those from 128 on for tiles."""
+
+    DRAFT = 0
+    ACCEPT = 1
+    RECOVER = 2
+    COUPLED = 3
+
+
+def as_int32(word: int) -> int:
+    return (word + 2**31) % 2**32 - 2**31
+
+
+MULTIPLIERS = (as_int32(0x85EBCA6B), as_int32(0xC2B2AE35))
+
+# Hexadecimal digits of pi: a pair for each of seed low, seed high, position low, position high.
+SALTS = tuple(
+    (as_int32(first), as_int32(second))
+    for first, second in (
+        (0x243F6A88, 0x85A308D3),
+        (0x13198A2E, 0x03707344),
+        (0xA4093822, 0x299F31D0),
+        (0x082EFA98, 0xEC4E6C89),
+    )
+)
+BELOW_ONE = 1 - 2**-24
+
+
+def keys(seeds: Tensor, positions: Tensor) -> Tensor:
+    """[N] int64 seeds and positions -> [N, 2] int32 keys.
+
+    Each half is hashed apart, so that `seed + 1` is unrelated to `position + 1`.
+    """
+    halves = torch.stack([seeds, positions], dim=1).view(torch.int32)
+    hashed = _mix(halves[:, :, None] + _salts(seeds.device))
+    # Spelled out because a reduction need not wrap on overflow.
+    return hashed[:, 0] + hashed[:, 1] + hashed[:, 2] + hashed[:, 3]
+
+
+def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
+    """[N, 2] keys -> [N, count] fp32 in (0, 1). Values near 0 keep all 32 bits."""
+    first = stream << STREAM_SHIFT
+    counter = torch.arange(first, first + count, dtype=torch.int32, device=key.device)
+    if isinstance(step, Tensor):
+        step = step.to(torch.int32).reshape(-1, 1)
+    bits = _mix(_mix((counter + step * (1 << STEP_SHIFT)) ^ key[:, :1]) + key[:, 1:])
+    signed = bits.float()
+    unsigned = torch.where(bits < 0, signed + 2.0**32, signed)
+    return unsigned.add_(0.5).mul_(2.0**-32).clamp_(max=BELOW_ONE)
+
+
+def race_clocks(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
+    """Positive, finite Exp(1) variates for one draw per key: [N, TILE + tiles].
+
+    A vocabulary of one tile has no race of tiles, and gets [N, vocab].
+    """
+    count = vocab if vocab <= TILE else TILE + -(-vocab // TILE)
+    return uniforms(key, stream, count, step).neg_().log1p_().neg_()
+
+
+def _mix(word: Tensor) -> Tensor:
+    """MurmurHash3's finaliser. The masks make the signed shifts logical."""
+    word = (word ^ ((word >> 16) & 0xFFFF)) * MULTIPLIERS[0]
+    word = (word ^ ((word >> 13) & 0x7FFFF)) * MULTIPLIERS[1]
+    return word ^ ((word >> 16) & 0xFFFF)
+
+
+@cache
+def _salts(device: torch.device) -> Tensor:
+    return torch.tensor(SALTS, dtype=torch.int32, device=device)

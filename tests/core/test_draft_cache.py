@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from ascend_spec.drafting import DraftCache
+from ascend_spec.ops.torch_backend import TorchBackend
+from tests.support.reference import distribution, fits
+from tests.support.simulation import logs, make_batch
+
+
+def make_cache(capacity):
+    return DraftCache(capacity, 1, 3, torch.bfloat16, torch.device("cpu"))
+
+
+def test_slots_follow_requests_and_are_reused():
+    cache = make_cache(3)
+    a, b, c = cache.assign(["a", "b", "c"])
+    assert cache.assign(["c", "a"]) == [c, a]
+    assert cache.find(["b", "new"]) == [b, cache.spare_slot]
+    cache.release(["a", "unknown"])
+    assert cache.assign(["d"]) == [a]
+    assert cache.find(["a"]) == [cache.spare_slot]
+
+
+def test_a_full_cache_takes_from_an_idle_request():
+    cache = make_cache(2)
+    a, b = cache.assign(["a", "b"])
+    assert cache.assign(["new", "a"]) == [b, a]
+    assert cache.find(["b"]) == [cache.spare_slot]
+
+
+@pytest.mark.parametrize("method", ["standard", "block"])
+def test_the_output_is_exact_with_a_slot_and_without_but_not_with_anothers(method):
+    trials, backend, p = 20_000, TorchBackend(), logs(0.1, 0.6, 0.3)
+    cache, batch = make_cache(trials), make_batch(trials, method=method)
+    q = logs([0.5, 0.4, 0.1], [0.1, 0.2, 0.7]).bfloat16().repeat(trials // 2, 1)
+    slots = torch.tensor(cache.assign([str(request) for request in range(trials)]))
+    drafts, summaries = backend.sample_draft(q, batch, 0)
+    cache.store(slots, 0, q, summaries)
+    spare = torch.full_like(slots, cache.spare_slot)
+    cache.store(spare, 0, q, summaries)
+
+    def is_exact(slots):
+        result = backend.verify(
+            p.expand(2 * trials, 3), None, drafts[:, None], batch, cache.distributions(slots)
+        )
+        return fits(result.token_ids[:, 0], distribution(p))
+
+    assert is_exact(slots)
+    assert is_exact(spare)
+    assert not is_exact(slots.roll(1))

@@ -1,0 +1,63 @@
+"""Every way to find the cut keeps exactly the tokens that the definition keeps."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.reference import distribution
+from tests.support.rows import ROW_KINDS, make_rows
+from tests.support.simulation import DTYPES, logs, make_batch
+
+
+def summarised(backend, logits, **params):
+    """The distribution that the back end's summary stands for."""
+    batch = make_batch(len(logits), **params)
+    peak, cut, total = backend.summarise(logits[:, None], batch)[:, 0].double().split(1, dim=1)
+    x = logits.double()
+    weight = torch.where(x == peak, 1.0, ((x - peak) / batch.temperature[:, None]).exp())
+    return weight * (x >= cut) / total
+
+
+@given(
+    kind=st.sampled_from(ROW_KINDS),
+    vocab=st.sampled_from([1, 5, 128, 129, 1000, 9001]),
+    dtype=st.sampled_from(DTYPES),
+    seed=st.integers(0, 1000),
+    temperature=st.sampled_from([0.3, 1.0, 2.5]),
+    top_k=st.tuples(*[st.one_of(st.integers(0, 12), st.integers(0, 10_000))] * 2),
+    top_p=st.sampled_from([1.0, 0.013, 0.517, 0.951]),
+    min_p=st.sampled_from([0.0, 0.0, 0.021, 0.37, 1.0]),
+)
+def test_matches_the_definition(
+    backend, kind, vocab, dtype, seed, temperature, top_k, top_p, min_p
+):
+    params = {"temperature": temperature, "top_p": top_p, "min_p": min_p}
+    logits = make_rows(kind, 2, vocab, seed).to(dtype)
+    found = summarised(backend, logits, top_k=list(top_k), **params)
+    for row, k, actual in zip(logits, top_k, found, strict=True):
+        expected = distribution(row, top_k=k, **params)
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("params", [{"top_k": 2}, {"top_p": 0.3}, {"top_k": 2, "top_p": 0.5}])
+def test_ties_are_kept_in_every_tile(backend, dtype, params):
+    logits = torch.full((1, 9000), -20.0, dtype=dtype)
+    logits[0, 5::400], logits[0, 7] = 0, 1
+    kept = summarised(backend, logits, **params)[0]
+    assert (kept > 0).equal(logits[0] >= 0)
+    assert kept.sum() == pytest.approx(1)
+
+
+def test_top_p_applies_to_what_top_k_kept(backend):
+    kept = summarised(backend, logs(0.4, 0.25, 0.2, 0.15)[None], top_k=2, top_p=0.6)
+    assert kept.tolist() == [[1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_two_zeros_tie(backend, dtype):
+    logits = torch.full((1, 9000), -9.0, dtype=dtype)
+    logits[0, 3], logits[0, 4000] = 0.0, -0.0
+    for params in ({"top_k": 1}, {"top_p": 0.1}):
+        assert summarised(backend, logits, **params)[0, [3, 4000]].tolist() == [0.5, 0.5]
