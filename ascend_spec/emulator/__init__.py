@@ -1,0 +1,44 @@
+"""A CPU stand-in for the NPU, under which the unedited vLLM and vllm-ascend run.
+
+Importing this package changes nothing. A process is emulated when it starts with `environment()`.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+SITE = str(Path(__file__).parent / "site")
+NOTICE = (
+    "ascend-spec: the NPU is emulated on this CPU. Tokens and acceptance rates are the models' "
+    "own; timings say nothing about an NPU."
+)
+
+# vLLM otherwise reports usage and binds this machine's outward address.
+_LOOPBACK = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_DEFAULTS = {
+    # The host's compile caches store artifacts that only its NPU back end can load.
+    "VLLM_USE_AOT_COMPILE": "0",
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    # A forked child would inherit a broken OpenMP thread pool.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+def environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """`base`, changed so that a process and its children run on the emulated device."""
+    variables = {**_DEFAULTS, **base, **_LOOPBACK, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    paths = [path for path in base.get("PYTHONPATH", "").split(os.pathsep) if path]
+    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([SITE, *paths]))
+    # Each engine process imports thousands of modules; compiling them anew doubles its start.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    return variables
+
+
+def is_active() -> bool:
+    return SITE in os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -1,0 +1,47 @@
+"""HCCL, served by gloo on loopback."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ascend_spec.emulator.modules import add_module
+
+RENDEZVOUS_DIR = "ASCEND_SPEC_RENDEZVOUS_DIR"
+
+
+def install() -> None:
+    init_process_group, new_group = dist.init_process_group, dist.new_group
+
+    def init_with_gloo(backend: Any = None, init_method: str | None = None, **kwargs: Any) -> None:
+        if init_method and init_method.startswith("tcp://"):
+            init_method = _file_store(port=init_method.rpartition(":")[2])
+        init_process_group("gloo", init_method=init_method, **kwargs)
+
+    def new_gloo_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+        kwargs.update(backend="gloo", pg_options=None)
+        return new_group(ranks, *args, **kwargs)
+
+    vars(dist).update(
+        init_process_group=init_with_gloo, new_group=new_gloo_group, is_hccl_available=lambda: True
+    )
+    setattr(dist.ProcessGroupGloo, "get_hccl_comm_name", lambda group, rank: "gloo")  # noqa: B010
+    add_module("torch_npu._C", _NPUTaskGroupHandle=object)
+    hccl = type("ProcessGroupHCCL", (), {"Options": type("Options", (), {})})
+    add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl)
+
+
+def _file_store(port: str) -> str:
+    """Torch's TCP store listens on every interface, so ranks meet in a file instead."""
+    return Path(os.environ[RENDEZVOUS_DIR], port).as_uri()
+
+
+def reserve_rendezvous_dir() -> "tempfile.TemporaryDirectory[str] | None":
+    """The first emulated process makes the folder, which its children inherit."""
+    if os.path.isdir(os.environ.get(RENDEZVOUS_DIR, "")):
+        return None
+    folder = tempfile.TemporaryDirectory(prefix="ascend-spec-", ignore_cleanup_errors=True)
+    os.environ[RENDEZVOUS_DIR] = folder.name
+    return folder

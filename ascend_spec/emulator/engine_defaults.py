@@ -1,0 +1,64 @@
+"""Engine settings that suit a CPU. Each applies only where the user gave none."""
+
+import functools
+from typing import Any
+
+from ascend_spec.emulator.modules import ImportEdits
+
+KV_CACHE_BYTES = 2 << 30
+MAX_BATCHED_TOKENS = 512
+MAX_SEQUENCES = 32
+FIT_TO_KV_CACHE = -1
+
+edits = ImportEdits()
+
+
+@edits.after("vllm.engine.arg_utils")
+def _with_defaults(module: Any) -> None:
+    create = module.EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_with_defaults(args: Any, *positional: Any, **keywords: Any) -> Any:
+        _fill_in(args)
+        return create(args, *positional, **keywords)
+
+    module.EngineArgs.create_engine_config = create_with_defaults
+
+
+@edits.after("vllm.entrypoints.openai.cli_args")
+def _serve_on_loopback(module: Any) -> None:
+    make = module.make_arg_parser
+
+    def make_with_loopback(parser: Any) -> Any:
+        parser = make(parser)
+        parser.set_defaults(host="127.0.0.1")
+        return parser
+
+    module.make_arg_parser = make_with_loopback
+
+
+def _fill_in(args: Any) -> None:
+    if args.dtype == "auto":
+        args.dtype = "float32"  # Most CPUs have no 16-bit arithmetic.
+    if args.kv_cache_memory_bytes is None:
+        args.kv_cache_memory_bytes = KV_CACHE_BYTES
+    if args.max_model_len is None:
+        args.max_model_len = FIT_TO_KV_CACHE
+    if args.max_num_seqs is None:
+        args.max_num_seqs = min(MAX_SEQUENCES, args.max_num_batched_tokens or MAX_SEQUENCES)
+    if args.max_num_batched_tokens is None and args.enable_chunked_prefill is not False:
+        args.max_num_batched_tokens = max(MAX_BATCHED_TOKENS, 8 * args.max_num_seqs)
+
+    compilation = args.compilation_config
+    asked = (compilation.mode, compilation.cudagraph_mode, compilation.cudagraph_capture_sizes)
+    if all(setting is None for setting in (*asked, args.cudagraph_capture_sizes)):
+        args.enforce_eager = True
+
+    # These fusions and the graph compiler emit operators that exist on the device alone.
+    fusions = ("fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add", "enable_npugraph_ex")
+    additional = {"enable_cpu_binding": False, **(args.additional_config or {})}
+    additional["ascend_compilation_config"] = {
+        **dict.fromkeys(fusions, False),
+        **additional.get("ascend_compilation_config", {}),
+    }
+    args.additional_config = additional

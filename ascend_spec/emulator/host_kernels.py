@@ -1,0 +1,69 @@
+"""Kernels that vllm-ascend 0.23 ships compiled, or runs through Triton with no other path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class SlotMappingKernel:
+    """Maps each token to its KV-cache slot. It is launched as `kernel[grid](...)`."""
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return self._launch
+
+    @staticmethod
+    def _launch(
+        num_tokens: int,
+        max_num_tokens: int,
+        query_start_loc: Tensor,
+        positions: Tensor,
+        block_table: Tensor,
+        block_table_stride: int,
+        block_size: int,
+        slot_mapping: Tensor,
+        **constants: Any,
+    ) -> None:
+        requests = torch.repeat_interleave(query_start_loc.diff().long())
+        own = positions[: len(requests)].long()
+        blocks = block_table[requests, own // block_size]
+        slot_mapping[: len(requests)] = blocks * block_size + own % block_size
+        slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
+
+
+def copy_and_expand_eagle_inputs(
+    token_ids: Tensor,
+    positions: Tensor,
+    next_token_ids: Tensor,
+    query_start_loc: Tensor,
+    query_end_loc: Tensor,
+    padding_token_id: int,
+    parallel_token_id: int,
+    extra_slots: int,
+    shift: bool,
+    total: int,
+) -> tuple[Tensor, ...]:
+    """Lay out each request as: kept tokens, the next token, parallel slots, rejected padding."""
+    out_ids = torch.full((total,), padding_token_id, dtype=torch.int32)
+    out_positions, rejected, masked = (torch.zeros_like(out_ids) for _ in range(3))
+    sampled: list[int] = []
+    hidden_rows: list[int] = []
+    cursor = 0
+    bounds = query_start_loc.tolist()
+    for request, next_token in enumerate(next_token_ids.tolist()):
+        start, end = bounds[request : request + 2]
+        kept_end = int(query_end_loc[request]) + 1
+        new = cursor + kept_end - start - shift
+        padding = new + extra_slots
+        out_ids[cursor:new] = token_ids[start + shift : kept_end]
+        out_ids[new] = next_token
+        out_ids[new + 1 : padding] = parallel_token_id
+        masked[new + 1 : padding] = 1
+        out_positions[cursor:padding] = positions[start] + torch.arange(padding - cursor)
+        sampled += range(new, padding)
+        hidden_rows += range(cursor, cursor + end - start)
+        cursor = padding + end - kept_end
+        rejected[padding:cursor] = 1
+    indices = (torch.tensor(rows, dtype=torch.int32) for rows in (sampled, hidden_rows))
+    return out_ids, out_positions, rejected, masked, *indices

@@ -1,0 +1,75 @@
+"""Made-up modules, and edits to real ones at the moment they are imported."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NoReturn
+
+Edit = Callable[[Any], None]
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def lacking(owner: str) -> Callable[[str], Any]:
+    """A module `__getattr__`: any name can be imported, and raises by name when called."""
+
+    def find(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NotImplementedError(f"the NPU emulator has no {owner}.{name}")
+
+        return missing
+
+    return find
+
+
+def add_module(name: str, **members: Any) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(
+        __path__=[], __spec__=ModuleSpec(name, None), __getattr__=lacking(name), **members
+    )
+    sys.modules[name] = module
+    parent, _, leaf = name.rpartition(".")
+    if parent in sys.modules:
+        setattr(sys.modules[parent], leaf, module)
+    return module
+
+
+class ImportEdits(MetaPathFinder):
+    """Runs each registered edit right after its module's own code."""
+
+    def __init__(self) -> None:
+        self._edits: dict[str, list[Edit]] = defaultdict(list)
+
+    def after(self, name: str) -> Callable[[Edit], Edit]:
+        def register(edit: Edit) -> Edit:
+            self._edits[name].append(edit)
+            return edit
+
+        return register
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._edits else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_edit(module: ModuleType) -> None:
+            execute(module)
+            for edit in self._edits[name]:
+                edit(module)
+
+        spec.loader.exec_module = execute_and_edit  # type: ignore[method-assign]
+        return spec
