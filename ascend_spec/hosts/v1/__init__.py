@@ -1,0 +1,1 @@
+"""The adapter for vllm-ascend 0.23 and its V1 model runner."""

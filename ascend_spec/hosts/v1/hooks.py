@@ -1,0 +1,30 @@
+"""Every place where this adapter touches the host."""
+
+from ascend_spec.hosts.hooks import Hook
+
+HOOKS = (
+    Hook("vllm_ascend.platform:NPUPlatform", ("check_and_update_config",)),
+    Hook("vllm.v1.core.sched.scheduler:Scheduler", ("update_from_output", "finish_requests")),
+    Hook("vllm.v1.engine.async_llm:AsyncLLM", ("generate",)),
+    Hook("vllm.v1.engine.input_processor:InputProcessor", ("__init__", "_validate_params")),
+    Hook("vllm_ascend.worker.worker:NPUWorker", ("init_device",), in_worker=True),
+    Hook(
+        "vllm_ascend.worker.model_runner_v1:NPUModelRunner",
+        ("_update_states", "sample_tokens", "_sample", "load_model"),
+        in_worker=True,
+    ),
+    Hook(
+        "vllm_ascend.sample.rejection_sampler:AscendRejectionSampler", ("forward",), in_worker=True
+    ),
+    Hook(
+        "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
+        (
+            "_get_model",
+            "_run_merged_draft",
+            "dummy_run",
+            "maybe_pad_and_reduce",
+            "maybe_all_gather_and_unpad",
+        ),
+        in_worker=True,
+    ),
+)
