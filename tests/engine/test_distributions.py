@@ -1,0 +1,104 @@
+"""Completions have the target's joint distribution, with preemption and grammars in the mix."""
+
+import pytest
+
+from tests.checkpoints import encode
+from tests.support import probes
+from tests.support.engine import Engine, speculating
+from tests.support.reference import SIGNIFICANCE
+
+# It ends just short of a KV block, so that running requests outgrow the cache.
+LONG = ("ponm" * 31)[:123] + "ab"
+TRIALS, LENGTH = 500, 6
+GRAMMAR = "abcdefghij"
+FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
+# A prompt, what the request asks for, and what that means to the oracle.
+KINDS = [
+    ("ab", FILTERS, FILTERS),
+    (LONG, {}, {}),
+    ("ab", {"regex": f"[{GRAMMAR}]{{{LENGTH + 8}}}"}, {"allowed": encode(GRAMMAR)}),
+]
+
+
+def p_values(engine, oracle, kinds):
+    prompts, asked, _ = zip(*kinds * TRIALS, strict=True)
+    params = [{**own, "seed": seed} for seed, own in enumerate(asked)]
+    samples = engine.tokens(list(prompts), params, max_tokens=LENGTH, ignore_eos=True)
+    return [
+        oracle.p_value(prompt, samples[kind :: len(kinds)], **exact)
+        for kind, (prompt, _, exact) in enumerate(kinds)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "drafts", "verification"),
+    [
+        ("draft_model", "probabilistic", "standard"),
+        ("eagle3", "probabilistic", "block"),
+        ("mtp", "probabilistic", "coupled"),
+        ("eagle3", "greedy", "standard"),
+    ],
+)
+def test_joint_distribution(oracle, drafter, drafts, verification):
+    with Engine(
+        **speculating(drafter, draft_sample_method=drafts),
+        options={"verification": verification},
+        num_gpu_blocks_override=32,
+        max_num_batched_tokens=2048,
+    ) as engine:
+        assert min(p_values(engine, oracle, KINDS)) > SIGNIFICANCE
+        assert engine.metric("num_preemptions") > 20
+        assert engine.acceptance()[0] > 0.2
+
+        engine.on_workers(probes.bias_the_sampler)
+        assert p_values(engine, oracle, KINDS[:1])[0] < SIGNIFICANCE, "this test cannot see bias"
+
+
+@pytest.mark.parametrize("drafter", ["draft_model", "eagle", "eagle3", "mtp"])
+def test_sampled_drafts_are_accepted_more_often(drafter):
+    rates = {}
+    for drafts in ("greedy", "probabilistic"):
+        with Engine(**speculating(drafter, draft_sample_method=drafts)) as engine:
+            engine.generate(["abc"] * 32, [{"seed": seed} for seed in range(32)])
+            rates[drafts] = engine.acceptance()[0]
+    assert rates["probabilistic"] > rates["greedy"] + 0.1
+
+
+def test_the_verifier_reads_the_q_that_each_draft_came_from():
+    """The target is its own drafter, so only a stale or foreign q can cause a rejection."""
+    args = speculating("draft_model", draft_sample_method="probabilistic")
+    args["speculative_config"]["model"] = args["model"]
+    prompts = [LONG[-length:] for length in (125, 120, 3, 117, 60) * 10]
+    params = [
+        {
+            "seed": seed,
+            "max_tokens": 5 + seed % 23,
+            "temperature": 0.5 + seed % 3,
+            "top_k": seed % 5,
+        }
+        for seed in range(len(prompts))
+    ]
+    for scheduling in (False, True):
+        with Engine(
+            **args,
+            async_scheduling=scheduling,
+            num_gpu_blocks_override=9,
+            max_num_seqs=8,
+            max_num_batched_tokens=96,
+        ) as engine:
+            engine.generate(prompts, params, ignore_eos=True)
+            assert engine.metric("num_preemptions") > 0
+            drafted = engine.metric("spec_decode_num_draft_tokens")
+            assert engine.metric("spec_decode_num_accepted_tokens") == drafted > 300
+            assert "the draft-logit cache takes" in engine.log
+
+
+@pytest.mark.parametrize(("drafter", "drafts"), [("ngram", 3), ("eagle3", 1)])
+def test_neighbours_do_not_move_a_seed(drafter, drafts):
+    """Given the same drafts. The host's later draft steps can attend to stale cache entries."""
+    with Engine(**speculating(drafter, drafts, draft_sample_method="probabilistic")) as engine:
+        (alone,) = engine.tokens(["abc"], seed=7)
+        params = [{"temperature": 0}, {"top_k": 3, "max_tokens": 5}, {"seed": 7}, {"seed": 8}]
+        beside = engine.tokens(["ppp", "dd", "abc", "abc"], params)
+    assert beside[2] == alone
+    assert beside[3] != alone

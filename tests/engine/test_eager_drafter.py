@@ -1,0 +1,58 @@
+"""`enforce_eager` in the speculative config stops the drafter's compile, and not the target's."""
+
+import pytest
+
+from tests.support.engine import Engine, speculating
+
+COMPILED = {"compilation_config": {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [4]}}
+WITH_SP = {
+    "tensor_parallel_size": 2,
+    "additional_config": {"enable_flashcomm1": True},
+    "options": {"drafter_sp": "on"},
+}
+
+
+def compiles(worker):
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_graphs_seen
+
+
+def target_config(worker):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    config = worker.vllm_config
+    holders = (worker.model_runner, worker.model_runner.drafter, get_ascend_config())
+    shared = all(holder.vllm_config is config for holder in holders)
+    return shared, id(config.compilation_config), repr(config.compilation_config)
+
+
+def fail_to_load_the_drafter(worker):
+    draft = worker.vllm_config.speculative_config.draft_model_config
+    draft.hf_config.hidden_size += 4
+    try:
+        worker.model_runner.drafter._get_model()
+    except Exception as error:
+        return type(error).__name__
+    return None
+
+
+@pytest.mark.parametrize(
+    ("method", "args"), [("eagle3", {}), ("draft_model", {}), ("mtp", WITH_SP)]
+)
+def test_only_the_target_is_compiled(oracle, method, args):
+    with Engine(**speculating(method, enforce_eager=True), **COMPILED, **args) as engine:
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+        assert set(engine.on_workers(compiles)) == {1}
+
+        before = engine.on_workers(target_config)
+        assert before[0][0]
+        assert "VLLM_COMPILE" in before[0][2]
+        assert all(engine.on_workers(fail_to_load_the_drafter))
+        assert engine.on_workers(target_config) == before
+
+
+def test_without_it_the_drafter_is_compiled_too(oracle):
+    with Engine(**speculating("eagle3"), **COMPILED) as engine:
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+        assert engine.on_workers(compiles) == [2]

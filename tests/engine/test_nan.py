@@ -1,0 +1,53 @@
+"""NaN ends the request that has it, with no made-up token, and no other."""
+
+import pytest
+
+from tests.checkpoints import POISON, checkpoint
+from tests.support.engine import Engine, EngineError, speculating
+
+SETUPS = {
+    "ngram": lambda: speculating("ngram"),
+    "draft_model": lambda: speculating("draft_model", draft_sample_method="probabilistic"),
+    "eagle3": lambda: speculating("eagle3"),
+    "no speculation": lambda: {"options": {"verification": "coupled"}},
+    "the host's sampler": lambda: {
+        **speculating("eagle3"),
+        "additional_config": {"rejection_sampler_config": {"enable_entropy_verify": True}},
+    },
+}
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def engine(request):
+    with Engine(**{**SETUPS[request.param](), "model": checkpoint("poisoned")}) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    ("prompt", "params", "text"),
+    [
+        (f"ab{POISON}c", {}, ""),
+        ("abc", {"allowed_token_ids": [ord(POISON)]}, POISON),
+        ("abc", {"regex": f"njdlm{POISON}[a-p]{{20}}"}, f"njdlm{POISON}"),
+    ],
+    ids=["in the prompt", "second token", "under a grammar"],
+)
+def test_the_middle_request_fails_alone(engine, oracle, temperature, prompt, params, text):
+    before = engine.log.count("logits held NaN")
+    own = [{}, {**params, "temperature": temperature}, {}]
+    first, middle, last = engine.generate(["abc", prompt, "dd"], own, temperature=0)
+    assert middle.finish_reason == "error"
+    # A step fails whole, so the text may stop short of the token that brings the NaN.
+    assert text.startswith(middle.text)
+    assert "NaN" in middle.stop_reason
+    assert engine.log.count("logits held NaN") == before + 1
+    assert [first.token_ids, last.token_ids] == [oracle.greedy("abc"), oracle.greedy("dd")]
+
+
+def test_on_nan_raise_stops_the_engine():
+    args = {**speculating("ngram"), "model": checkpoint("poisoned")}
+    with Engine(**args, options={"on_nan": "raise"}) as engine:
+        assert engine.generate(["abc"], regex="[ab]{5}")[0].finish_reason == "stop"
+        with pytest.raises(EngineError, match=r"FloatingPointError: .*request \S+ failed.*NaN"):
+            engine.generate([POISON])

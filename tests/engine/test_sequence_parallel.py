@@ -1,0 +1,58 @@
+"""At TP=2 with FlashComm1, sequence parallelism changes none of the drafter's tokens."""
+
+import pytest
+
+from tests.support import probes
+from tests.support.engine import Engine, speculating
+
+# A dense target itself slices only steps of more than 1,000 tokens.
+PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
+LONG_PROMPT = "ponm" * 260 + "a"
+TP2 = {
+    "tensor_parallel_size": 2,
+    "additional_config": {"enable_flashcomm1": True},
+    "max_model_len": 2048,
+    "max_num_batched_tokens": 2048,
+}
+
+
+def run(method, drafter_sp, **args):
+    with Engine(
+        **speculating(method, draft_sample_method="probabilistic"),
+        options={"drafter_sp": drafter_sp},
+        **TP2,
+        **args,
+    ) as engine:
+        engine.on_workers(probes.record_drafts)
+        engine.on_workers(probes.record_drafter_rows)
+        params = [{"temperature": 0}, {"max_tokens": 9}, {"seed": 3, "max_tokens": 15}]
+        tokens = engine.tokens(PROMPTS, params) + engine.tokens([LONG_PROMPT], temperature=0)
+        first, second = engine.on_workers(probes.recorded_drafts)
+        assert first == second, "the ranks drafted different tokens"
+        rows = engine.on_workers(probes.recorded_drafter_rows)[0]
+        return tokens, first, engine.acceptance(), rows
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_drafts_equal_those_without_it(oracle, method):
+    *sliced, sliced_rows = run(method, "on")
+    *whole, whole_rows = run(method, "auto")
+    assert sliced == whole
+    tokens, _, acceptance = sliced
+    assert [tokens[0], tokens[3]] == [oracle.greedy(PROMPTS[0]), oracle.greedy(LONG_PROMPT)]
+    assert acceptance[0] > 0.5
+
+    assert all(rows == tokens for tokens, rows in whole_rows)
+    assert all(rows == -(-tokens // 2) for tokens, rows in sliced_rows)
+    assert any(tokens % 2 for tokens, _ in sliced_rows)
+
+
+def test_spawned_workers_find_the_plugin(oracle):
+    spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with Engine(
+        **speculating("draft_model"), options={"drafter_sp": "on"}, env=spawning, **TP2
+    ) as engine:
+        for names in engine.on_workers(probes.class_names):
+            assert sum(name.startswith("ascend_spec.") for name in names) >= 4
+        assert engine.tokens(PROMPTS, temperature=0) == [oracle.greedy(own) for own in PROMPTS]
+        assert engine.acceptance()[0] > 0.5

@@ -1,0 +1,74 @@
+"""What the plugin takes over, leaves alone and refuses, in a real engine."""
+
+import pytest
+
+from tests.support import probes
+from tests.support.engine import Engine, EngineError, speculating
+
+
+def plugin_classes(engine):
+    (names,) = engine.on_workers(probes.class_names)
+    scheduler = engine.call(
+        lambda llm: type(llm.llm_engine.engine_core.engine_core.scheduler).__module__
+    )
+    return [name for name in [*names, scheduler] if name.startswith("ascend_spec.")]
+
+
+def test_the_off_switch_leaves_the_stock_host():
+    with Engine(**speculating("eagle3"), options={"bad": 1}, env={"ASCEND_SPEC": "0"}) as engine:
+        assert not plugin_classes(engine)
+        assert "ascend_spec is off" in engine.log
+        with pytest.raises(EngineError, match=r"min_p .* not yet supported"):
+            engine.generate(["abc"], min_p=0.1)
+
+
+def test_an_engine_that_does_not_speculate_is_untouched():
+    with Engine() as engine:
+        assert not plugin_classes(engine)
+        assert "proposer=" not in engine.log
+
+
+def test_the_users_worker_is_extended():
+    with Engine(**speculating("ngram"), worker_cls="tests.support.workers.OwnWorker") as engine:
+        assert plugin_classes(engine)
+        assert engine.on_workers(lambda worker: worker.own_init_ran) == [True]
+
+
+def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle):
+    feature = {"rejection_sampler_config": {"enable_entropy_verify": True}}
+    with Engine(**speculating("eagle3"), additional_config=feature) as engine:
+        assert (
+            "keeping the host's sampler, because only it does enable_entropy_verify" in engine.log
+        )
+        assert not any("Sampler" in name for name in plugin_classes(engine))
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+        # That sampler would ignore it.
+        with pytest.raises(EngineError, match=r"min_p .* not yet supported"):
+            engine.generate(["abc"], min_p=0.1)
+
+
+def another_release():
+    from ascend_spec.hosts import versions
+
+    versions.version = lambda distribution: "0.24.1"
+
+
+def a_build_without_a_hook():
+    from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
+
+    del AscendSpecDecodeBaseProposer.maybe_pad_and_reduce
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
+        ({"before": another_release}, r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0"),
+        ({"before": a_build_without_a_hook}, r"lacks \S+maybe_pad_and_reduce.* set ASCEND_SPEC=0"),
+    ],
+    ids=["option", "version", "hook"],
+)
+def test_refusals_come_before_the_weights(args, message):
+    with pytest.raises(EngineError, match=f"ascend_spec: .*{message}") as refusal:
+        Engine(**speculating("eagle3"), **args)
+    assert "Starting to load model" not in str(refusal.value)

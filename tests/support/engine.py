@@ -1,0 +1,173 @@
+"""A real vLLM engine in a process of its own, since the host keeps global state."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from pathlib import Path
+
+import cloudpickle
+
+from tests.checkpoints import checkpoint
+
+TIMEOUT_S = 600
+
+# Importing the host takes ten times as long as starting a tiny model, so it is done once.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["vllm.entrypoints.llm", "vllm_ascend.worker.worker"])
+
+
+class EngineError(Exception):
+    pass
+
+
+def speculating(method, drafts=3, **settings):
+    """Engine arguments for the tiny target with one of its drafters."""
+    config = {"method": method, "num_speculative_tokens": drafts, **settings}
+    if method == "ngram":
+        config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    elif method != "mtp":
+        config.setdefault("model", checkpoint(method))
+    return {
+        "model": checkpoint("mtp" if method == "mtp" else "target"),
+        "speculative_config": config,
+    }
+
+
+class Engine:
+    """`options` are the plugin's, `before` runs ahead of the engine, and the rest is vLLM's."""
+
+    def __init__(self, *, options=None, env=None, before=None, **args):
+        if options is not None:
+            args["additional_config"] = {
+                **args.get("additional_config", {}),
+                "ascend_spec": options,
+            }
+        args = {
+            "model": checkpoint("target"),
+            "dtype": "float32",
+            "max_model_len": 256,
+            "kv_cache_memory_bytes": 64 << 20,
+            "disable_log_stats": False,
+            **args,
+        }
+        variables = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+            "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the probes.
+            "OMP_NUM_THREADS": "1",
+            **(env or {}),
+        }
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        self._pipe, theirs = _processes.Pipe()
+        start = cloudpickle.dumps((args, before))
+        self._process = _processes.Process(target=_host, args=(theirs, self._log, variables, start))
+        self._process.start()
+        theirs.close()
+        try:
+            self._receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def call(self, function, *args):
+        """`function(llm, *args)` in the engine's process."""
+        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
+        return self._receive()
+
+    def on_workers(self, function, *args):
+        """`function(worker, *args)` on every rank."""
+        return self.call(lambda llm: llm.collective_rpc(function, args=args))
+
+    def generate(self, prompts, params=None, **shared):
+        """One completion a prompt. `params` holds each request's own sampling parameters."""
+        params = params or [{}] * len(prompts)
+        return self.call(_generate, prompts, [{**shared, **own} for own in params])
+
+    def tokens(self, prompts, params=None, **shared):
+        return [list(output.token_ids) for output in self.generate(prompts, params, **shared)]
+
+    def metric(self, name):
+        def read(llm):
+            (found,) = (metric for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+            return found.values if hasattr(found, "values") else found.value
+
+        return self.call(read)
+
+    def acceptance(self):
+        """Per position, since the engine started."""
+        drafts = self.metric("spec_decode_num_drafts")
+        return [count / drafts for count in self.metric("spec_decode_num_accepted_tokens_per_pos")]
+
+    def close(self):
+        self._pipe.close()
+        self._process.join(30)
+        self._process.kill()
+        self._folder.cleanup()
+
+    def _receive(self):
+        try:
+            if not self._pipe.poll(TIMEOUT_S):
+                raise EOFError
+            error, result = self._pipe.recv()
+        except EOFError:
+            error, result = "the engine died or hung", None
+        if error:
+            raise EngineError(f"{self.log[-20_000:]}\n{error}")
+        return result
+
+
+def _host(pipe, log, variables, start):
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.environ.update(variables)
+
+    import torch
+    from vllm import LLM
+
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    args, before = cloudpickle.loads(start)
+    llm = None
+
+    def launch(_):
+        nonlocal llm
+        if before:
+            before()
+        llm = LLM(**args)
+
+    function, arguments = launch, ()
+    while True:
+        try:
+            pipe.send((None, function(llm, *arguments)))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))
+        try:
+            function, arguments = cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            break
+    if llm is not None:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def _generate(llm, prompts, params):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    def build(regex=None, **own):
+        grammar = regex and StructuredOutputsParams(regex=regex)
+        return SamplingParams(**{"max_tokens": 24, "structured_outputs": grammar, **own})
+
+    results = llm.generate(prompts, [build(**own) for own in params], use_tqdm=False)
+    return [result.outputs[0] for result in results]
