@@ -22,6 +22,7 @@ HOOKS = (
             "_get_model",
             "_run_merged_draft",
             "dummy_run",
+            "set_inputs_first_pass",
             "maybe_pad_and_reduce",
             "maybe_all_gather_and_unpad",
         ),

@@ -23,7 +23,7 @@ class LogitEdits:
     @property
     def needed(self) -> bool:
         return bool(
-            self.metadata.allowed_token_ids_mask is not None
+            self.requests.restricted
             or self.metadata.bad_words_token_ids
             or self.requests.biased
             or self.requests.penalised
@@ -32,9 +32,8 @@ class LogitEdits:
 
     def apply(self, logits: Tensor) -> None:
         """Edit fp32 logits in place."""
-        if (banned := self.metadata.allowed_token_ids_mask) is not None:
-            _, owners, _ = self._spread(range(len(self.row_counts)))
-            logits.masked_fill_(banned[self._upload(owners)], -torch.inf)
+        if self.requests.restricted:
+            self._keep_allowed(logits)
         if self.metadata.bad_words_token_ids:
             self._ban_bad_words(logits)
         if short := self._short_of_min_tokens():
@@ -53,6 +52,11 @@ class LogitEdits:
             if len(batch.requests[owner].output_token_ids) - batch.max_unconfirmed_tokens
             < batch.requests[owner].params.min_tokens
         ]
+
+    def _keep_allowed(self, logits: Tensor) -> None:
+        rows, entries, _ = self._spread(self.requests.restricted)
+        at, banned = self._upload(rows), self.requests.not_allowed[self._upload(entries)]
+        logits[at] = logits[at].masked_fill_(banned, -torch.inf)
 
     def _ban_bad_words(self, logits: Tensor) -> None:
         by_owner = self.metadata.bad_words_token_ids

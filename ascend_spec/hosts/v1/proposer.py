@@ -54,6 +54,12 @@ class SpecProposer(Mixin):
             self.draft_sampler.idle()
         super().dummy_run(*args, **kwargs)
 
+    def set_inputs_first_pass(self, *, cad: Any, **kwargs: Any) -> Any:
+        if self.needs_extra_input_slots:
+            # The host counts requests by this table, which keeps the rows of a padded batch.
+            cad.block_table_tensor = cad.block_table_tensor[: cad.num_reqs]
+        return super().set_inputs_first_pass(cad=cad, **kwargs)
+
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
         _EXTRA_CTX.flash_comm_v1_enabled = self.use_sp
         if self.use_sp:

@@ -54,6 +54,12 @@ class RequestBatch:
             if own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1
         ]
 
+        # The host's own mask stays behind in a row that such a request has moved out of.
+        self.restricted = [row for row, own in enumerate(params) if own.allowed_token_ids]
+        self.not_allowed = torch.ones(len(self.restricted), vocab, dtype=torch.bool, device=device)
+        for mask, row in zip(self.not_allowed, self.restricted, strict=True):
+            mask.index_fill_(0, upload(params[row].allowed_token_ids, device), False)
+
         cpu = torch.device("cpu")
         seeds = upload([(own.seed + 2**63) % 2**64 - 2**63 for own in requests], cpu)
         # vLLM admits values that fp32 cannot hold; none may fail the whole batch here.
