@@ -4,14 +4,19 @@ Importing this package changes nothing. A process is emulated when it starts wit
 """
 
 import os
-from collections.abc import Mapping
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 SITE = str(Path(__file__).parent / "site")
 NOTICE = (
     "ascend-spec: the NPU is emulated on this CPU. Tokens and acceptance rates are the models' "
     "own; timings say nothing about an NPU."
 )
+# An emulated server shows this on /metrics, so that its clients can label their timings.
+METRIC = "ascend_spec_emulated"
 
 # vLLM otherwise reports usage and binds this machine's outward address.
 _LOOPBACK = {
@@ -42,3 +47,12 @@ def environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 def is_active() -> bool:
     return SITE in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def execute(command: Sequence[str]) -> NoReturn:
+    """Replace this process, so that signals and the exit code are the command's own."""
+    variables = environment()
+    # `vllm` and `python` then mean this installation's, also when it is not activated.
+    variables["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    print(NOTICE, file=sys.stderr, flush=True)
+    os.execvpe(command[0], list(command), variables)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from ascend_spec.emulator import METRIC
 from ascend_spec.emulator.modules import ImportEdits
 
 KV_CACHE_BYTES = 2 << 30
@@ -35,6 +36,11 @@ def _serve_on_loopback(module: Any) -> None:
         return parser
 
     module.make_arg_parser = make_with_loopback
+
+
+@edits.after("vllm.v1.metrics.loggers")
+def _labelled_as_emulated(module: Any) -> None:
+    module.Gauge(METRIC, "The device is a CPU stand-in.", multiprocess_mode="max").set(1)
 
 
 def _fill_in(args: Any) -> None:

@@ -1,0 +1,87 @@
+"""Verdicts on reports: against another run, against expected rates, and against no speculation."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from ascend_spec.acceptance.counts import Counts
+from ascend_spec.acceptance.report import Report, Timing
+from ascend_spec.tools import ToolError
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    mean_acceptance_length: float  # The other run's.
+    ratio: float  # This run's length over the other's.
+    p_value: float
+    differs: bool
+
+
+@dataclass(frozen=True)
+class Payoff:
+    batch_size: int
+    speedup: float  # Measured.
+    best_k: int
+    best_speedup: float  # Estimated.
+
+
+def compare(own: Counts, other: Report) -> Comparison:
+    """Tests the mean length and each shared position, with Bonferroni's correction."""
+    theirs = other.counts
+    if not theirs.drafts:
+        raise ToolError(f"{other.source} holds no drafts to compare with.")
+    lengths = own.mean_length.value, theirs.mean_length.value
+    gaps = [(lengths[0] - lengths[1], math.hypot(own.mean_length_error, theirs.mean_length_error))]
+    for mine, others in zip(own.per_position, theirs.per_position, strict=False):
+        pooled = (mine + others) / (own.drafts + theirs.drafts)
+        error = math.sqrt(max(0, pooled * (1 - pooled)) * (1 / own.drafts + 1 / theirs.drafts))
+        gaps.append((mine / own.drafts - others / theirs.drafts, error))
+    z = max(abs(gap) / max(error, 1e-12) for gap, error in gaps)
+    p_value = min(1.0, len(gaps) * 2 * NormalDist().cdf(-z))
+    return Comparison(other.source, lengths[1], lengths[0] / lengths[1], p_value, p_value < 0.05)
+
+
+def misses(counts: Counts, expected: Sequence[float], tolerance: float) -> list[str]:
+    if len(expected) > len(counts.per_position):
+        return [f"{len(expected)} rates are expected, but the run has {len(counts.per_position)}"]
+    return [
+        f"token {position} is at {rate.value:.3f}, not within {tolerance:g} of {wanted:g}"
+        for position, (rate, wanted) in enumerate(zip(counts.cumulative, expected, strict=False))
+        if round(abs(rate.value - wanted), 12) > tolerance
+    ]
+
+
+def payoffs(report: Report, baseline: Report) -> list[Payoff]:
+    if any(timing.counts.drafts for timing in baseline.timings):
+        raise ToolError(f"{baseline.source} speculates, so it cannot be the baseline.")
+    plain = {timing.batch_size: timing.seconds_per_token for timing in baseline.timings}
+    timed = {timing.batch_size: timing for timing in report.timings if timing.counts.drafts}
+    if not (shared := sorted(plain.keys() & timed.keys())):
+        raise ToolError(
+            f"the run is timed at batch sizes {sorted(timed)} and the baseline at {sorted(plain)}. "
+            "Give both the same --time-at."
+        )
+    return [_payoff(timed[size], plain[size]) for size in shared]
+
+
+def schedule(found: Sequence[Payoff]) -> dict[str, int]:
+    """The value for `draft_len_schedule`: each run of one K ends at its largest batch size."""
+    runs = itertools.groupby(found, key=lambda payoff: payoff.best_k)
+    return {str(list(run)[-1].batch_size): k for k, run in runs}
+
+
+def _payoff(timing: Timing, plain_step: float) -> Payoff:
+    """A step's time is taken to grow in a straight line from no drafts to the measured K."""
+    rates = [rate.value for rate in timing.counts.cumulative]
+    step = timing.seconds_per_token * timing.counts.mean_length.value
+    per_draft = (step - plain_step) / max(len(rates), 1)
+    speedups = [
+        (1 + sum(rates[:k])) * plain_step / (plain_step + k * per_draft)
+        for k in range(len(rates) + 1)
+    ]
+    best = max(speedups)
+    measured = plain_step / timing.seconds_per_token
+    return Payoff(timing.batch_size, measured, speedups.index(best), best)

@@ -1,0 +1,97 @@
+"""A report and its verdicts as text."""
+
+import json
+from collections.abc import Sequence
+
+from ascend_spec.acceptance.counts import Counts, Estimate
+from ascend_spec.acceptance.judge import Comparison, Payoff, schedule
+from ascend_spec.acceptance.report import Report
+from ascend_spec.tools.text import printable, table
+
+_RULE = "-" * 50
+_EMULATED = "Timings come from the emulator on a CPU, and say nothing about an NPU."
+
+
+def render(report: Report) -> str:
+    parts = []
+    if report.counts.drafts:
+        parts += [_familiar_lines(report.counts), _positions(report.counts)]
+    if report.counts.drafts and len(report.categories) > 1:
+        parts.append(_categories(report.categories))
+    if report.timings:
+        rows = [
+            [str(own.batch_size), f"{own.seconds_per_token * 1000:.2f}"] for own in report.timings
+        ]
+        timings = table([["batch size", "ms per token"], *rows])
+        parts.append(f"{timings}\n{_EMULATED}" if report.emulated else timings)
+    notes = report.notes if report.complete else [*report.notes, "The run did not finish."]
+    if notes:
+        parts.append("\n".join(f"note: {printable(note)}" for note in notes))
+    return "\n\n".join(parts)
+
+
+def render_comparison(comparison: Comparison) -> str:
+    verdict = "differ beyond noise" if comparison.differs else "do not differ beyond noise"
+    return (
+        f"{printable(comparison.source)} has a mean acceptance length of "
+        f"{comparison.mean_acceptance_length:.2f}; this run has {comparison.ratio:.2f} times that. "
+        f"The runs {verdict} (p = {comparison.p_value:.2g})."
+    )
+
+
+def render_payoffs(payoffs: Sequence[Payoff], emulated: bool) -> str:
+    rows = [
+        [str(own.batch_size), f"{own.speedup:.2f}x", str(own.best_k), f"{own.best_speedup:.2f}x"]
+        for own in payoffs
+    ]
+    lines = [table([["batch size", "speed-up", "best K", "estimated at best K"], *rows])]
+    if any(own.best_k for own in payoffs):
+        option = json.dumps({"ascend_spec": {"draft_len_schedule": schedule(payoffs)}})
+        lines.append(f"--additional-config '{option}'")
+    else:
+        lines.append("Speculation pays at none of these batch sizes.")
+    return "\n".join([*lines, _EMULATED] if emulated else lines)
+
+
+def with_interval(estimate: Estimate, digits: int = 3) -> str:
+    return "{:.{n}f} [{:.{n}f}, {:.{n}f}]".format(*estimate, n=digits)
+
+
+def _familiar_lines(counts: Counts) -> str:
+    """Spelled as in vLLM's example script, because users' own scripts parse them."""
+    outputs = "unknown" if counts.output_tokens is None else counts.output_tokens
+    return "\n".join(
+        [
+            _RULE,
+            f"total_num_output_tokens: {outputs}",
+            f"num_drafts: {counts.drafts}",
+            f"num_draft_tokens: {counts.draft_tokens}",
+            f"num_accepted_tokens: {counts.accepted}",
+            f"mean acceptance length: {counts.mean_length.value:.2f}",
+            _RULE,
+            *(
+                f"acceptance at token {i}: {own.value:.2f}"
+                for i, own in enumerate(counts.cumulative)
+            ),
+        ]
+    )
+
+
+def _positions(counts: Counts) -> str:
+    rates = enumerate(zip(counts.cumulative, counts.conditional, strict=True))
+    rows = [[str(position), *map(with_interval, pair)] for position, pair in rates]
+    header = ["token", "cumulative [95%]", "conditional [95%]"]
+    return table([header, *rows, ["length", with_interval(counts.mean_length), ""]])
+
+
+def _categories(categories: dict[str, Counts]) -> str:
+    rows = [
+        [
+            name,
+            str(own.drafts),
+            with_interval(own.mean_length, 2) if own.drafts else "",
+            " ".join(f"{rate.value:.2f}" for rate in own.cumulative if own.drafts),
+        ]
+        for name, own in categories.items()
+    ]
+    return table([["category", "drafts", "mean length [95%]", "per token"], *rows])

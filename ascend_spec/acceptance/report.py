@@ -1,0 +1,100 @@
+"""A run's findings, and their JSON form, which later releases must keep reading."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascend_spec.acceptance.counts import Counts
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    batch_size: int
+    seconds_per_token: float  # Of one request, after its first token.
+    counts: Counts  # Without drafts in a run that does not speculate.
+
+
+@dataclass
+class Report:
+    source: str
+    counts: Counts = field(default_factory=Counts)
+    categories: dict[str, Counts] = field(default_factory=dict)
+    timings: list[Timing] = field(default_factory=list)
+    emulated: bool = False
+    complete: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, counts: Counts, category: str | None = None) -> None:
+        self.counts += counts
+        if category is not None:
+            self.categories[category] = self.categories.get(category, Counts()) + counts
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "source": self.source,
+            **_counts_to_json(self.counts),
+            "categories": {name: _counts_to_json(own) for name, own in self.categories.items()},
+            "timings": [
+                {
+                    "batch_size": timing.batch_size,
+                    "seconds_per_token": timing.seconds_per_token,
+                    **_counts_to_json(timing.counts),
+                }
+                for timing in self.timings
+            ],
+            "emulated": self.emulated,
+            "complete": self.complete,
+            "notes": self.notes,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Report":
+        if data["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"format version {data['format_version']} needs a newer ascend-spec")
+        return cls(
+            source=str(data["source"]),
+            counts=_counts_from_json(data),
+            categories={name: _counts_from_json(own) for name, own in data["categories"].items()},
+            timings=[
+                Timing(
+                    int(own["batch_size"]), float(own["seconds_per_token"]), _counts_from_json(own)
+                )
+                for own in data["timings"]
+            ],
+            emulated=bool(data["emulated"]),
+            complete=bool(data["complete"]),
+            notes=[str(note) for note in data["notes"]],
+        )
+
+
+def _counts_to_json(counts: Counts) -> dict[str, Any]:
+    return {
+        "total_num_output_tokens": counts.output_tokens,
+        "num_drafts": counts.drafts,
+        "num_draft_tokens": counts.draft_tokens,
+        "num_accepted_tokens": counts.accepted,
+        "num_accepted_tokens_per_position": list(counts.per_position),
+        "mean_acceptance_length": counts.mean_length.value,
+        "mean_acceptance_length_interval": list(counts.mean_length[1:]),
+        "acceptance_per_position": [rate.value for rate in counts.cumulative],
+        "acceptance_intervals": [list(rate[1:]) for rate in counts.cumulative],
+        "conditional_acceptance_per_position": [rate.value for rate in counts.conditional],
+        "conditional_acceptance_intervals": [list(rate[1:]) for rate in counts.conditional],
+    }
+
+
+def _counts_from_json(data: dict[str, Any]) -> Counts:
+    outputs = data["total_num_output_tokens"]
+    return Counts(
+        int(data["num_drafts"]),
+        int(data["num_draft_tokens"]),
+        int(data["num_accepted_tokens"]),
+        tuple(map(int, data["num_accepted_tokens_per_position"])),
+        None if outputs is None else int(outputs),
+    )

@@ -1,0 +1,102 @@
+"""A running vLLM server. Every failure becomes a `ToolError`."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from ascend_spec.tools import ToolError
+
+KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+
+
+class Client:
+    def __init__(self, url: str, timeout: float, model: str | None = None) -> None:
+        url = url if "://" in url else f"http://{url}"
+        self._url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics")
+        try:
+            parts = urlsplit(self._url)
+        except ValueError as error:
+            raise ToolError(f"--url is not an address: {error}.") from error
+        # Messages and reports leave out a password in the address.
+        self.address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self._timeout, self._model = timeout, model
+        key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    @cached_property
+    def model(self) -> str:
+        if self._model is not None:
+            return self._model
+        with self._request("/v1/models") as response:
+            return str(response.json()["data"][0]["id"])
+
+    def metrics(self) -> str:
+        with self._request("/metrics") as response:
+            return response.text
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._request(path, {"model": self.model, **body}) as response:
+            return response.json()
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._request(path, {"model": self.model, "stream": True, **body}) as response:
+            for line in response.iter_lines(chunk_size=None):
+                if line == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    event = json.loads(line.removeprefix(b"data:"))
+                    if "error" in event:
+                        raise ToolError(f"{self.address} failed a request: {_reason(event)}")
+                    yield event
+        raise ToolError(f"{self.address} ended a reply early.")
+
+    @contextmanager
+    def _request(self, path: str, body: Any = None) -> Iterator[requests.Response]:
+        where = self.address + path
+        try:
+            with requests.request(
+                "GET" if body is None else "POST",
+                self._url + path,
+                json=body,
+                headers=self._headers,
+                timeout=self._timeout,
+                stream=True,
+            ) as response:
+                if not response.ok:
+                    raise ToolError(f"{where} answered {response.status_code}: {_advice(response)}")
+                yield response
+        except (requests.ConnectionError, requests.Timeout) as error:
+            if isinstance(error, requests.Timeout) or "timed out" in str(error):
+                raise ToolError(
+                    f"{where} did not answer within {self._timeout:g} s. Raise --timeout."
+                ) from error
+            raise ToolError(f"cannot reach {self.address}. Is the server running?") from error
+        except requests.exceptions.ChunkedEncodingError as error:
+            raise ToolError(f"{self.address} ended a reply early.") from error
+        except (requests.RequestException, ValueError, LookupError, TypeError) as error:
+            cause = type(error).__name__
+            raise ToolError(f"{where} is not a vLLM server's address ({cause}).") from error
+
+
+def _advice(response: requests.Response) -> str:
+    if response.status_code in (401, 403):
+        return f"set {KEY_VARIABLES[0]} to the server's API key."
+    if response.status_code == 429:
+        return "too many requests. Lower --concurrency, or try later."
+    try:
+        return _reason(response.json())
+    except ValueError:
+        return response.reason
+
+
+def _reason(body: Any) -> str:
+    for key in ("error", "message", "detail"):
+        if isinstance(body, dict) and key in body:
+            body = body[key]
+    return " ".join(str(body).split())[:300]
