@@ -22,7 +22,7 @@ class ConfigError(ValueError):
 class Options:
     verification: Literal["standard", "block", "coupled"] = "standard"
     drafter_sp: Literal["auto", "on", "off"] = "auto"
-    backend: Literal["auto", "torch"] = "auto"
+    backend: Literal["auto", "triton", "torch"] = "auto"
     on_nan: Literal["fail_request", "raise"] = "fail_request"
 
     @classmethod

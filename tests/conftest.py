@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from ascend_spec.ops.torch_backend import TorchBackend
@@ -10,6 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", params=["torch"])
+@pytest.fixture(scope="session")
+def triton():
+    from ascend_spec.ops.triton_backend import TritonBackend
+
+    return TritonBackend(torch.device("cpu"))
+
+
+@pytest.fixture(scope="session", params=["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def backend(request):
-    return TorchBackend()
+    return TorchBackend() if request.param == "torch" else request.getfixturevalue("triton")

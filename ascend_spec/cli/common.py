@@ -78,10 +78,13 @@ def has_host() -> bool:
     return all(find_spec(name) for name in ("vllm", "vllm_ascend"))
 
 
+def has_npu() -> bool:
+    return any(Path("/dev").glob("davinci[0-9]*")) and find_spec("torch_npu") is not None
+
+
 def use_npu_or_emulator(args: argparse.Namespace) -> None:
     """Returns only in a process that has a device; otherwise it starts again, emulated."""
     if not has_host():
         raise ToolError("this needs vLLM and vllm-ascend. Without an NPU, run scripts/setup.sh.")
-    has_npu = find_spec("torch_npu") and any(Path("/dev").glob("davinci[0-9]*"))
-    if not (has_npu or emulator.is_active()):
+    if not (has_npu() or emulator.is_active()):
         emulator.execute([sys.executable, "-m", "ascend_spec.cli", *args.argv])

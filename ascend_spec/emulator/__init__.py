@@ -26,6 +26,9 @@ _LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _DEFAULTS = {
+    # Triton kernels run in its interpreter, also on a machine with a GPU.
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
     # The host's compile caches store artifacts that only its NPU back end can load.
     "VLLM_USE_AOT_COMPILE": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",

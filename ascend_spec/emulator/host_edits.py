@@ -1,20 +1,30 @@
 """In-memory edits that point the host at the CPU. No file of the host changes."""
 
 import sys
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from ascend_spec.emulator import host_kernels, runtime
-from ascend_spec.emulator.modules import ImportEdits, do_nothing
+from ascend_spec.emulator import host_kernels, runtime, triton_ascend
+from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
 
-edits = ImportEdits()
+edits, stable_edits = ImportEdits(), ImportEdits()
 
 
 def install() -> None:
+    try:
+        stable = version("vllm-ascend").startswith("0.23.")
+    except PackageNotFoundError:
+        return
     edits.install()
+    _install_for_stable() if stable else _install_for_newest()
+
+
+def _install_for_stable() -> None:
+    stable_edits.install()
     vars(torch.ops._C_ascend)["npu_copy_and_expand_eagle_inputs"] = (
         host_kernels.copy_and_expand_eagle_inputs
     )
@@ -25,7 +35,24 @@ def install() -> None:
             sys.modules[name] = ModuleType(name)
 
 
-@edits.after("vllm.triton_utils.importing")
+def _install_for_newest() -> None:
+    triton_ascend.edits.install()
+    runtime.stand_in_for_the_accelerator()
+    for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
+        add_module(name)
+    # vLLM copes with a missing module here, but not with a missing CUDA library.
+    sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
+
+
+@edits.after("torchvision.extension")
+def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
+    """Its operators do not load beside a CPU torch, and it then fails on importing these two."""
+    if not module._has_ops():
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+@stable_edits.after("vllm.triton_utils.importing")
 def _without_triton(module: Any) -> None:
     """The host then takes its PyTorch paths, also on a machine with a GPU."""
     module.HAS_TRITON = False
@@ -61,12 +88,18 @@ def _worker_on_cpu(module: Any) -> None:
     runtime.keep_new_tensors_on_cpu()
 
 
-@edits.after("vllm_ascend.ops.linear_op")
+@stable_edits.after("vllm_ascend.ops.linear_op")
 def _linear_layers_on_cpu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
 
-@edits.after("vllm_ascend.worker.block_table")
+@stable_edits.after("vllm_ascend.sample.sampler")
+def _filters_by_sorting(module: Any) -> None:
+    """The host's own path for chips that lack the CANN operator."""
+    module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
+
+
+@stable_edits.after("vllm_ascend.worker.block_table")
 def _slot_mapping_on_cpu(module: Any) -> None:
     module._compute_slot_mapping_kernel = host_kernels.SlotMappingKernel()
 

@@ -4,7 +4,14 @@ from types import ModuleType
 
 import torch
 
-from ascend_spec.emulator import collectives, engine_defaults, host_edits, npu_ops, runtime
+from ascend_spec.emulator import (
+    collectives,
+    engine_defaults,
+    host_edits,
+    npu_ops,
+    runtime,
+    triton_interpreter,
+)
 from ascend_spec.emulator.modules import add_module, do_nothing, lacking
 
 
@@ -25,3 +32,4 @@ def install(torch_npu: ModuleType) -> None:
     add_module("acl.rt")
     host_edits.install()
     engine_defaults.edits.install()
+    triton_interpreter.edits.install()

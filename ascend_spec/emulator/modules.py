@@ -42,34 +42,45 @@ def add_module(name: str, **members: Any) -> ModuleType:
     return module
 
 
-class ImportEdits(MetaPathFinder):
-    """Runs each registered edit right after its module's own code."""
+class ImportEdits:
+    """Edits to run right after a module's own code, once they are installed."""
 
     def __init__(self) -> None:
-        self._edits: dict[str, list[Edit]] = defaultdict(list)
+        self._edits: list[tuple[str, Edit]] = []
 
     def after(self, name: str) -> Callable[[Edit], Edit]:
         def register(edit: Edit) -> Edit:
-            self._edits[name].append(edit)
+            self._edits.append((name, edit))
             return edit
 
         return register
 
     def install(self) -> None:
-        sys.meta_path.insert(0, self)
+        if _finder not in sys.meta_path:
+            sys.meta_path.insert(0, _finder)
+        for name, edit in self._edits:
+            _finder.edits[name].append(edit)
+
+
+class _EditingFinder(MetaPathFinder):
+    def __init__(self) -> None:
+        self.edits: dict[str, list[Edit]] = defaultdict(list)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self._edits else None
+        spec = PathFinder.find_spec(name, path) if name in self.edits else None
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_edit(module: ModuleType) -> None:
             execute(module)
-            for edit in self._edits[name]:
+            for edit in self.edits[name]:
                 edit(module)
 
         spec.loader.exec_module = execute_and_edit  # type: ignore[method-assign]
         return spec
+
+
+_finder = _EditingFinder()

@@ -63,8 +63,20 @@ def _npu_reshape_and_cache(
 ) -> None:
     tokens = (slot_indices >= 0).nonzero()[:, 0]
     slots = slot_indices[tokens].long()
-    key_cache.flatten(0, 1)[slots] = key[tokens]
-    value_cache.flatten(0, 1)[slots] = value[tokens]
+    at = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    key_cache[at], value_cache[at] = key[tokens], value[tokens]
+
+
+def npu_scatter_pa_kv_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, **mode: Any
+) -> None:
+    _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+
+
+def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch(logits.clone(), k, p)
 
 
 def npu_fused_infer_attention_score(
@@ -114,17 +126,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: boo
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)
-
-
-def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
-    ranked, order = logits.sort(dim=-1, descending=True)
-    if k is not None:
-        kth = ranked.gather(1, k.long().clamp(1, ranked.shape[1])[:, None] - 1)
-        ranked.masked_fill_(ranked < kth, -torch.inf)
-    if p is not None:
-        mass = ranked.softmax(-1, dtype=torch.float32)
-        ranked.masked_fill_((mass.cumsum(-1) - mass >= p[:, None]) & (p[:, None] < 1), -torch.inf)
-    return torch.empty_like(ranked).scatter_(1, order, ranked)
 
 
 def npu_mm_reduce_scatter_base(

@@ -1,6 +1,7 @@
 """`torch.npu`: streams, events and memory for a device whose work is done when its call returns."""
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from ascend_spec.emulator.modules import add_module, do_nothing
 CPU = torch.device("cpu")
 MEMORY_BYTES = 64 << 30
 SOC_VERSION_910B = 220
+NAME = "emulated Ascend910B1"
 
 
 class Event:
@@ -23,7 +25,8 @@ class Event:
 
 
 class Stream:
-    __init__ = wait_stream = wait_event = synchronize = do_nothing
+    __init__ = __enter__ = __exit__ = wait_stream = wait_event = synchronize = do_nothing
+    device = CPU
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
@@ -49,13 +52,15 @@ def install() -> None:
         current_stream=returning(stream),
         default_stream=returning(stream),
         stream=lambda stream: nullcontext(),
+        device=lambda device: nullcontext(),
+        get_device_properties=returning(SimpleNamespace(name=NAME, total_memory=MEMORY_BYTES, vector_core_num=2, cube_core_num=1, multi_processor_count=2)),
         current_device=returning(CPU),
         device_count=returning(8),
         # Libraries that see an available NPU move their own tensors to it.
         is_available=returning(False),
         is_current_stream_capturing=returning(False),
         get_soc_version=returning(SOC_VERSION_910B),
-        get_device_name=returning("emulated Ascend 910B"),
+        get_device_name=returning(NAME),
         mem_get_info=returning((MEMORY_BYTES, MEMORY_BYTES)),
         memory_stats=returning({}),
         **dict.fromkeys(
@@ -75,7 +80,7 @@ def install() -> None:
             do_nothing,
         ),
     )
-    add_module("torch_npu.npu.memory", NPUPluggableAllocator=object)
+    add_module("torch_npu.npu.memory", NPUPluggableAllocator=object, MemPool=object)
     vars(torch)["npu"] = npu
     vars(torch.version)["cann"] = None
     torch.accelerator.synchronize = returning(None)  # Dynamo wants a function of its own.
@@ -83,6 +88,33 @@ def install() -> None:
     # Both give a copy, as they do on a device.
     for name in ("npu", "pin_memory"):
         setattr(torch.Tensor, name, lambda tensor, *args, **kwargs: tensor.clone())
+
+
+def stand_in_for_the_accelerator() -> None:
+    """The newest host reaches its device through `torch.accelerator`, and relies on real copies."""
+    npu, move = sys.modules["torch_npu.npu"], torch.Tensor.to
+    for name in dir(torch.accelerator):
+        if name in vars(npu) and not name.startswith("_") and name != "is_available":
+            setattr(torch.accelerator, name, getattr(npu, name))
+    vars(torch.accelerator).update(
+        get_memory_info=npu.mem_get_info,
+        current_device_index=returning(0),
+        set_device_index=do_nothing,
+        empty_host_cache=do_nothing,
+        device_index=npu.device,
+    )
+
+    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if is_npu(kwargs.get("device")):
+            kwargs["device"] = CPU
+        moved = move(tensor, *(CPU if is_npu(arg) else arg for arg in args), **kwargs)
+        return moved.clone() if moved is tensor and kwargs.get("non_blocking") else moved
+
+    vars(torch).update(Event=Event, Stream=Stream)
+    for name, method in {"to": to, "record_stream": do_nothing, "is_pinned": returning(True)}.items():
+        setattr(torch.Tensor, name, method)
+    add_module("torch_npu._inductor")
+    add_module("torch_npu.npu.utils", _erase_stream=do_nothing)
 
 
 def keep_new_tensors_on_cpu() -> None:
@@ -105,8 +137,12 @@ def keep_new_tensors_on_cpu() -> None:
 class TorchWithoutNpu:
     """Stands for `torch` in a host module that spells out `torch.device("npu")`."""
 
+    def __init__(self) -> None:
+        members = {**vars(sys.modules["torch_npu.npu"]), "is_available": returning(True)}
+        self.npu = SimpleNamespace(**members)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
     def device(self, name: Any, *index: Any) -> torch.device:
-        return CPU if is_npu(name) else torch.device(name, *index)
+        return CPU if is_npu(name) or str(name).startswith("cpu") else torch.device(name, *index)

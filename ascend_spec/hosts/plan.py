@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.config import VllmConfig
 
+from ascend_spec.backends import choose_backend
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.versions import installed
-from ascend_spec.ops.interface import Method
+from ascend_spec.ops.interface import Backend, Method
 from ascend_spec.options import KEY, Options
 
 if TYPE_CHECKING:
@@ -31,6 +33,14 @@ class Plan:
     own_sampler: bool
     sampled_drafts: bool
     warnings: tuple[str, ...]
+
+    def start_backend(self, vllm_config: VllmConfig, device: torch.device) -> Backend:
+        model, wanted = vllm_config.model_config, self.options.backend
+        wanted = wanted if self.own_sampler else "torch"
+        choice = choose_backend(wanted, model.get_vocab_size(), model.dtype, device)
+        if choice.warning:
+            logger.warning("%s: %s", KEY, choice.warning)
+        return choice.backend
 
     def announce(self, proposer: str, sampler: str, backend: str) -> None:
         for warning in self.warnings:

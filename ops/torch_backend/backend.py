@@ -6,6 +6,7 @@ from torch import Tensor
 from ascend_spec.ops import noise
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, DraftDistributions, Fault, VerifyResult
 from ascend_spec.ops.torch_backend import rules
+from ascend_spec.ops.torch_backend.draws import draw
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.sampled import Rejection
 from ascend_spec.ops.torch_backend.scan import scan
@@ -22,17 +23,18 @@ class TorchBackend:
     def sample_draft(
         self, logits: Tensor, batch: Batch, step: int | Tensor
     ) -> tuple[Tensor, Tensor]:
-        vocab = logits.shape[1]
-        if batch.hints.all_greedy:
-            clocks = None
-        elif batch.method == "coupled":
-            key = noise.keys(batch.seeds, batch.positions + step)
-            clocks = noise.race_clocks(key, noise.Stream.COUPLED, vocab)
-        else:
-            key = noise.keys(batch.seeds, batch.positions)
-            clocks = noise.race_clocks(key, noise.Stream.DRAFT, vocab, step)
-        found = scan(logits, RowParams.of(batch), clocks)
-        tokens = torch.where(batch.temperature < GREEDY_BELOW, found.best, found.drawn)
+        params = RowParams.of(batch)
+        found = scan(logits, params)
+        tokens = found.best
+        if not batch.hints.all_greedy:
+            if batch.method == "coupled":
+                key = noise.keys(batch.seeds, batch.positions + step)
+                clocks = noise.race_clocks(key, noise.Stream.COUPLED, logits.shape[1])
+            else:
+                key = noise.keys(batch.seeds, batch.positions)
+                clocks = noise.race_clocks(key, noise.Stream.DRAFT, logits.shape[1], step)
+            drawn = draw(logits, found, None, params.temperature, clocks)
+            tokens = torch.where(batch.temperature < GREEDY_BELOW, tokens, drawn)
         drawable = (found.summary[:, 0] > -torch.inf) & _valid_parameters(batch)
         return torch.where(drawable, tokens, -1), _of_sampled(found.summary, batch)
 
@@ -62,22 +64,25 @@ class TorchBackend:
         params = RowParams.of(batch)
         all_rows = torch.arange(num_rows, device=device)
         owner = torch.searchsorted(ends, all_rows, right=True).clamp_(max=size - 1)
-        clocks = None
-        if batch.method == "coupled" and not batch.hints.all_greedy:
-            key = noise.keys(batch.seeds[owner], (batch.positions - starts)[owner] + all_rows)
-            clocks = noise.race_clocks(key, noise.Stream.COUPLED, vocab)
-        found = scan(logits, params[owner], clocks)
-        summaries = found.summary[rows]
-        peaks = summaries[..., 0]
+        row_params = params[owner]
+        found = scan(logits, row_params)
+        peaks = found.summary[rows, 0]
 
         # Greedy and coupled requests: the target picks its own token in every row.
         greedy = batch.temperature < GREEDY_BELOW
-        picks = torch.where(greedy[:, None], found.best[rows], found.drawn[rows])
+        picks = found.best[rows]
+        if batch.method == "coupled" and not batch.hints.all_greedy:
+            key = noise.keys(batch.seeds[owner], (batch.positions - starts)[owner] + all_rows)
+            clocks = noise.race_clocks(key, noise.Stream.COUPLED, vocab)
+            drawn = draw(logits, found, None, row_params.temperature, clocks)
+            picks = torch.where(greedy[:, None], picks, drawn[rows])
         agreed = (picks == drafts) & (drafts >= 0) & (peaks > -torch.inf)
         num_accepted = rules.leading_true(agreed)
         last = picks.gather(1, num_accepted[:, None])[:, 0]
         if batch.method != "coupled" and not batch.hints.all_greedy:
-            kept, drawn = Rejection(logits, rows, summaries, drafts, params, q).run(batch)
+            kept, drawn = Rejection(
+                logits, found, rows, drafts, params, q if max_drafts else None
+            ).run(batch)
             num_accepted = torch.where(greedy, num_accepted, kept)
             last = torch.where(greedy, last, drawn)
 

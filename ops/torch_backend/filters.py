@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import FLOAT32_MAX
-from ascend_spec.ops.torch_backend.rows import RowParams, weights
+from ascend_spec.ops.torch_backend.rows import RowParams, weigh_in_place, weights
 from ascend_spec.ops.torch_backend.tiles import per_tile, read_tiles
 
 _PATTERNS = 1 << 16
@@ -23,20 +23,24 @@ def min_p_cut(peak: Tensor, params: RowParams) -> Tensor:
     return peak.clamp(max=FLOAT32_MAX) + params.temperature * params.min_p.log()
 
 
-def cut_and_total(
+def apply(
     logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
-) -> tuple[Tensor, Tensor]:
-    """Each row's cut under all filters, and the weight of what it keeps, as [rows, 1]."""
-    vocab = logits.shape[1]
-    max_top_k = params.hints.max_top_k
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
+    vocab, max_top_k = logits.shape[1], params.hints.max_top_k
     if params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
-        values, counts = _levels_from_best_tiles(logits, tile_peaks, params.top_k, max_top_k)
-    elif logits.element_size() == 2 and vocab >= _HISTOGRAM_FROM_VOCAB:
+        return _apply_in_best_tiles(logits, tile_peaks, peak, params, params.top_k, max_top_k)
+    if logits.element_size() == 2 and vocab >= _HISTOGRAM_FROM_VOCAB:
         values, counts = _levels_from_histogram(logits)
     else:
         values = logits.float().sort(dim=1, descending=True).values
         counts = torch.ones_like(values)
+    return *_cut_and_total(values, counts, peak, params, vocab), None
 
+
+def _cut_and_total(
+    values: Tensor, counts: Tensor, peak: Tensor, params: RowParams, vocab: int
+) -> tuple[Tensor, Tensor]:
     cut = min_p_cut(peak, params)
     if params.top_k is not None:
         kth = _level_reaching(values, counts, params.top_k.clamp(max=vocab).float())
@@ -55,37 +59,50 @@ def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
     return values.gather(1, level.clamp_(max=values.shape[1] - 1))
 
 
-def _levels_from_best_tiles(
-    logits: Tensor, tile_peaks: Tensor, top_k: Tensor, max_top_k: int
-) -> tuple[Tensor, Tensor]:
+def _apply_in_best_tiles(
+    logits: Tensor,
+    tile_peaks: Tensor,
+    peak: Tensor,
+    params: RowParams,
+    top_k: Tensor,
+    max_top_k: int,
+) -> tuple[Tensor, Tensor, Tensor]:
     """The k largest logits lie in the k tiles with the largest peaks."""
     best_tiles = tile_peaks.topk(max_top_k, dim=1, sorted=False).indices
-    values = read_tiles(logits, best_tiles, -torch.inf).topk(max_top_k, dim=1).values
+    candidates = read_tiles(logits, best_tiles, -torch.inf).float()
+    values = candidates.topk(max_top_k, dim=1).values
     last = (top_k.long() - 1).clamp_(0, max_top_k - 1)
+    kth = values.gather(1, last)
     # Tokens tied with the k-th may lie in any tile. A tile's count is exact in 16 bits.
-    kept = torch.ge(logits, values.gather(1, last), out=torch.empty_like(logits))
-    num_kept = per_tile(torch.sum, kept).float().sum(1, keepdim=True)
+    kept = torch.ge(logits, kth.to(logits.dtype), out=torch.empty_like(logits))
+    tile_counts = per_tile(torch.sum, kept).float()
     counts = (torch.arange(max_top_k, device=logits.device) < last).float()
-    return values.float(), counts.scatter_(1, last, num_kept - last)
+    counts.scatter_(1, last, tile_counts.sum(1, keepdim=True) - last)
+    cut, total = _cut_and_total(values, counts, peak, params, logits.shape[1])
+
+    masses = tile_counts.mul_(weights(kth, peak, params.temperature, cut))
+    in_best = per_tile(torch.sum, weigh_in_place(candidates, peak, params.temperature, cut))
+    return cut, total, masses.scatter_(1, best_tiles, in_best)
 
 
 def _levels_from_histogram(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Count each 16-bit pattern. Whole counts add up alike in any order, so ranks agree."""
-    rows = logits.shape[0]
-    bins = _descending_rank(logits.view(torch.int16)).long().add_(_PATTERNS // 2)
-    counts = torch.zeros(rows, _PATTERNS, dtype=torch.float32, device=logits.device)
+    bins = logits.view(torch.int16).long().add_(_PATTERNS // 2)
+    counts = torch.zeros(len(logits), _PATTERNS, dtype=torch.int32, device=logits.device)
     counts.scatter_add_(1, bins, counts.new_ones(()).expand(bins.shape))
-    return _values_by_rank(logits.dtype, logits.device).expand(rows, -1), counts
+    values = _descending_values(logits.dtype, logits.device)
+    return values.expand(len(logits), -1), _descending(counts).float()
 
 
-def _descending_rank(bits: Tensor) -> Tensor:
-    """int16 patterns of floats -> integers that fall as the float rises."""
-    return (bits >> 15).bitwise_and_(0x7FFF).bitwise_xor_(bits).bitwise_not_()
+def _descending(by_pattern: Tensor) -> Tensor:
+    """The patterns of negative floats come first, and in both halves the magnitude rises."""
+    negative, positive = by_pattern.chunk(2, dim=-1)
+    return torch.cat([positive.flip(-1), negative], dim=-1)
 
 
 @cache
-def _values_by_rank(dtype: torch.dtype, device: torch.device) -> Tensor:
+def _descending_values(dtype: torch.dtype, device: torch.device) -> Tensor:
     bits = torch.arange(-_PATTERNS // 2, _PATTERNS // 2, device="cpu").to(torch.int16)
-    values = bits[_descending_rank(bits).argsort()].view(dtype).float()
+    values = _descending(bits.view(dtype).float())
     # A row with NaN fails anyway; the NaN bins must not spoil the sums of the others.
     return values.masked_fill_(values.isnan(), -torch.inf).to(device)

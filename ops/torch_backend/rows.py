@@ -43,7 +43,10 @@ class RowParams:
 
 def weights(logits: Tensor, peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
     """Unnormalised probabilities exp((x - peak) / T) in a new fp32 tensor; 0 below the cut."""
-    weight = logits.to(torch.float32, copy=True)
+    return weigh_in_place(logits.to(torch.float32, copy=True), peak, temperature, cut)
+
+
+def weigh_in_place(weight: Tensor, peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
     # Same-dtype output spares a second cast; out of place, `ge` would make bools.
     kept = None if cut is None else torch.ge(weight, cut, out=torch.empty_like(weight))
     # With a finite peak, -inf gives 0 and the clamp gives every +inf a weight of 1.

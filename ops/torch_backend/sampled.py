@@ -1,6 +1,7 @@
 """Verification of sampled requests by rejection: `standard` and `block`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from ascend_spec.ops import noise
 from ascend_spec.ops.interface import Batch, DraftDistributions
 from ascend_spec.ops.torch_backend import rules, tiles
+from ascend_spec.ops.torch_backend.draws import draw, draw_from
 from ascend_spec.ops.torch_backend.rows import RowParams, probabilities
+from ascend_spec.ops.torch_backend.scan import Scan
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,11 +19,15 @@ class Rejection:
     """One step's drafts beside the target's rows. Index i is the row that judges draft i."""
 
     logits: Tensor  # [rows, V]
+    found: Scan
     rows: Tensor  # [B, K + 1]
-    summaries: Tensor  # [B, K + 1, 3]
     drafts: Tensor  # [B, K + 1], -1 from the first missing draft on
     params: RowParams  # per request
     q: DraftDistributions | None
+
+    @cached_property
+    def summaries(self) -> Tensor:
+        return self.found.summary[self.rows]
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """How many drafts each request keeps, and the token that follows them."""
@@ -65,7 +72,7 @@ class Rejection:
             return surplus
         for step in range(1, p.shape[1]):
             index = torch.full_like(self.q.slots, step, dtype=torch.int64)
-            for chunk in tiles.chunks(len(index), self.logits.shape[1]):
+            for chunk in tiles.chunks(len(index), self.logits):
                 target = self._target(chunk, index)
                 residual = self._residual(target.mul_(chain[chunk, step, None]), chunk, index)
                 surplus[chunk, step - 1] = residual.sum(1)
@@ -76,18 +83,19 @@ class Rejection:
         """One draw per request from max(w p - q, 0) at `index`; the bonus token has q = 0."""
         vocab = self.logits.shape[1]
         clocks = noise.race_clocks(key, noise.Stream.RECOVER, vocab)
+        if self.q is None:
+            row, rejected = (own.gather(1, index[:, None]) for own in (self.rows, self.drafts))
+            token = draw(
+                self.logits, self.found, row[:, 0], self.params.temperature, clocks, rejected
+            )
+            # Only the rejected draft had mass, which rounding alone can bring about.
+            return torch.where(token < 0, rejected[:, 0], token)
         tokens = torch.empty_like(index)
-        for chunk in tiles.chunks(len(index), vocab):
+        for chunk in tiles.chunks(len(index), self.logits):
             target = self._target(chunk, index)
-            if self.q is None:
-                token = tiles.race(self._residual(target, chunk, index), clocks[chunk])
-                # Only the rejected draft had mass, which rounding alone can bring about.
-                fallback = self.drafts[chunk].gather(1, index[chunk, None])[:, 0]
-                tokens[chunk] = torch.where(token < 0, fallback, token)
-            else:
-                residual = self._residual(target * survival[chunk, None], chunk, index)
-                empty = residual.amax(1, keepdim=True) <= 0
-                tokens[chunk] = tiles.race(residual.add_(target.mul_(empty)), clocks[chunk])
+            residual = self._residual(target * survival[chunk, None], chunk, index)
+            empty = residual.amax(1, keepdim=True) <= 0
+            tokens[chunk] = draw_from(residual.add_(target.mul_(empty)), clocks[chunk])
         return tokens
 
     def _target(self, chunk: slice, index: Tensor) -> Tensor:
@@ -102,14 +110,13 @@ class Rejection:
         vocab = target.shape[1]
         draft = self.drafts[chunk].gather(1, index[chunk, None])
         token_id = draft.clamp(0, vocab - 1)
-        one_hot = draft == token_id
-        if self.q is not None:
-            at = (self.q.slots[chunk], index[chunk].clamp(max=self.drafts.shape[1] - 2))
-            summary = self.q.summaries[at]
-            sampled = (draft >= 0) & (summary[:, 2:] > 0)
-            temperature = self.params.temperature[chunk]
-            q = probabilities(self.q.logits[at], summary, temperature, self.params.filtered)
-            # Masked rather than multiplied: an unused row may hold NaN.
-            target.sub_(q.masked_fill_(~sampled, 0)).clamp_(min=0)
-            one_hot &= ~sampled
+        assert self.q is not None
+        at = (self.q.slots[chunk], index[chunk].clamp(max=self.drafts.shape[1] - 2))
+        summary = self.q.summaries[at]
+        sampled = (draft >= 0) & (summary[:, 2:] > 0)
+        temperature = self.params.temperature[chunk]
+        q = probabilities(self.q.logits[at], summary, temperature, self.params.filtered)
+        # Masked rather than multiplied: an unused row may hold NaN.
+        target.sub_(q.masked_fill_(~sampled, 0)).clamp_(min=0)
+        one_hot = (draft == token_id) & ~sampled
         return target.scatter_(1, token_id, target.gather(1, token_id).masked_fill_(one_hot, 0))

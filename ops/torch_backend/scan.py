@@ -1,4 +1,4 @@
-"""The pass over all rows of logits, which leaves a few numbers for each."""
+"""The pass over all rows of logits, which leaves a few numbers for each row and for each tile."""
 
 from dataclasses import dataclass
 
@@ -6,42 +6,58 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.torch_backend import filters, tiles
-from ascend_spec.ops.torch_backend.rows import RowParams, weights
+from ascend_spec.ops.torch_backend.rows import RowParams, weigh_in_place, weights
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
     best: Tensor  # [rows]: the greedy token
-    drawn: Tensor  # [rows]: the winner of the race, where clocks were given; else the greedy token
     summary: Tensor  # [rows, 3]: peak, cut, total; the peak of a row with NaN is NaN
+    tile_masses: Tensor | None  # [rows, tiles], where they came at no cost
+
+    def masses_of(self, logits: Tensor, rows: Tensor | None, temperature: Tensor) -> Tensor:
+        """The kept mass of each tile in some rows, or in all."""
+        if self.tile_masses is not None:
+            return self.tile_masses if rows is None else self.tile_masses[rows]
+        parts = []
+        for chunk in tiles.chunks(len(temperature), logits):
+            at = chunk if rows is None else rows[chunk]
+            own = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
+            peak, cut, _ = self.summary[at].split(1, dim=1)
+            parts.append(tiles.per_tile(torch.sum, weights(own, peak, temperature[chunk], cut)))
+        return _joined(parts)
 
 
-def scan(logits: Tensor, params: RowParams, clocks: Tensor | None = None) -> Scan:
-    parts = [
-        _scan_chunk(logits[rows], params[rows], None if clocks is None else clocks[rows])
-        for rows in tiles.chunks(*logits.shape)
-    ]
-    return Scan(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
+def scan(logits: Tensor, params: RowParams) -> Scan:
+    if params.top_k is None and params.top_p is None and not params.hints.all_greedy:
+        parts = [_weigh(logits[rows], params[rows]) for rows in tiles.chunks(len(logits), logits)]
+        tile_peaks, masses = (_joined(list(own)) for own in zip(*parts, strict=True))
+        peak = tile_peaks.amax(1, keepdim=True)
+        summary = [peak, filters.min_p_cut(peak, params), masses.sum(1, keepdim=True)]
+        return Scan(tiles.argmax(logits, tile_peaks), torch.cat(summary, dim=1), masses)
 
-
-def _scan_chunk(
-    logits: Tensor, params: RowParams, clocks: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
     tile_peaks = tiles.per_tile(torch.amax, logits).float()
-    peak = tile_peaks.amax(1, keepdim=True)
-    best = tiles.argmax(logits, tile_peaks)
+    peak, best = tile_peaks.amax(1, keepdim=True), tiles.argmax(logits, tile_peaks)
     if params.hints.all_greedy:
-        return best, best, torch.nn.functional.pad(peak, (0, 2))
+        return Scan(best, torch.nn.functional.pad(peak, (0, 2)), None)
+    found = [
+        filters.apply(logits[rows], tile_peaks[rows], peak[rows], params[rows])
+        for rows in tiles.chunks(len(logits), logits)
+    ]
+    cuts, totals, kept = map(list, zip(*found, strict=True))
+    summary = [peak, _joined(cuts), _joined(totals)]
+    return Scan(best, torch.cat(summary, dim=1), None if kept[0] is None else _joined(kept))
 
-    if params.top_k is None and params.top_p is None:
-        cut, total = filters.min_p_cut(peak, params), None
-    else:
-        cut, total = filters.cut_and_total(logits, tile_peaks, peak, params)
-    drawn = best
-    if total is None or clocks is not None:
-        weight = weights(logits, peak, params.temperature, cut if params.filtered else None)
-        if total is None:
-            total = weight.sum(1, keepdim=True)
-        if clocks is not None:
-            drawn = tiles.race(weight, clocks)
-    return best, drawn, torch.cat([peak, cut, total], dim=1)
+
+def _weigh(logits: Tensor, params: RowParams) -> tuple[Tensor, Tensor]:
+    """Each tile's peak and mass, for rows with no filter but min-p."""
+    values = logits.to(torch.float32, copy=True)
+    tile_peaks = tiles.per_tile(torch.amax, values)
+    peak = tile_peaks.amax(1, keepdim=True)
+    cut = filters.min_p_cut(peak, params) if params.filtered else None
+    weight = weigh_in_place(values, peak, params.temperature, cut)
+    return tile_peaks, tiles.per_tile(torch.sum, weight)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -112,5 +112,5 @@ def test_chunking_changes_nothing(monkeypatch, method):
         return verify(logits, drafts, batch, draft_logits=draft_logits).token_ids
 
     whole = run()
-    monkeypatch.setattr(tiles, "CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(tiles, "CPU_CHUNK_ELEMENTS", 1500)
     assert run().equal(whole)

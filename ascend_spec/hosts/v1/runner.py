@@ -20,14 +20,13 @@ from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.requests import Request, RequestBatch, upload
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step, nan_rows
 from ascend_spec.ops.interface import Fault
-from ascend_spec.ops.torch_backend import TorchBackend
 
 
 class SpecRunner(Mixin):
     def attach(self, plan: Plan) -> None:
         """Takes the place of `__init__`: the host has built this runner and its drafter."""
         self._plan = plan
-        self._backend = TorchBackend()
+        self._backend = plan.start_backend(self.vllm_config, self.device)
         # TP ranks see the same requests in the same order, so they draw the same seeds.
         replica = self.parallel_config.data_parallel_index
         self._seed_source = random.Random(f"{self.model_config.seed}/{replica}")

@@ -1,0 +1,95 @@
+"""Counts what a call asks of a device, which does not depend on the device that runs it.
+
+Triton kernels are counted exactly, in the interpreter. A torch operator counts as one launch that
+reads each input once, or as much as it writes if it only picks entries out.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+_NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
+_PICKING = ("gather", "index", "index_select", "searchsorted")
+_NOT_READING_FIRST = ("copy_", "fill_", "zero_", "scatter_", "index_put_", "exponential_")
+
+
+@dataclass
+class Work:
+    launches: int = 0
+    bytes_loaded: int = 0
+    peak_temporary_bytes: int = 0
+
+
+def count_work(call: Callable[[], object]) -> Work:
+    work = Work()
+    with _counting_kernels(work), _OperatorCounter(work):
+        call()
+    return work
+
+
+class _OperatorCounter(TorchDispatchMode):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work, self._live_bytes = work, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, inputs, outputs = func.overloadpacket.__name__, _tensors(args), _tensors(result)
+        if not (func.is_view or name in _NO_LAUNCH):
+            self._work.launches += 1
+            shape_only = name.endswith("_like") or name.startswith("new_")
+            read = inputs[1:] if shape_only or name in _NOT_READING_FIRST else inputs
+            self._work.bytes_loaded += sum(map(_bytes, outputs if name in _PICKING else read))
+        given = {own.untyped_storage().data_ptr() for own in _tensors((args, kwargs))}
+        for storage in (own.untyped_storage() for own in outputs):
+            if storage.data_ptr() not in given:
+                self._track(storage.nbytes())
+                weakref.finalize(storage, self._track, -storage.nbytes())
+        return result
+
+    def _track(self, change: int) -> None:
+        self._live_bytes += change
+        self._work.peak_temporary_bytes = max(self._work.peak_temporary_bytes, self._live_bytes)
+
+
+@contextmanager
+def _counting_kernels(work: Work) -> Iterator[None]:
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    if interpreter is None:
+        yield
+        return
+    executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
+    launch, load = executor.__call__, builder.create_masked_load
+
+    def counted_launch(*args: Any, **kwargs: Any) -> Any:
+        work.launches += 1
+        with _disable_current_modes():  # The interpreter's own copies are no part of the kernel.
+            return launch(*args, **kwargs)
+
+    def counted_load(self: Any, pointers: Any, mask: Any, *args: Any) -> Any:
+        loaded = load(self, pointers, mask, *args)
+        work.bytes_loaded += int(mask.data.sum()) * loaded.data.itemsize
+        return loaded
+
+    with (
+        patch.object(executor, "__call__", counted_launch),
+        patch.object(builder, "create_masked_load", counted_load),
+    ):
+        yield
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _bytes(tensor: Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())

@@ -1,0 +1,58 @@
+"""Times and counts each contender on one workload."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from ascend_spec.bench.counting import count_work
+from ascend_spec.bench.workloads import Workload
+from ascend_spec.ops.interface import Backend
+
+Call = Callable[[], object]
+
+_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS_PER_CASE = 3, 50, 2.0
+
+
+def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict[str, Call]:
+    """`standalone` is the host adapter's module of that name, if there is a host."""
+    calls: dict[str, Call] = {"floor": work.logits.amax}
+    if work.logits[0].nbytes % 4 == 0:  # Not every device is quick at 16-bit arithmetic.
+        calls["floor"] = work.logits.view(torch.float32).sum
+    for backend in backends:
+        calls[backend.name] = partial(
+            backend.verify, work.logits, None, work.drafts, work.batch, work.q
+        )
+    if standalone is not None:
+        inputs = (work.logits, work.drafts, work.params, work.batch.method, work.q)
+        calls["host"] = standalone.host_sampler(*inputs)
+        for backend in backends:
+            calls[f"{backend.name} in the sampler class"] = standalone.own_sampler(*inputs, backend)
+    return calls
+
+
+def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, float]:
+    """Medians. The contenders take turns, so that a busy machine slows them alike."""
+    synchronize = torch.get_device_module(device).synchronize
+    for call in calls.values():
+        call()
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    deadline = time.perf_counter() + _SECONDS_PER_CASE
+    for done in range(_MAX_ROUNDS):
+        if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, call in calls.items():
+            synchronize()
+            start = time.perf_counter()
+            call()
+            synchronize()
+            times[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def counts(calls: dict[str, Call]) -> dict[str, dict[str, int]]:
+    return {name: asdict(count_work(call)) for name, call in calls.items()}

@@ -1,0 +1,121 @@
+"""The host's sampler class and the plugin's, called as the runner calls them, with no engine."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.sample.logits_processor import LogitsProcessors
+from vllm.v1.sample.metadata import SamplingMetadata
+from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
+from vllm_ascend.ascend_config import init_ascend_config
+from vllm_ascend.utils import adapt_patch
+
+from ascend_spec.hosts.v1.requests import Request, RequestBatch
+from ascend_spec.ops.interface import Backend, DraftDistributions, Method
+
+HOST_NEEDS_TRITON = False
+
+
+def host_sampler(
+    logits: Tensor,
+    drafts: Tensor,
+    params: list[dict[str, Any]],
+    method: Method,
+    q: DraftDistributions | None,
+) -> Callable[[], Tensor]:
+    """It has one exact rule, for deterministic drafts, which stands in for every `method`."""
+    plain = _plain_sampler()
+    from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
+
+    sampler = AscendRejectionSampler(plain)
+    spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
+    return lambda: sampler(spec, None, logits, sampling).sampled_token_ids
+
+
+def own_sampler(
+    logits: Tensor,
+    drafts: Tensor,
+    params: list[dict[str, Any]],
+    method: Method,
+    q: DraftDistributions | None,
+    backend: Backend,
+) -> Callable[[], Tensor]:
+    plain = _plain_sampler()
+    from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step
+
+    sampler = SpecRejectionSampler(plain, backend, "raw_logprobs")
+    requests = [
+        Request(str(row), SamplingParams(**own), row, 0, []) for row, own in enumerate(params)
+    ]
+    batch = RequestBatch(requests, method, logits.shape[1], logits.device)
+    step = Step(batch, torch.arange(len(params), device=logits.device), q)
+    spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
+    return lambda: sampler(spec, None, logits, sampling, step).sampled_token_ids
+
+
+def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
+    size, num_drafts = drafts.shape
+    rows = torch.arange(size * (num_drafts + 1), dtype=torch.int32, device=drafts.device)
+    by_request, ends = rows.view(size, -1), rows[:size] + 1
+    return SpecDecodeMetadata(
+        draft_token_ids=drafts.flatten(),
+        num_draft_tokens=[num_drafts] * size,
+        cu_num_draft_tokens=ends * num_drafts,
+        cu_num_sampled_tokens=ends * (num_drafts + 1),
+        target_logits_indices=by_request[:, :-1].flatten(),
+        bonus_logits_indices=by_request[:, -1].contiguous(),
+        logits_indices=rows,
+    )
+
+
+def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingMetadata:
+    """For requests that all set the same parameters, and no penalty."""
+    device, greedy = logits.device, params[0]["temperature"] == 0
+
+    def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor | None:
+        values = [own[name] for own in params if name in own]
+        return torch.tensor(values, dtype=dtype, device=device) if values else None
+
+    no_penalty = torch.zeros(len(params), device=device)
+    return SamplingMetadata(
+        temperature=None if greedy else column("temperature"),
+        all_greedy=greedy,
+        all_random=not greedy,
+        top_p=column("top_p"),
+        top_k=column("top_k", torch.int32),
+        generators={
+            row: torch.Generator(device).manual_seed(own["seed"])
+            for row, own in enumerate(params)
+            if "seed" in own
+        },
+        max_num_logprobs=None,
+        no_penalties=True,
+        prompt_token_ids=None,
+        frequency_penalties=no_penalty,
+        presence_penalties=no_penalty,
+        repetition_penalties=no_penalty + 1,
+        output_token_ids=[],
+        allowed_token_ids_mask=None,
+        bad_words_token_ids={},
+        logitsprocs=LogitsProcessors(),
+        spec_token_ids=[[] for _ in params],
+    )
+
+
+@cache
+def _plain_sampler() -> Any:
+    """After the part of a worker's start-up that the samplers rely on."""
+    adapt_patch(is_global_patch=True)
+    import_module("vllm_ascend.worker.worker")
+    adapt_patch()
+    init_ascend_config(VllmConfig())
+    from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
+    from vllm_ascend.sample.sampler import AscendSampler
+
+    init_device_properties_triton()
+    return AscendSampler()

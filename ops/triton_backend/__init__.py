@@ -1,0 +1,15 @@
+"""Fused kernels in portable Triton, written within the limits of the NPU's vector cores.
+
+No vector is int64, nothing is gathered, sorted or summed cumulatively, and a grid has one
+dimension, no larger than the number of cores. Kernels stay short and shallow, because the time
+that the NPU's compiler takes to order their memory accesses grows very steeply with both.
+
+    scan -> filter -> pick -> residual -> redraw -> finish
+
+A batch without filters skips `filter`, one without sampled drafts `residual` and `redraw`, and a
+greedy one runs only the first and the last.
+"""
+
+from ascend_spec.ops.triton_backend.backend import TritonBackend
+
+__all__ = ["TritonBackend"]

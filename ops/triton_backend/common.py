@@ -1,0 +1,102 @@
+"""Constants and small device functions that the kernels share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops import interface, noise
+
+TILE = tl.constexpr(noise.TILE)
+SPAN_TILES = tl.constexpr(32)  # The unit of work when cores share a row.
+SPAN = tl.constexpr(32 * noise.TILE)
+INF = tl.constexpr(float("inf"))
+NAN = tl.constexpr(float("nan"))
+FLOAT32_MAX = tl.constexpr(interface.FLOAT32_MAX)
+GREEDY_BELOW = tl.constexpr(interface.GREEDY_BELOW)
+
+# Bits of `flags`. They are not compile-time constants, so that a new batch never needs a compile.
+RAGGED = tl.constexpr(1)
+ALL_GREEDY = tl.constexpr(2)
+HAS_TOP_K = tl.constexpr(4)
+HAS_TOP_P = tl.constexpr(8)
+HAS_MIN_P = tl.constexpr(16)
+FILTERED = tl.constexpr(4 | 8 | 16)
+HAS_Q = tl.constexpr(32)
+BLOCK = tl.constexpr(64)
+COUPLED = tl.constexpr(128)
+DRAFTING = tl.constexpr(256)
+
+# The fields of a row's record, in fp32. The first three are its summary.
+PEAK, CUT, TOTAL = map(tl.constexpr, (0, 1, 2))
+TOKEN = tl.constexpr(3)  # What the request emits if it stops at this row; -1 if nothing can be.
+P_OF_DRAFT, Q_OF_DRAFT = map(tl.constexpr, (4, 5))
+UNIFORM = tl.constexpr(6)  # For the test of this row's draft.
+SURPLUS = tl.constexpr(7)  # The residual's mass; -1 if it was not summed.
+Q_SUMMARY = tl.constexpr(8)
+RECORD = tl.constexpr(16)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compiled once for each set of dtypes, whatever the values and alignments."""
+    names = [name for name in inspect.signature(function).parameters if not name.isupper()]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@triton.jit
+def has(flags: tl.tensor, flag: tl.constexpr) -> tl.tensor:
+    return (flags & flag) != 0
+
+
+@triton.jit
+def is_nan(x: tl.tensor) -> tl.tensor:
+    """By its bits, since devices differ in how they compare and reduce NaN."""
+    return (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) > 0x7F800000
+
+
+@triton.jit
+def weights(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """exp((x - peak) / T). With a finite peak, -inf gives 0 and every +inf gives 1."""
+    finite_peak = tl.minimum(tl.maximum(peak, -FLOAT32_MAX), FLOAT32_MAX)
+    return tl.exp(tl.minimum(x - finite_peak, 0.0) / temperature)
+
+
+@triton.jit
+def kept_weights(
+    x: tl.tensor, peak: tl.tensor, cut: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    return tl.where(x >= cut, weights(x, peak, temperature), 0.0)
+
+
+@triton.jit
+def load_padded(
+    start: tl.tensor, first: tl.tensor, length: tl.tensor, fill: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    offsets = first + tl.arange(0, WIDTH)
+    return tl.load(start + offsets, mask=offsets < length, other=fill).to(tl.float32)
+
+
+@triton.jit
+def row_at(table: tl.tensor, row: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """In 64 bits: rows times a vocabulary passes 2^31."""
+    return table + row.to(tl.int64) * stride
+
+
+@triton.jit
+def sum_tiles(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(values, (SPAN_TILES, TILE)), 1)
+
+
+@triton.jit
+def first_equal(values: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    # Reductions in fp32 are vector code on every device, and indices are exact in it.
+    indices = tl.arange(0, WIDTH).to(tl.float32)
+    return tl.min(tl.where(values == wanted, indices, WIDTH - 1.0), 0).to(tl.int32)
+
+
+@triton.jit
+def row_peak(tile_peaks: tl.tensor) -> tl.tensor:
+    any_nan = tl.max(tl.where(is_nan(tile_peaks), 1.0, 0.0), 0) > 0
+    return tl.where(any_nan, NAN, tl.max(tile_peaks, 0))

@@ -1,0 +1,58 @@
+"""The noise of `ops/noise.py`, and the race that uses it."""
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops import noise
+from ascend_spec.ops.triton_backend.common import (
+    first_equal,
+)
+
+# The first counter of each stream.
+DRAFT_STREAM = tl.constexpr(noise.Stream.DRAFT << noise.STREAM_SHIFT)
+ACCEPT_STREAM = tl.constexpr(noise.Stream.ACCEPT << noise.STREAM_SHIFT)
+RECOVER_STREAM = tl.constexpr(noise.Stream.RECOVER << noise.STREAM_SHIFT)
+COUPLED_STREAM = tl.constexpr(noise.Stream.COUPLED << noise.STREAM_SHIFT)
+PER_STEP = tl.constexpr(1 << noise.STEP_SHIFT)
+
+_FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
+(_A0, _A1), (_B0, _B1), (_C0, _C1), (_D0, _D1) = (map(tl.constexpr, pair) for pair in noise.SALTS)
+_BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
+_WORD = tl.constexpr(2.0**32)
+_PER_WORD = tl.constexpr(2.0**-32)
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ ((word >> 16) & 0xFFFF)) * _FIRST
+    word = (word ^ ((word >> 13) & 0x7FFFF)) * _SECOND
+    return word ^ ((word >> 16) & 0xFFFF)
+
+
+@triton.jit
+def make_key(seed: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    a, b = seed.to(tl.int32), (seed >> 32).to(tl.int32)
+    c, d = position.to(tl.int32), (position >> 32).to(tl.int32)
+    key0 = _mix(a + _A0) + _mix(b + _B0) + _mix(c + _C0) + _mix(d + _D0)
+    key1 = _mix(a + _A1) + _mix(b + _B1) + _mix(c + _C1) + _mix(d + _D1)
+    return key0, key1
+
+
+@triton.jit
+def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    signed = _mix(_mix(counters ^ key0) + key1).to(tl.float32)
+    unsigned = tl.where(signed < 0, signed + _WORD, signed)
+    return tl.minimum((unsigned + 0.5) * _PER_WORD, _BELOW_ONE)
+
+
+@triton.jit
+def race(
+    mass: tl.tensor, key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """An index drawn in proportion to `mass`."""
+    u = uniforms(key0, key1, tl.arange(0, WIDTH) + counter)
+    # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    clocks = tl.where(u < 1 / 16, series, -tl.log(1 - u))
+    scores = tl.where(mass > 0, mass / clocks, -1.0)
+    return first_equal(scores, tl.max(scores, 0), WIDTH)

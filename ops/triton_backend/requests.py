@@ -1,0 +1,56 @@
+"""A request's rows and parameters. An absent tensor is passed as any other of its dtype."""
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops.triton_backend.common import (
+    ALL_GREEDY,
+    GREEDY_BELOW,
+    HAS_MIN_P,
+    HAS_TOP_K,
+    HAS_TOP_P,
+    INF,
+    RAGGED,
+    has,
+)
+
+
+@triton.jit
+def rows_of(
+    request: tl.tensor, bounds: tl.tensor, width: tl.tensor, num_rows: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and the number of rows, which is 0 if the bounds are bad."""
+    start = width.to(tl.int64) * request
+    end = start + width
+    if has(flags, RAGGED):
+        start = tl.load(bounds + request)
+        end = tl.load(bounds + request + 1)
+    sound = ((start >= 0) & (end <= num_rows)) & ((end > start) & (end - start <= width))
+    return start.to(tl.int32), tl.where(sound, end - start, 0).to(tl.int32)
+
+
+@triton.jit
+def filters_of(
+    request: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top_k = tl.where(has(flags, HAS_TOP_K), tl.load(top_ks + request), 0)
+    top_p = tl.where(has(flags, HAS_TOP_P), tl.load(top_ps + request), 1.0)
+    min_p = tl.where(has(flags, HAS_MIN_P), tl.load(min_ps + request), 0.0)
+    return top_k, top_p, min_p
+
+
+@triton.jit
+def parameters_valid(
+    temperature: tl.tensor,
+    position: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
+    max_top_k: tl.tensor,  # 0 if there is no such hint
+    flags: tl.tensor,
+) -> tl.tensor:
+    """The values are in range and agree with the hints. NaN fails every comparison."""
+    valid = ((temperature >= 0) & (temperature < INF)) & ((position >= 0) & (top_k >= 0))
+    valid = valid & ((top_p > 0) & (top_p <= 1)) & ((min_p >= 0) & (min_p <= 1))
+    within_hint = (max_top_k == 0) | ((top_k > 0) & (top_k <= max_top_k))
+    return valid & ((temperature < GREEDY_BELOW) | (within_hint & ((flags & ALL_GREEDY) == 0)))

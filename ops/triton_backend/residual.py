@@ -1,0 +1,124 @@
+"""For sampled drafts: max(w p - q, 0) by tile, then a token from it in the place of p's."""
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops.triton_backend.common import (
+    CUT,
+    INF,
+    PEAK,
+    Q_SUMMARY,
+    RECORD,
+    SPAN,
+    SPAN_TILES,
+    SURPLUS,
+    TILE,
+    TOKEN,
+    TOTAL,
+    kept_weights,
+    kernel,
+    load_padded,
+    row_at,
+    sum_tiles,
+)
+from ascend_spec.ops.triton_backend.draws import RECOVER_STREAM, make_key, race
+from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.rules import residual_weight
+
+
+@triton.jit
+def _probabilities(x: tl.tensor, summary: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    weight = kept_weights(x, tl.load(summary + PEAK), tl.load(summary + CUT), temperature)
+    return weight * (1 / tl.load(summary + TOTAL))
+
+
+@triton.jit
+def _residual(
+    row: tl.tensor,
+    q_row: tl.tensor,
+    record: tl.tensor,
+    weight: tl.tensor,
+    temperature: tl.tensor,
+    first: tl.tensor,
+    vocab: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    p = _probabilities(load_padded(row, first, vocab, -INF, WIDTH), record, temperature)
+    q = _probabilities(
+        load_padded(q_row, first, vocab, -INF, WIDTH), record + Q_SUMMARY, temperature
+    )
+    return tl.maximum(p * weight - q, 0.0)
+
+
+@kernel
+def residual_kernel(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    vocab: tl.tensor,
+    bounds: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    num_rows: tl.tensor,
+    temperatures: tl.tensor,
+    q_logits: tl.tensor,
+    q_slots: tl.tensor,
+    q_depth: tl.tensor,
+    records: tl.tensor,
+    tile_masses: tl.tensor,  # out
+    num_tiles: tl.tensor,
+    flags: tl.tensor,
+) -> None:
+    spans = num_tiles // SPAN_TILES
+    for item in range(tl.program_id(0), size * width * spans, tl.num_programs(0)):
+        request, step, span = item // spans // width, item // spans % width, item % spans
+        start, count = rows_of(request, bounds, width, num_rows, flags)
+        if step < count - 1:
+            weight = residual_weight(row_at(records, start, RECORD), step, flags)
+            if weight > 0:
+                row = start + step
+                source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+                q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
+                temperature, first = tl.load(temperatures + request), span * SPAN
+                values = _residual(source, q_row, record, weight, temperature, first, vocab, SPAN)
+                tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
+                tl.store(row_at(tile_masses, row, num_tiles) + tiles, sum_tiles(values))
+
+
+@kernel
+def redraw_kernel(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    vocab: tl.tensor,
+    bounds: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    num_rows: tl.tensor,
+    temperatures: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    q_logits: tl.tensor,
+    q_slots: tl.tensor,
+    q_depth: tl.tensor,
+    records: tl.tensor,  # in; out: the surplus, and the token unless the residual is empty
+    tile_masses: tl.tensor,
+    num_tiles: tl.tensor,
+    flags: tl.tensor,
+    TILES: tl.constexpr,
+) -> None:
+    for request in range(tl.program_id(0), size, tl.num_programs(0)):
+        start, count = rows_of(request, bounds, width, num_rows, flags)
+        key0, key1 = make_key(tl.load(seeds + request), tl.load(positions + request))
+        temperature = tl.load(temperatures + request)
+        for step in range(count - 1):
+            weight = residual_weight(row_at(records, start, RECORD), step, flags)
+            if weight > 0:
+                row = start + step
+                source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+                q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
+                masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
+                first = race(masses, key0, key1, RECOVER_STREAM + TILE, TILES) * TILE
+                near = _residual(source, q_row, record, weight, temperature, first, vocab, TILE)
+                token = first + race(near, key0, key1, RECOVER_STREAM, TILE)
+                tl.store(record + SURPLUS, tl.sum(masses, 0))
+                if tl.max(near, 0) > 0:
+                    tl.store(record + TOKEN, token.to(tl.float32))

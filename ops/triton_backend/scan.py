@@ -1,0 +1,51 @@
+"""The one read of all logits. It leaves each tile's peak, and its mass relative to that peak."""
+
+import triton.language as tl
+
+from ascend_spec.ops.triton_backend.common import (
+    GREEDY_BELOW,
+    INF,
+    NAN,
+    SPAN,
+    SPAN_TILES,
+    TILE,
+    is_nan,
+    kernel,
+    load_padded,
+    row_at,
+    weights,
+)
+from ascend_spec.ops.triton_backend.requests import rows_of
+
+
+@kernel
+def scan_kernel(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    vocab: tl.tensor,
+    bounds: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    num_rows: tl.tensor,
+    temperatures: tl.tensor,
+    tile_peaks: tl.tensor,  # out: NaN for a tile that holds one
+    tile_masses: tl.tensor,  # out: for sampled requests
+    num_tiles: tl.tensor,
+    flags: tl.tensor,
+) -> None:
+    spans = num_tiles // SPAN_TILES
+    for item in range(tl.program_id(0), size * width * spans, tl.num_programs(0)):
+        request, step, span = item // spans // width, item // spans % width, item % spans
+        start, count = rows_of(request, bounds, width, num_rows, flags)
+        if step < count:
+            row = start + step
+            flat = load_padded(row_at(logits, row, row_stride), span * SPAN, vocab, -INF, SPAN)
+            values = tl.reshape(flat, (SPAN_TILES, TILE))
+            tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
+            peaks = tl.max(values, 1)
+            any_nan = tl.max(tl.where(is_nan(values), 1.0, 0.0), 1) > 0
+            tl.store(row_at(tile_peaks, row, num_tiles) + tiles, tl.where(any_nan, NAN, peaks))
+            temperature = tl.load(temperatures + request)
+            if temperature >= GREEDY_BELOW:
+                masses = tl.sum(weights(values, peaks[:, None], temperature), 1)
+                tl.store(row_at(tile_masses, row, num_tiles) + tiles, masses)

@@ -1,0 +1,108 @@
+"""The back ends agree, and the Triton one serves only after it has shown that."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ascend_spec import sample_draft, verify
+from ascend_spec.backends import choose_backend
+from ascend_spec.ops import triton_backend
+from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.ops.triton_backend import TritonBackend
+from ascend_spec.options import ConfigError
+from tests.support.rows import ROW_KINDS, make_rows
+from tests.support.simulation import DTYPES, METHODS, make_batch
+
+CPU = torch.device("cpu")
+SIZE = 3
+
+
+def each_request(values):
+    return st.lists(values, min_size=SIZE, max_size=SIZE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+@settings(max_examples=25)
+@given(
+    kind=st.sampled_from(ROW_KINDS),
+    vocab=st.sampled_from([2, 127, 130, 1000, 4097, 9001]),
+    dtype=st.sampled_from(DTYPES),
+    seed=st.integers(0, 1000),
+    sampled=st.booleans(),
+    num_drafts=each_request(st.integers(0, 2)),
+    temperature=each_request(st.sampled_from([1.0, 0.0, 0.4, 2.5])),
+    top_k=st.one_of(each_request(st.integers(1, 9)), each_request(st.integers(0, 9001))),
+    top_p=each_request(st.sampled_from([1.0, 0.013, 0.517, 0.951])),
+    min_p=each_request(st.sampled_from([0.0, 0.0, 0.021, 0.37])),
+)
+def test_same_seeds_give_the_same_tokens(
+    triton, method, kind, vocab, dtype, seed, sampled, num_drafts, **params
+):
+    target = make_rows(kind, SIZE * 3, vocab, seed).view(SIZE, 3, -1)
+    draft = (target[:, :2] + make_rows("normal", 2, vocab, seed + 1) / 4).to(dtype)
+    batch = make_batch(SIZE, method=method, seeds=torch.arange(SIZE) + seed, **params)
+    counts = torch.tensor(num_drafts)
+    logits = target.to(dtype)[torch.arange(3) <= counts[:, None]]
+    bounds = torch.cat([torch.zeros(1, dtype=torch.int64), (counts + 1).cumsum(0)])
+
+    def run(backend):
+        steps = [sample_draft(draft[:, step], batch, step, backend=backend) for step in range(2)]
+        drafts = torch.stack(steps, dim=1) if sampled else draft.argmax(2)
+        q = draft if sampled else None
+        result = verify(
+            logits, drafts, batch, draft_logits=q, cu_num_logits=bounds, backend=backend
+        )
+        return [tensor.tolist() for tensor in (*steps, *vars(result).values())]
+
+    assert run(triton) == run(TorchBackend())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["standard", "block"])
+def test_they_agree_where_every_outcome_is_likely(triton, method):
+    target, draft = (make_rows("normal", 96, 4, seed).view(24, 4, 4) / 3 for seed in (0, 1))
+    batch, draft = make_batch(24, method=method), draft[:, :3]
+    drafts = torch.stack([sample_draft(draft[:, step], batch, step) for step in range(3)], dim=1)
+    for q in (draft, None):
+        expected = verify(target, drafts, batch, draft_logits=q)
+        assert len(expected.num_accepted.unique()) >= 3
+        found = verify(target, drafts, batch, draft_logits=q, backend=triton)
+        assert found.token_ids.equal(expected.token_ids)
+
+
+class Miscompiled(TritonBackend):
+    def verify(self, logits, cu_num_logits, drafts, batch, q):
+        return super().verify(
+            logits, cu_num_logits, drafts, replace(batch, seeds=batch.seeds + 1), q
+        )
+
+
+class Uncompilable(TritonBackend):
+    def _launch(self, *args):
+        raise RuntimeError("ub overflow")
+
+
+def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
+    assert choose_backend("auto", 500, torch.bfloat16, CPU).backend.name == "torch"
+    assert choose_backend("triton", 500, torch.bfloat16, CPU).backend.name == "triton"
+
+
+@pytest.mark.parametrize(
+    ("faulty", "cause"),
+    [(Miscompiled, "where the torch back end gives"), (Uncompilable, "overflow")],
+)
+def test_faulty_kernels_are_refused_when_asked_for(monkeypatch, faulty, cause):
+    monkeypatch.setattr(triton_backend, "TritonBackend", faulty)
+    with pytest.raises(ConfigError, match=f"start-up check.*{cause}.*Set backend to"):
+        choose_backend("triton", 500, torch.float32, CPU)
+
+
+def test_auto_falls_back_with_a_warning(monkeypatch):
+    monkeypatch.setattr(triton_backend, "TritonBackend", Uncompilable)
+    choice = choose_backend("auto", 500, torch.float32, torch.device("meta"))
+    assert choice.backend.name == "torch"
+    assert "ub overflow" in choice.warning

@@ -1,0 +1,140 @@
+"""What the NPU needs of the back ends: no sync, no missing operator, and no late compile."""
+
+import itertools
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import mangle_type
+
+from ascend_spec import processors, sample_draft, verify
+from ascend_spec.backends import trial_calls
+from ascend_spec.ops.interface import DraftDistributions
+from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.ops.triton_backend import TritonBackend
+from tests.support.simulation import DTYPES, METHODS, make_batch
+
+SLOW_ON_INTEGERS = {"cumsum", "sort", "argsort", "topk"}  # They run on the NPU's slow AI CPU.
+PARAMS = [
+    {"temperature": 0.0},
+    {},
+    {"min_p": 0.1},
+    {"top_p": 0.9},
+    {"top_k": 5, "top_p": 0.9},
+    {"top_k": [0, 900]},
+]
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if name in SLOW_ON_INTEGERS:
+            assert args[0].is_floating_point(), name
+        if name.startswith("index") and isinstance(args[1], list):
+            assert all(index is None or index.dtype != torch.bool for index in args[1]), name
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, tuple) or getattr(result, "is_meta", False):
+            self.seen.add(func)
+        return result
+
+
+@pytest.fixture(scope="module")
+def operators():
+    """Of every path, on tensors that hold no values, so that any read by the host raises."""
+    batches = [
+        make_batch(2, method=method, **params).to("meta") for method in METHODS for params in PARAMS
+    ]
+    with Operators() as recorded:
+        for batch, dtype, vocab in itertools.product(batches, DTYPES[:2], (100, 9001)):
+            logits = torch.empty(2, 3, vocab, dtype=dtype, device="meta")
+            drafts = torch.stack([sample_draft(logits[:, 0], batch, step) for step in (0, 1)], 1)
+            verify(logits, drafts, batch, draft_logits=logits[:, :2])
+            verify(logits[0], drafts, batch, cu_num_logits=batch.seeds.new_empty(3))
+        rows, history, column = batch.seeds, drafts, batch.temperature[:, None]
+        scores = logits[:, 0].float()
+        processors.apply_penalties(scores, rows, history, history, column, column, column)
+        processors.ban(
+            scores, rows, rows, processors.completes_prefix(history, drafts, rows, history)
+        )
+        processors.temper_and_filter(logits, batch.temperature, scores[:, :3])
+    return recorded.seen
+
+
+def test_torch_npu_implements_every_operator(operators):
+    wheels = list(Path(sys.prefix).glob("reference/torch_npu-*.whl"))
+    if not wheels:
+        pytest.skip("scripts/test.sh fetches the torch_npu wheel that lists them")
+    with zipfile.ZipFile(wheels[0]) as wheel:
+        listing = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
+    listed = set(re.findall(r"^\s*- (?:func: )?([\w.]+)", listing, flags=re.MULTILINE))
+
+    def is_available(operator):
+        built_from_others = any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(
+                operator.name(), f"Composite{kind}Autograd"
+            )
+            for kind in ("Explicit", "Implicit")
+        )
+        return (
+            built_from_others
+            or operator.is_view
+            or operator.name().removeprefix("aten::") in listed
+        )
+
+    assert len(operators) > 40
+    assert not is_available(torch.ops.aten.special_bessel_j0.default)
+    assert not [operator for operator in operators if not is_available(operator)]
+
+
+class Signatures(TritonBackend):
+    def __init__(self):
+        self.seen = set()
+
+    def _launch(self, kernel, items, args):
+        assert set(kernel.kwargs["do_not_specialize"]) == {
+            name for name in kernel.arg_names if not name.isupper()
+        }
+        kinds = [
+            args[name] if name.isupper() else mangle_type(args[name]) for name in kernel.arg_names
+        ]
+        self.seen.add((kernel, *kinds))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_start_up_check_compiles_all_that_serving_launches(dtype):
+    at_start, serving = Signatures(), Signatures()
+    for call in trial_calls(9001, dtype, torch.device("cpu")):
+        call(at_start)
+    shapes = itertools.product((2, 16), (0, 1, 5), (dtype, torch.float32))
+    for (size, depth, edited), method, params in itertools.product(shapes, METHODS, PARAMS[:5]):
+        batch = make_batch(size, method=method, **params)
+        logits, cache = (
+            torch.empty(size, depth + 1, 9001, dtype=edited),
+            torch.empty(1, 5, 9001, dtype=dtype),
+        )
+        drafts = torch.zeros(size, depth, dtype=torch.int32)
+        serving.sample_draft(logits[:, 0].to(dtype), batch, depth)
+        serving.summarise(logits, batch)
+        for q in (None, DraftDistributions(cache, torch.empty(1, 5, 3), batch.seeds)):
+            serving.verify(logits.flatten(0, 1), torch.arange(size + 1), drafts, batch, q)
+    assert serving.seen == at_start.seen
+
+
+def test_rows_past_two_to_the_31_elements(triton):
+    """The rows lie far apart in memory that is never touched, and so never mapped."""
+    stride = 2**30
+    logits = torch.empty(2 * stride + 300, dtype=torch.bfloat16).as_strided((3, 300), (stride, 1))
+    logits.copy_(torch.eye(300)[[7, 150, 299]].log())
+    drafts, batch = torch.tensor([[7, 150]]), make_batch(1, top_k=2)
+    for backend in (triton, TorchBackend()):
+        assert backend.verify(logits, None, drafts, batch, None).token_ids.tolist() == [
+            [7, 150, 299]
+        ]
