@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ascend_spec.ops.noise import MAX_VOCAB
 
+MAX_ROWS = 1 << 20  # The kernels number their units of work in 32 bits.
 LOGIT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*LOGIT_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -42,6 +43,8 @@ def check_logits(
         raise ValueError(
             f"{name} must have a vocabulary of 1 to {MAX_VOCAB:,}, got {logits.shape[-1]:,}"
         )
+    if (rows := logits.shape[:-1].numel()) > MAX_ROWS:
+        raise ValueError(f"{name} may have {MAX_ROWS:,} rows at most, got {rows:,}")
 
 
 def check_values(name: str, values: Tensor, valid: Tensor, requirement: str) -> None:

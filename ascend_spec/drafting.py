@@ -84,9 +84,14 @@ class DraftCache:
             if request_id in self._slots:
                 self._free.append(self._slots.pop(request_id))
 
-    def store(self, slots: Tensor, step: int, logits: Tensor, summaries: Tensor) -> None:
-        self.logits[slots, step] = logits
-        self._summaries[slots, step] = summaries
+    def forget(self, slots: Tensor) -> None:
+        """Until the next `store`, whatever is drafted for these slots counts as not sampled."""
+        self._summaries.index_fill_(0, slots, 0)
+
+    def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
+        # As an index, a tensor without dimensions would be read on the host.
+        at = (slots, step.reshape(1) if isinstance(step, Tensor) else step)
+        self.logits[at], self._summaries[at] = logits, summaries
         self._summaries[self.spare_slot].zero_()
 
     def distributions(self, slots: Tensor) -> DraftDistributions:

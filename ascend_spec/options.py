@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args, get_type_hints
 
+from ascend_spec.schedule import DraftLenSchedule
+
 KEY = "ascend_spec"
 OFF_SWITCH = "ASCEND_SPEC"
 
@@ -24,6 +26,7 @@ class Options:
     drafter_sp: Literal["auto", "on", "off"] = "auto"
     backend: Literal["auto", "triton", "torch"] = "auto"
     on_nan: Literal["fail_request", "raise"] = "fail_request"
+    draft_len_schedule: DraftLenSchedule | None = None
 
     @classmethod
     def parse(cls, given: object) -> "Options":
@@ -33,6 +36,7 @@ class Options:
                 f'{{"on_nan": "raise"}}, got {given!r}.'
             )
         choices = {name: get_args(hint) for name, hint in get_type_hints(cls).items()}
+        parsed = dict(given)
         for name, value in given.items():
             if name not in choices:
                 close = difflib.get_close_matches(str(name), choices, n=1)
@@ -40,10 +44,15 @@ class Options:
                 raise ConfigError(
                     f"unknown option {name!r}.{guess} The options are {', '.join(choices)}."
                 )
-            if value not in choices[name]:
+            if name == "draft_len_schedule":
+                try:
+                    parsed[name] = DraftLenSchedule.parse(value)
+                except ValueError as error:
+                    raise ConfigError(f"option {name} {error}.") from error
+            elif value not in choices[name]:
                 allowed = ", ".join(f'"{choice}"' for choice in choices[name])
                 raise ConfigError(f"option {name} must be one of {allowed}, got {value!r}.")
-        return cls(**given)
+        return cls(**parsed)
 
 
 def switched_off() -> bool:

@@ -28,7 +28,7 @@ def install() -> None:
         init_process_group=init_with_gloo, new_group=new_gloo_group, is_hccl_available=lambda: True
     )
     setattr(dist.ProcessGroupGloo, "get_hccl_comm_name", lambda group, rank: "gloo")  # noqa: B010
-    add_module("torch_npu._C", _NPUTaskGroupHandle=object)
+    add_module("torch_npu._C", _NPUTaskGroupHandle=object, _weak_ref_tensor=lambda tensor: tensor)
     hccl = type("ProcessGroupHCCL", (), {"Options": type("Options", (), {})})
     add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl)
 

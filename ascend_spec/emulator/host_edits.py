@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ascend_spec.emulator import host_kernels, runtime, triton_ascend
+from ascend_spec.emulator import graphs, host_kernels, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
 
-edits, stable_edits = ImportEdits(), ImportEdits()
+edits, stable_edits, newest_edits = ImportEdits(), ImportEdits(), ImportEdits()
 
 
 def install() -> None:
@@ -36,6 +36,7 @@ def _install_for_stable() -> None:
 
 
 def _install_for_newest() -> None:
+    newest_edits.install()
     triton_ascend.edits.install()
     runtime.stand_in_for_the_accelerator()
     for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
@@ -104,6 +105,13 @@ def _slot_mapping_on_cpu(module: Any) -> None:
     module._compute_slot_mapping_kernel = host_kernels.SlotMappingKernel()
 
 
-@edits.after("vllm_ascend.compilation.acl_graph")
-def _without_graph_replay(module: Any) -> None:
-    module.ACLGraphWrapper.__call__ = lambda self, *args, **kwargs: self.runnable(*args, **kwargs)
+@newest_edits.after("vllm_ascend.ops.rotary_embedding")
+def _rotation_in_torch(module: Any) -> None:
+    module.rope_forward_triton = graphs.kernel(host_kernels.rotate)
+
+
+@newest_edits.after("vllm_ascend.worker.v2.block_table")
+def _slot_mappings_in_torch(module: Any) -> None:
+    module.AscendBlockTables.compute_slot_mappings = graphs.kernel(
+        host_kernels.compute_slot_mappings
+    )

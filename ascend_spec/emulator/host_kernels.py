@@ -1,10 +1,14 @@
-"""Kernels that vllm-ascend 0.23 ships compiled, or runs through Triton with no other path."""
+"""Kernels that the host ships compiled, or that would take most of the interpreter's time."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ascend_spec.emulator.npu_ops import _npu_rotary_embedding
+
+NO_SLOT = -1
 
 
 class SlotMappingKernel:
@@ -67,3 +71,41 @@ def copy_and_expand_eagle_inputs(
         rejected[padding:cursor] = 1
     indices = (torch.tensor(rows, dtype=torch.int32) for rows in (sampled, hidden_rows))
     return out_ids, out_positions, rejected, masked, *indices
+
+
+def rotate(
+    query: Tensor,
+    key: Tensor,
+    *,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    rope_dim: int,
+    is_neox_style: bool,
+    out_dtype: None,
+) -> tuple[Tensor, Tensor]:
+    rotated = (query[..., :rope_dim], key[..., :rope_dim])
+    _npu_rotary_embedding(positions, *rotated, rope_dim, cos_sin_cache, is_neox_style)
+    return query, key
+
+
+def compute_slot_mappings(
+    tables: Any,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    num_tokens_padded: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Without context parallelism."""
+    mappings = tables.slot_mappings if out is None else out
+    owners = idx_mapping.long().repeat_interleave(
+        query_start_loc[: len(idx_mapping) + 1].diff().long()
+    )
+    own = positions[: len(owners)].long()
+    mappings.fill_(NO_SLOT)
+    for mapping, table, size in zip(
+        mappings, tables.block_tables, tables.block_sizes_tensor, strict=False
+    ):
+        slots = table.gpu[owners, own // size] * size + own % size
+        mapping[: len(owners)] = slots.masked_fill(owners < 0, NO_SLOT)
+    return mappings[:, :num_tokens_padded]

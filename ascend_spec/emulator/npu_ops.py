@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from ascend_spec.emulator import graphs
+
 _NO_MASK, _CAUSAL = 0, 3
 
 
@@ -68,7 +70,12 @@ def _npu_reshape_and_cache(
 
 
 def npu_scatter_pa_kv_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, **mode: Any
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    **mode: Any,
 ) -> None:
     _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
 
@@ -136,4 +143,22 @@ def npu_mm_reduce_scatter_base(
     return get_tp_group().reduce_scatter(x1 @ x2, 0)
 
 
+def _attention_into(
+    *, out: Sequence[Tensor], workspace: Tensor, pre_tokens: int, next_tokens: int, **arguments: Any
+) -> None:
+    out[0].copy_(npu_fused_infer_attention_score(**arguments)[0].view_as(out[0]))
+
+
+def _npu_fused_infer_attention_score_get_max_workspace(**arguments: Any) -> Tensor:
+    return torch.empty(0)
+
+
 EXPORTS = {name: op for name, op in globals().items() if name.lstrip("_").startswith("npu_")}
+# These read their tensors on the host. The others are plain torch, which Dynamo can trace.
+for _name in (
+    "_npu_reshape_and_cache",
+    "npu_scatter_pa_kv_cache",
+    "npu_fused_infer_attention_score",
+):
+    EXPORTS[_name] = graphs.kernel(EXPORTS[_name])
+EXPORTS["npu_fused_infer_attention_score"].out = graphs.kernel(_attention_into)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ascend_spec.emulator import graphs
 from ascend_spec.emulator.modules import add_module, do_nothing
 
 CPU = torch.device("cpu")
@@ -45,20 +46,33 @@ def install() -> None:
     npu = add_module(
         "torch_npu.npu",
         Event=Event,
-        ExternalEvent=Event,
+        ExternalEvent=graphs.ExternalEvent,
         Stream=Stream,
-        NPUGraph=type("NPUGraph", (), {}),
+        NPUGraph=graphs.NPUGraph,
+        graph=graphs.graph,
+        graph_task_group_begin=do_nothing,
+        graph_task_group_end=graphs.graph_task_group_end,
+        graph_task_update_begin=graphs.graph_task_update_begin,
+        graph_task_update_end=graphs.graph_task_update_end,
         config=SimpleNamespace(),
         current_stream=returning(stream),
         default_stream=returning(stream),
         stream=lambda stream: nullcontext(),
         device=lambda device: nullcontext(),
-        get_device_properties=returning(SimpleNamespace(name=NAME, total_memory=MEMORY_BYTES, vector_core_num=2, cube_core_num=1, multi_processor_count=2)),
+        get_device_properties=returning(
+            SimpleNamespace(
+                name=NAME,
+                total_memory=MEMORY_BYTES,
+                vector_core_num=2,
+                cube_core_num=1,
+                multi_processor_count=2,
+            )
+        ),
         current_device=returning(CPU),
         device_count=returning(8),
         # Libraries that see an available NPU move their own tensors to it.
         is_available=returning(False),
-        is_current_stream_capturing=returning(False),
+        is_current_stream_capturing=graphs.is_current_stream_capturing,
         get_soc_version=returning(SOC_VERSION_910B),
         get_device_name=returning(NAME),
         mem_get_info=returning((MEMORY_BYTES, MEMORY_BYTES)),
@@ -111,7 +125,11 @@ def stand_in_for_the_accelerator() -> None:
         return moved.clone() if moved is tensor and kwargs.get("non_blocking") else moved
 
     vars(torch).update(Event=Event, Stream=Stream)
-    for name, method in {"to": to, "record_stream": do_nothing, "is_pinned": returning(True)}.items():
+    for name, method in {
+        "to": to,
+        "record_stream": do_nothing,
+        "is_pinned": returning(True),
+    }.items():
         setattr(torch.Tensor, name, method)
     add_module("torch_npu._inductor")
     add_module("torch_npu.npu.utils", _erase_stream=do_nothing)

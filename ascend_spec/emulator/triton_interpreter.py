@@ -1,9 +1,11 @@
-"""Two short cuts for Triton's interpreter, which change no result."""
+"""Short cuts for Triton's interpreter, which change no result."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from ascend_spec.emulator import graphs
 from ascend_spec.emulator.modules import ImportEdits
 
 edits = ImportEdits()
@@ -30,7 +32,7 @@ def _patch_the_language_once_a_launch(module: Any) -> None:
         with np.errstate(all="ignore"):  # A device does not warn of infinities either.
             return launch(*args, **kwargs)
 
-    module._patch_lang, module.GridExecutor.__call__ = patch_once, launch_afresh
+    module._patch_lang, module.GridExecutor.__call__ = patch_once, graphs.kernel(launch_afresh)
 
 
 @edits.after("triton.runtime.interpreter")
@@ -43,3 +45,16 @@ def _widen_bfloat16_by_a_shift(module: Any) -> None:
         return convert(values, source, target, rounding)
 
     module._convert_float = convert_quickly
+
+
+@edits.after("triton.runtime.interpreter")
+def _remember_numpy_types(module: Any) -> None:
+    """It would build a table of all types for every operation."""
+    look_up = module._get_np_dtype
+    by_name = functools.cache(lambda name: look_up(module.tl.dtype(name)))
+
+    def numpy_type(own: Any) -> np.dtype:
+        scalar = own.scalar
+        return look_up(scalar) if scalar.is_ptr() else by_name(scalar.name)
+
+    module._get_np_dtype = numpy_type

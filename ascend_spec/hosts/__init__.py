@@ -5,7 +5,7 @@ from typing import Any
 
 
 def register() -> None:
-    """Hook the platform's last word on the config; all else follows from that config.
+    """Hook the platform's first and last word on the config; all else follows from that config.
 
     vLLM calls this in every process, possibly before the host has applied its own patches,
     so it imports nothing that those patch.
@@ -13,15 +13,26 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     platform = type(current_platform)
-    host_update = platform.check_and_update_config.__func__
-    if getattr(host_update, "hooked_by_ascend_spec", False):
+    if "hooked_by_ascend_spec" in vars(platform):
         return
+    platform.hooked_by_ascend_spec = True
+    host_defaults = platform.apply_config_platform_defaults.__func__
+    host_update = platform.check_and_update_config.__func__
+
+    @functools.wraps(host_defaults)
+    def apply_config_platform_defaults(cls: type, vllm_config: Any) -> None:
+        from ascend_spec.hosts import activation
+
+        activation.before_host(vllm_config)
+        host_defaults(cls, vllm_config)
 
     @functools.wraps(host_update)
     def check_and_update_config(cls: type, vllm_config: Any) -> None:
-        from ascend_spec.hosts.activation import update_config
+        from ascend_spec.hosts import activation
 
-        update_config(vllm_config, functools.partial(host_update, cls, vllm_config))
+        # The host goes first: it sets other things only while the worker class is still "auto".
+        host_update(cls, vllm_config)
+        activation.after_host(vllm_config)
 
-    vars(check_and_update_config)["hooked_by_ascend_spec"] = True
+    platform.apply_config_platform_defaults = classmethod(apply_config_platform_defaults)
     platform.check_and_update_config = classmethod(check_and_update_config)

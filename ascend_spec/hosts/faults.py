@@ -1,7 +1,11 @@
-"""Carries each request's fault from the device to the scheduler, with the sampled tokens."""
+"""What the device tells the scheduler with each step's tokens, at no sync of its own.
 
+It travels in the host's field for NaN counts, as one integer per request: the request's fault in
+the low bits, and above them, for any one request, the batch's count of drafts that held NaN.
+"""
+
+import torch
 from torch import Tensor
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ascend_spec.ops.interface import Fault
 
@@ -10,29 +14,34 @@ CAUSES = {
     Fault.NAN: "the target model's logits held NaN",
     Fault.BAD_PARAMETER: "a sampling parameter was out of range",
 }
+PER_NAN_DRAFT = max(Fault) + 1
 
 
-def with_faults(
-    output: ModelRunnerOutput | AsyncModelRunnerOutput, faults: Tensor
-) -> ModelRunnerOutput | AsyncModelRunnerOutput:
-    """`faults` is a CPU tensor whose copy was queued before that of the tokens.
-
-    The host's wait for the tokens therefore covers it, and it costs no sync of its own.
-    """
-    if isinstance(output, AsyncModelRunnerOutput):
-        return _PendingOutput(output, faults)
-    # A partial prefill emits nothing, and its logits mean nothing.
-    output.num_nans_in_logits = {
-        output.req_ids[row]: int(faults[row])
-        for row in faults.numpy().nonzero()[0]
-        if output.sampled_token_ids[row]
-    } or None
-    return output
+def nan_rows(logits: Tensor) -> Tensor:
+    return logits.amax(1).isnan()
 
 
-class _PendingOutput(AsyncModelRunnerOutput):
-    def __init__(self, pending: AsyncModelRunnerOutput, faults: Tensor) -> None:
-        self._pending, self._faults = pending, faults
+def faults_of_nan_rows(has_nan: Tensor, bounds: Tensor) -> Tensor:
+    """[rows] flags and the requests' [B + 1] row bounds -> [B] faults."""
+    before = torch.nn.functional.pad(has_nan.float().cumsum(0), (1, 0))[bounds.long()]
+    return (before[1:] > before[:-1]).int() * Fault.NAN
 
-    def get_output(self) -> ModelRunnerOutput:
-        return with_faults(self._pending.get_output(), self._faults)
+
+class NanDrafts:
+    """Counts the drafts whose hidden state held NaN. They cost acceptance, and never exactness."""
+
+    def __init__(self, max_rows: int, device: torch.device) -> None:
+        self._sums = torch.zeros(max_rows, dtype=torch.float32, device=device)
+        self._num_requests = 0
+
+    def watch(self, hidden_states: Tensor) -> None:
+        """Rows are in batch order, with any padding last."""
+        own = hidden_states[: len(self._sums)]
+        self._sums[: len(own)].add_(own.sum(1, dtype=torch.float32))
+
+    def add_to(self, faults: Tensor) -> None:
+        """Add the count of the step before, in place."""
+        count = self._sums[: self._num_requests].isnan().sum(dtype=faults.dtype)
+        faults[0].add_(count, alpha=PER_NAN_DRAFT)
+        self._sums.zero_()
+        self._num_requests = len(faults)

@@ -19,6 +19,18 @@ class Hook:
     in_worker: bool = False  # Only a worker process can import the owner.
 
 
+SHARED_HOOKS = (
+    Hook(
+        "vllm_ascend.platform:NPUPlatform",
+        ("apply_config_platform_defaults", "check_and_update_config"),
+    ),
+    Hook("vllm.v1.core.sched.scheduler:Scheduler", ("schedule", "update_from_output")),
+    Hook("vllm.v1.engine.async_llm:AsyncLLM", ("generate",)),
+    Hook("vllm.v1.engine.output_processor:OutputProcessor", ("process_outputs",)),
+    Hook("vllm_ascend.worker.worker:NPUWorker", ("init_device", "execute_model"), in_worker=True),
+)
+
+
 def missing_hooks(hooks: Iterable[Hook]) -> list[str]:
     missing = []
     for hook in hooks:
@@ -42,13 +54,25 @@ def require_hooks(hooks: Iterable[Hook]) -> None:
 @cache
 def extend(base: type, mixin: type) -> type:
     """A subclass of whichever class the host or the user chose, with `mixin` in front."""
-    return type(f"Spec{base.__name__}", (mixin, base), {"__module__": mixin.__module__})
+    # The first base decides the memory layout, which `adopt` needs to be that of `base`.
+    layout = type(base.__name__, (base,), {"__module__": base.__module__})
+    return type(f"Spec{base.__name__}", (layout, mixin, base), {"__module__": mixin.__module__})
 
 
 def adopt(instance: Any, mixin: type) -> None:
     """Extend an object whose class the host hard-codes, and which differs by device."""
     base: type = type(instance)
     instance.__class__ = extend(base, mixin)
+
+
+def route_config(vllm_config: Any, worker_module: str, scheduler_module: str) -> None:
+    """Name our extensions of the worker and the scheduler that the host or the user chose."""
+    parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+    parallel.worker_cls = extension_name(worker_module, parallel.worker_cls)
+    if not isinstance(scheduler.scheduler_cls, str):
+        chosen = scheduler.get_scheduler_cls()
+        scheduler.scheduler_cls = f"{chosen.__module__}.{chosen.__qualname__}"
+    scheduler.scheduler_cls = extension_name(scheduler_module, scheduler.scheduler_cls)
 
 
 def extension_name(module: str, base_name: str) -> str:

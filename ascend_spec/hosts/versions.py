@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 
 from ascend_spec.options import OFF_SWITCH, ConfigError
 
-ADAPTERS = {(0, 23): "v1"}
+ADAPTERS = {(0, 23): "v1", (0, 35): "v2"}
 
 
 def installed(distribution: str) -> str | None:
@@ -26,6 +26,11 @@ def adapter_name() -> str:
             f"be {supported}. Install such a pair, or set {OFF_SWITCH}=0 to run the stock host."
         )
     return ADAPTERS[series]
+
+
+def takes_foreign_options() -> bool:
+    """Newer hosts raise on an entry of `additional_config` that is not their own."""
+    return _series(installed("vllm-ascend")) <= (0, 23)
 
 
 def _series(release: str | None) -> tuple[int, int]:

@@ -68,6 +68,7 @@ def operators():
     return recorded.seen
 
 
+@pytest.mark.slow
 def test_torch_npu_implements_every_operator(operators):
     wheels = list(Path(sys.prefix).glob("reference/torch_npu-*.whl"))
     if not wheels:
@@ -77,17 +78,18 @@ def test_torch_npu_implements_every_operator(operators):
     listed = set(re.findall(r"^\s*- (?:func: )?([\w.]+)", listing, flags=re.MULTILINE))
 
     def is_available(operator):
-        built_from_others = any(
-            torch._C._dispatch_has_kernel_for_dispatch_key(
-                operator.name(), f"Composite{kind}Autograd"
+        def composite(kind):
+            return torch._C._dispatch_has_kernel_for_dispatch_key(
+                operator.name(), f"Composite{kind}"
             )
-            for kind in ("Explicit", "Implicit")
-        )
-        return (
-            built_from_others
-            or operator.is_view
-            or operator.name().removeprefix("aten::") in listed
-        )
+
+        if composite("ExplicitAutograd") or composite("ImplicitAutograd") or operator.is_view:
+            return True
+        # Torch derives such an operator from its form with an `out` argument.
+        base = operator.overloadpacket.__name__.removesuffix("_")
+        has_out = any(re.fullmatch(rf"{base}\.\w*out", name) for name in listed)
+        derived = composite("ExplicitAutogradNonFunctional") and has_out
+        return derived or operator.name().removeprefix("aten::") in listed
 
     assert len(operators) > 40
     assert not is_available(torch.ops.aten.special_bessel_j0.default)

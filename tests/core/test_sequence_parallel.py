@@ -38,5 +38,6 @@ def round_trip(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_round_trip_over_gloo(tmp_path):
     mp.spawn(round_trip, args=(tmp_path / "store",), nprocs=5)

@@ -4,14 +4,16 @@ import pytest
 
 from tests.checkpoints import LETTERS
 from tests.support.engine import Engine, speculating
+from tests.support.host import STABLE, on_stable
 
-PROMPTS = [LETTERS[seed % 16 :] + "ab" for seed in range(64)]
+COUNT = 64 if STABLE else 4
+PROMPTS = [LETTERS[seed % 16 :] + "ab" for seed in range(COUNT)]
 PARAMS = [
     {
         "seed": seed,
         **[{}, {"temperature": 0.7, "top_p": 0.9}, {"top_k": 5}, {"min_p": 0.1}][seed % 4],
     }
-    for seed in range(64)
+    for seed in range(COUNT)
 ]
 
 
@@ -38,11 +40,17 @@ def without_speculation():
     ],
 )
 def test_completions_ignore_the_drafter(without_speculation, method, settings, batch):
-    assert len(set(map(tuple, without_speculation))) == 64
+    assert len(set(map(tuple, without_speculation))) == COUNT
     speculated = completions(**speculating(method, **settings), max_num_seqs=batch)
-    assert count_equal(speculated, without_speculation) >= 63
+    assert count_equal(speculated, without_speculation) >= COUNT - COUNT // 64
 
 
+def test_a_seed_gives_the_same_tokens_on_every_host(without_speculation, oracle):
+    expected = [oracle.coupled(PROMPTS[row], 32, **PARAMS[row]) for row in range(4)]
+    assert without_speculation[:4] == expected
+
+
+@on_stable
 def test_standard_verification_makes_no_such_promise():
     assert (
         count_equal(completions("standard"), completions("standard", **speculating("ngram"))) < 32

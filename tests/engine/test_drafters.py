@@ -7,12 +7,13 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
+from tests.support.host import STABLE
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
 DRAFTERS = {
     "ngram": ("ngram", {}),
     "draft_model": ("draft_model", {}),
-    "draft_model-async": ("draft_model", {"async_scheduling": True}),
+    "draft_model, other scheduling": ("draft_model", {"async_scheduling": STABLE}),
     "eagle": ("eagle", {"async_scheduling": False}),
     "eagle3": ("eagle3", {}),
     "mtp": ("mtp", {}),

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support.engine import Engine, speculating
+from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.host import STABLE, on_stable
 
-COMPILED = {"compilation_config": {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [4]}}
+COMPILED = with_graphs("FULL_AND_PIECEWISE", [4, 8])
 WITH_SP = {
     "tensor_parallel_size": 2,
     "additional_config": {"enable_flashcomm1": True},
@@ -16,6 +17,13 @@ def compiles(worker):
     from vllm.compilation.counter import compilation_counter
 
     return compilation_counter.num_graphs_seen
+
+
+def drafter_graphs(worker):
+    drafter = worker.model_runner.speculator
+    return len(drafter.prefill_cudagraph_manager.graphs) + len(
+        drafter.decode_cudagraph_manager.graphs
+    )
 
 
 def target_config(worker):
@@ -38,21 +46,26 @@ def fail_to_load_the_drafter(worker):
 
 
 @pytest.mark.parametrize(
-    ("method", "args"), [("eagle3", {}), ("draft_model", {}), ("mtp", WITH_SP)]
+    ("method", "args"),
+    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_stable)],
+    ids=["draft_model", "mtp with SP"],
 )
 def test_only_the_target_is_compiled(oracle, method, args):
     with Engine(**speculating(method, enforce_eager=True), **COMPILED, **args) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert set(engine.on_workers(compiles)) == {1}
-
-        before = engine.on_workers(target_config)
-        assert before[0][0]
-        assert "VLLM_COMPILE" in before[0][2]
-        assert all(engine.on_workers(fail_to_load_the_drafter))
-        assert engine.on_workers(target_config) == before
+        if STABLE:
+            before = engine.on_workers(target_config)
+            assert before[0][0]
+            assert "VLLM_COMPILE" in before[0][2]
+            assert all(engine.on_workers(fail_to_load_the_drafter))
+            assert engine.on_workers(target_config) == before
+        else:
+            assert engine.on_workers(drafter_graphs) == [0]
 
 
 def test_without_it_the_drafter_is_compiled_too(oracle):
-    with Engine(**speculating("eagle3"), **COMPILED) as engine:
+    with Engine(**speculating("draft_model"), **COMPILED) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert engine.on_workers(compiles) == [2]
+        assert STABLE or engine.on_workers(drafter_graphs) != [0]

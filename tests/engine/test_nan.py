@@ -3,6 +3,7 @@
 import pytest
 
 from tests.checkpoints import POISON, checkpoint
+from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
 
 SETUPS = {
@@ -36,13 +37,13 @@ def engine(request):
 def test_the_middle_request_fails_alone(engine, oracle, temperature, prompt, params, text):
     before = engine.log.count("logits held NaN")
     own = [{}, {**params, "temperature": temperature}, {}]
-    first, middle, last = engine.generate(["abc", prompt, "dd"], own, temperature=0)
+    first, middle, last = engine.generate(["abc", prompt, "dd"], own, temperature=0, max_tokens=8)
     assert middle.finish_reason == "error"
     # A step fails whole, so the text may stop short of the token that brings the NaN.
     assert text.startswith(middle.text)
     assert "NaN" in middle.stop_reason
     assert engine.log.count("logits held NaN") == before + 1
-    assert [first.token_ids, last.token_ids] == [oracle.greedy("abc"), oracle.greedy("dd")]
+    assert [first.token_ids, last.token_ids] == [oracle.greedy("abc", 8), oracle.greedy("dd", 8)]
 
 
 def test_on_nan_raise_stops_the_engine():
@@ -51,3 +52,30 @@ def test_on_nan_raise_stops_the_engine():
         assert engine.generate(["abc"], regex="[ab]{5}")[0].finish_reason == "stop"
         with pytest.raises(EngineError, match=r"FloatingPointError: .*request \S+ failed.*NaN"):
             engine.generate([POISON])
+
+
+def test_a_passing_nan_poisons_no_later_request(oracle):
+    prompt = "ponm" * 40  # Longer than a block, so that the prefix cache holds its start.
+    with Engine(**speculating("eagle3"), enable_prefix_caching=True) as engine:
+        (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
+        assert engine.generate([prompt])[0].finish_reason == "error"
+        engine.on_workers(probes.set_embedding, ord("p"), healthy)
+        assert engine.tokens([prompt], temperature=0) == [oracle.greedy(prompt)]
+        assert engine.on_workers(probes.cache_holds_nan) == [False]
+
+
+@pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
+def test_nan_in_the_drafter_is_counted_and_harms_nothing(oracle, drafts):
+    def counted(llm):
+        from prometheus_client import REGISTRY
+
+        return REGISTRY.get_sample_value("ascend_spec:nan_drafts_total")
+
+    with Engine(**speculating("draft_model", draft_sample_method=drafts)) as engine:
+        engine.generate(["abc"], max_tokens=6)
+        assert engine.call(counted) == 0
+        engine.on_workers(probes.break_the_drafter)
+        params = [{"temperature": 0}, {"top_k": 1}]
+        assert engine.tokens(["abc"] * 2, params, max_tokens=6) == [oracle.greedy("abc", 6)] * 2
+        assert 10 <= engine.call(counted) <= 12
+        assert engine.log.count("drafts held NaN") == 1

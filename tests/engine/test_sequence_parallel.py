@@ -4,13 +4,14 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating
+from tests.support.host import STABLE, on_newest, on_stable
 
 # A dense target itself slices only steps of more than 1,000 tokens.
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
 LONG_PROMPT = "ponm" * 260 + "a"
 TP2 = {
     "tensor_parallel_size": 2,
-    "additional_config": {"enable_flashcomm1": True},
+    "additional_config": {"enable_flashcomm1": STABLE},
     "max_model_len": 2048,
     "max_num_batched_tokens": 2048,
 }
@@ -27,12 +28,13 @@ def run(method, drafter_sp, **args):
         engine.on_workers(probes.record_drafter_rows)
         params = [{"temperature": 0}, {"max_tokens": 9}, {"seed": 3, "max_tokens": 15}]
         tokens = engine.tokens(PROMPTS, params) + engine.tokens([LONG_PROMPT], temperature=0)
-        first, second = engine.on_workers(probes.recorded_drafts)
+        first, second = engine.on_workers(probes.recorded, "drafts")
         assert first == second, "the ranks drafted different tokens"
-        rows = engine.on_workers(probes.recorded_drafter_rows)[0]
+        rows = engine.on_workers(probes.recorded, "drafter_rows")[0]
         return tokens, first, engine.acceptance(), rows
 
 
+@on_stable
 @pytest.mark.parametrize("method", ["eagle3", "mtp"])
 def test_drafts_equal_those_without_it(oracle, method):
     *sliced, sliced_rows = run(method, "on")
@@ -47,10 +49,22 @@ def test_drafts_equal_those_without_it(oracle, method):
     assert any(tokens % 2 for tokens, _ in sliced_rows)
 
 
+@on_newest
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_the_newest_hosts_drafters_are_left_to_split_for_themselves(oracle, method):
+    tokens, _, acceptance, rows = run(method, "auto")
+    assert tokens[0] == oracle.greedy(PROMPTS[0])
+    assert acceptance[0] > 0.5
+    assert all(own == tokens for tokens, own in rows)
+
+
 def test_spawned_workers_find_the_plugin(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(
-        **speculating("draft_model"), options={"drafter_sp": "on"}, env=spawning, **TP2
+        **speculating("draft_model"),
+        options={"drafter_sp": "on" if STABLE else "auto"},
+        env=spawning,
+        **TP2,
     ) as engine:
         for names in engine.on_workers(probes.class_names):
             assert sum(name.startswith("ascend_spec.") for name in names) >= 4

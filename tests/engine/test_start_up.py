@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
+from tests.support.host import STABLE
 
 
 def plugin_classes(engine):
@@ -14,18 +15,26 @@ def plugin_classes(engine):
     return [name for name in [*names, scheduler] if name.startswith("ascend_spec.")]
 
 
+def refuses_min_p(engine):
+    try:
+        engine.generate(["abc"], min_p=0.1, max_tokens=1)
+    except EngineError as error:
+        return "not yet supported" in str(error)
+    return False
+
+
 def test_the_off_switch_leaves_the_stock_host():
     with Engine(**speculating("eagle3"), options={"bad": 1}, env={"ASCEND_SPEC": "0"}) as engine:
         assert not plugin_classes(engine)
         assert "ascend_spec is off" in engine.log
-        with pytest.raises(EngineError, match=r"min_p .* not yet supported"):
-            engine.generate(["abc"], min_p=0.1)
+        assert refuses_min_p(engine) == STABLE
 
 
 def test_an_engine_that_does_not_speculate_is_untouched():
     with Engine() as engine:
         assert not plugin_classes(engine)
         assert "proposer=" not in engine.log
+        assert "checkpoint shards" in engine.log
 
 
 def test_the_users_worker_is_extended():
@@ -40,11 +49,10 @@ def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle):
         assert (
             "keeping the host's sampler, because only it does enable_entropy_verify" in engine.log
         )
-        assert not any("Sampler" in name for name in plugin_classes(engine))
+        assert not any(".sampler." in name for name in plugin_classes(engine))
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
-        # That sampler would ignore it.
-        with pytest.raises(EngineError, match=r"min_p .* not yet supported"):
-            engine.generate(["abc"], min_p=0.1)
+        # The stable host's sampler would ignore it.
+        assert refuses_min_p(engine) == STABLE
 
 
 def another_release():
@@ -54,9 +62,14 @@ def another_release():
 
 
 def a_build_without_a_hook():
-    from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
+    if STABLE:
+        from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-    del AscendSpecDecodeBaseProposer.maybe_pad_and_reduce
+        del AscendSpecDecodeBaseProposer.maybe_pad_and_reduce
+    else:
+        from vllm.v1.worker.gpu.sample.states import SamplingStates
+
+        del SamplingStates.masks_logits
 
 
 @pytest.mark.parametrize(
@@ -64,11 +77,14 @@ def a_build_without_a_hook():
     [
         ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
         ({"before": another_release}, r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0"),
-        ({"before": a_build_without_a_hook}, r"lacks \S+maybe_pad_and_reduce.* set ASCEND_SPEC=0"),
+        (
+            {"before": a_build_without_a_hook},
+            r"lacks \S+(pad_and_reduce|masks_logits).* set ASCEND_SPEC=0",
+        ),
     ],
     ids=["option", "version", "hook"],
 )
 def test_refusals_come_before_the_weights(args, message):
     with pytest.raises(EngineError, match=f"ascend_spec: .*{message}") as refusal:
         Engine(**speculating("eagle3"), **args)
-    assert "Starting to load model" not in str(refusal.value)
+    assert "checkpoint shards" not in str(refusal.value)

@@ -1,5 +1,6 @@
 """A real vLLM engine in a process of its own, since the host keeps global state."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -32,6 +33,10 @@ def speculating(method, drafts=3, **settings):
         "model": checkpoint("mtp" if method == "mtp" else "target"),
         "speculative_config": config,
     }
+
+
+def with_graphs(mode, sizes):
+    return {"compilation_config": {"cudagraph_mode": mode, "cudagraph_capture_sizes": sizes}}
 
 
 class Engine:
@@ -133,6 +138,7 @@ def _host(pipe, log, variables, start):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.environ.update(variables)
+    gc.freeze()  # The host collects often, and each pass over its imports takes a second.
 
     import torch
     from vllm import LLM
@@ -161,13 +167,14 @@ def _host(pipe, log, variables, start):
         llm.llm_engine.engine_core.shutdown()
 
 
-def _generate(llm, prompts, params):
+def sampling_params(regex=None, **own):
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
-    def build(regex=None, **own):
-        grammar = regex and StructuredOutputsParams(regex=regex)
-        return SamplingParams(**{"max_tokens": 24, "structured_outputs": grammar, **own})
+    grammar = regex and StructuredOutputsParams(regex=regex)
+    return SamplingParams(**{"max_tokens": 24, "structured_outputs": grammar, **own})
 
-    results = llm.generate(prompts, [build(**own) for own in params], use_tqdm=False)
+
+def _generate(llm, prompts, params):
+    results = llm.generate(prompts, [sampling_params(**own) for own in params], use_tqdm=False)
     return [result.outputs[0] for result in results]

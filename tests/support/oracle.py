@@ -9,21 +9,27 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from ascend_spec import sample_draft
 from tests.checkpoints import checkpoint, encode
 from tests.support.reference import distribution, p_value
+from tests.support.simulation import make_batch
 
 
 class Oracle:
-    def __init__(self):
+    def __init__(self, model="target"):
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._target = checkpoint("target")
+        self._known = {}
+        self._target = checkpoint(model)
 
     def close(self):
         self._pool.shutdown()
 
     def logits(self, sequences):
         """The next token's logits after each of some equally long sequences."""
-        return torch.tensor(self._pool.submit(_logits, self._target, sequences).result())
+        key = tuple(map(tuple, sequences))
+        if key not in self._known:
+            self._known[key] = self._pool.submit(_logits, self._target, sequences).result()
+        return torch.tensor(self._known[key])
 
     def greedy(self, prompt, length=24, edit=None):
         """`edit(logits, prompt, output)` changes the logits in place before each choice."""
@@ -38,34 +44,33 @@ class Oracle:
     def chat(self, model, message, length):
         return self._pool.submit(_chat, model, message, length).result()
 
-    def p_value(self, prompt, samples, allowed=None, **params):
-        """The fit of whole completions to their exact joint distribution.
+    def p_value(self, prompt, completions, allowed=None, **params):
+        """The fit of completions to their exact joint distribution, three tokens at a time.
 
-        A prefix is split by its next token for as long as it is expected often enough, so the
-        cells partition all outcomes and depend on the model alone.
+        A token's place in its exact distribution, given all before it, is uniform and independent
+        of the places of the others if and only if the whole completion has the right distribution.
         """
-        cells, frontier = {}, {(): 1.0}
-        for _ in samples[0]:
-            rows = self.logits([encode(prompt) + list(prefix) for prefix in frontier])
+        jitter, places = torch.Generator().manual_seed(0), []
+        for end in range(len(completions[0])):
+            rows = self.logits([encode(prompt) + own[:end] for own in completions])
             if allowed is not None:
                 rows[:, [code not in allowed for code in range(rows.shape[1])]] = -torch.inf
-            for (prefix, mass), row in zip(frontier.items(), rows, strict=True):
-                cells.pop(prefix, None)
-                for token, p in enumerate(distribution(row, **params).tolist()):
-                    cells[(*prefix, token)] = mass * p
-            frontier = {
-                cell: mass
-                for cell, mass in cells.items()
-                if cell[:-1] in frontier and mass * len(samples) >= 30
-            }
-            if not frontier:
-                break
-        index = {cell: place for place, cell in enumerate(cells)}
-        found = [
-            next(index[cell] for end in range(len(own)) if (cell := tuple(own[: end + 1])) in index)
-            for own in samples
-        ]
-        return p_value(found, list(cells.values()))
+            p = torch.stack([distribution(row, **params) for row in rows])
+            chosen = p.gather(1, torch.tensor([[own[end]] for own in completions]))
+            if not chosen.all():
+                return 0.0
+            share = torch.rand(len(p), generator=jitter)
+            places.append((p * (p > chosen)).sum(1) + share * (p * (p == chosen)).sum(1))
+        triples = (torch.stack(places, dim=1) * 3).long().clamp(max=2).view(-1, 3)
+        return p_value(triples, torch.ones(3, 3, 3))
+
+    def coupled(self, prompt, length, seed, **params):
+        """What `coupled` promises for a seed, with no engine and no speculation."""
+        tokens = encode(prompt)
+        for position in range(len(prompt), len(prompt) + length):
+            batch = make_batch(1, method="coupled", seeds=seed, positions=position, **params)
+            tokens.append(int(sample_draft(self.logits([tokens]), batch, 0)))
+        return tokens[len(prompt) :]
 
 
 @functools.cache

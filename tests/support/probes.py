@@ -1,62 +1,120 @@
 """Functions that tests run inside a worker, to watch it or to get in its way."""
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.support.host import STABLE
+
+
+def drafter_of(worker):
+    return worker.model_runner.drafter if STABLE else worker.model_runner.speculator
+
+
+def recorded(worker, name):
+    return getattr(worker, name)
+
+
+def before(owner, name, watch):
+    """Call `watch` with the arguments of every call of a method."""
+    method = getattr(owner, name)
+
+    def watched(*args, **kwargs):
+        watch(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, watched)
 
 
 def record_drafts(worker):
     """Keep the drafts of every step, made with NaN in the rows that the step does not fill."""
-    drafter = worker.model_runner.drafter
-    propose, worker.drafts = drafter._propose, []
+    drafter, name = drafter_of(worker), "_propose" if STABLE else "propose"
+    propose, worker.drafts = getattr(drafter, name), []
 
     def recording(*args, **kwargs):
-        for name in ("hidden_states", "_hidden_shard"):
-            getattr(drafter, name, torch.empty(0)).fill_(torch.nan)
+        for buffer in ("hidden_states", "_hidden_shard"):
+            getattr(drafter, buffer, torch.empty(0)).fill_(torch.nan)
         drafts = propose(*args, **kwargs)
-        worker.drafts.append((len(kwargs["target_token_ids"]), drafts.tolist()))
+        worker.drafts.append(drafts.tolist())
         return drafts
 
-    drafter._propose = recording
-
-
-def recorded_drafts(worker):
-    return worker.drafts
+    setattr(drafter, name, recording)
 
 
 def record_drafter_rows(worker):
     """Keep (tokens, rows of hidden states) for each pass of the drafter."""
     worker.drafter_rows = []
-    model = worker.model_runner.drafter.model
-    forward = model.forward
 
-    def recording(*args, **kwargs):
-        tokens = len(kwargs["input_ids"])
-        worker.drafter_rows.append((tokens, len(kwargs.get("hidden_states", ()))))
-        return forward(*args, **kwargs)
+    def watch(input_ids, hidden_states=(), **kwargs):
+        worker.drafter_rows.append((len(input_ids), len(hidden_states)))
 
-    model.forward = recording
+    before(drafter_of(worker).model, "forward", watch)
 
 
-def recorded_drafter_rows(worker):
-    return worker.drafter_rows
+def record_steps(worker):
+    """Keep each step's rows per request, drafter passes, graph replays and rows of grammar mask."""
+    runner, worker.steps = worker.model_runner, []
+    execute = runner.execute_model
+
+    def recording(scheduler_output, *args, **kwargs):
+        counts = scheduler_output.num_scheduled_tokens
+        in_order = sorted(counts, key=lambda name: int(name.partition("-")[0]))
+        replayed_before = replays(worker)
+        output = execute(scheduler_output, *args, **kwargs)
+        if counts:
+            step = {"rows": [counts[name] for name in in_order], "drafter_passes": 0}
+            worker.steps.append({**step, "replays": replays(worker) - replayed_before})
+        return output
+
+    def count_pass(*args, **kwargs):
+        worker.steps[-1]["drafter_passes"] += 1
+
+    def note_mask(grammar_output):
+        worker.steps[-1]["mask_rows"] = grammar_output and len(grammar_output.grammar_bitmask)
+
+    runner.execute_model = recording
+    before(drafter_of(worker).model, "forward", count_pass)
+    before(runner, "sample_tokens", note_mask)
+
+
+def mask_rows_for(logit_rows, max_drafts):
+    """The newest host pads each request's mask to the longest draft, and reads its real rows."""
+    return logit_rows if STABLE else max_drafts + 1
+
+
+def replays(worker):
+    return torch.npu.NPUGraph.replays
+
+
+def move_the_draft_seeds(worker):
+    """The fault of a rebound input: a captured drafter goes on reading the old tensor."""
+    buffers = drafter_of(worker).draft_sampler._buffers
+    buffers["seeds"] = buffers["seeds"].clone()
 
 
 def bias_the_sampler(worker):
-    """From now on each draft looks likelier to the target than it is."""
+    """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
     backend = worker.model_runner.rejection_sampler.backend
     verify = backend.verify
+    backend.verify = lambda logits, *rest: verify(logits * (1.2 if STABLE else 2), *rest)
 
-    def over_accepting(logits, cu_num_logits, drafts, *rest):
-        size, width = drafts.shape
-        starts = torch.arange(size) * (width + 1) if cu_num_logits is None else cu_num_logits[:-1]
-        logits = logits.clone()
-        if width:
-            logits[starts, drafts[:, 0].clamp(min=0)] += 1
-        return verify(logits, cu_num_logits, drafts, *rest)
 
-    backend.verify = over_accepting
+def set_embedding(worker, token, value):
+    """Returns the row that it replaces."""
+    table = worker.model_runner.get_model().model.embed_tokens.weight.data
+    old = table[token].tolist()
+    table[token] = torch.tensor(value)
+    return old
+
+
+def break_the_drafter(worker):
+    drafter_of(worker).model.model.norm.weight.data.fill_(torch.nan)
+
+
+def cache_holds_nan(worker):
+    return any(own.isnan().any() for own in tree_leaves(worker.model_runner.kv_caches))
 
 
 def class_names(worker):
     runner = worker.model_runner
-    parts = (worker, runner, getattr(runner, "rejection_sampler", None), runner.drafter)
+    parts = (worker, runner, getattr(runner, "rejection_sampler", None), drafter_of(worker))
     return [f"{cls.__module__}.{cls.__name__}" for part in parts for cls in type(part).__mro__]

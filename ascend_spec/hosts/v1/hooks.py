@@ -1,13 +1,14 @@
 """Every place where this adapter touches the host."""
 
-from ascend_spec.hosts.hooks import Hook
+from ascend_spec.hosts.hooks import SHARED_HOOKS, Hook
 
 HOOKS = (
-    Hook("vllm_ascend.platform:NPUPlatform", ("check_and_update_config",)),
-    Hook("vllm.v1.core.sched.scheduler:Scheduler", ("update_from_output", "finish_requests")),
-    Hook("vllm.v1.engine.async_llm:AsyncLLM", ("generate",)),
+    *SHARED_HOOKS,
+    Hook(
+        "vllm.v1.core.sched.scheduler:Scheduler",
+        ("_update_after_schedule", "update_draft_token_ids"),
+    ),
     Hook("vllm.v1.engine.input_processor:InputProcessor", ("__init__", "_validate_params")),
-    Hook("vllm_ascend.worker.worker:NPUWorker", ("init_device",), in_worker=True),
     Hook(
         "vllm_ascend.worker.model_runner_v1:NPUModelRunner",
         ("_update_states", "sample_tokens", "_sample", "load_model"),
@@ -20,6 +21,7 @@ HOOKS = (
         "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
         (
             "_get_model",
+            "_propose",
             "_run_merged_draft",
             "dummy_run",
             "set_inputs_first_pass",

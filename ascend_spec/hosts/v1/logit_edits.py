@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.v1.sample.metadata import SamplingMetadata
 
 from ascend_spec import processors
-from ascend_spec.hosts.v1.requests import RequestBatch, upload
+from ascend_spec.hosts.requests import RequestBatch, upload
 
 
 @dataclass(frozen=True, eq=False)

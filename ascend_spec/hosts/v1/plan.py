@@ -1,13 +1,13 @@
 """Reads the user's config into a plan, and refuses what cannot work on this host."""
 
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm_ascend.utils import enable_sp
 
-from ascend_spec.hosts.plan import Plan, given_options, options_of
-from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
-from ascend_spec.options import OFF_SWITCH, ConfigError
+from ascend_spec.hosts.plan import Plan, options_of, plan_for
+from ascend_spec.options import ConfigError
 
 _EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model")
 # Dense, although its config inherits the expert counts of its target.
@@ -15,49 +15,31 @@ _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
 
 
 def make_plan(vllm_config: VllmConfig) -> Plan:
-    options, given = options_of(vllm_config), given_options(vllm_config)
     speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
-    _check_limits(vllm_config)
     drafter_uses_sp(vllm_config)
-    warnings = []
-
-    method = options.verification
-    if feature := _host_only_feature(vllm_config):
-        if asked := [name for name in ("verification", "backend") if name in given]:
-            raise ConfigError(
-                f"option {asked[0]} needs the plugin's sampler, but {feature} needs the host's. "
-                "Remove one of the two."
-            )
-        warnings.append(f"keeping the host's sampler, because only it does {feature}.")
-    elif additional.get("rejection_sampler_config", {}).get("enable_block_verify"):
-        if given.get("verification", "block") != "block":
-            raise ConfigError(
-                f'enable_block_verify means verification="block", but verification is '
-                f'"{method}". Remove one of the two.'
-            )
-        method = "block"
+    host_only = _host_only_feature(vllm_config)
+    block = additional.get("rejection_sampler_config", {}).get("enable_block_verify")
+    plan = plan_for(
+        vllm_config,
+        host_only=host_only,
+        block_by="enable_block_verify" if block else None,
+        obstacle=speculative and _sampled_draft_obstacle(vllm_config),
+    )
+    warnings = list(plan.warnings)
+    if host_only and speculative and speculative.draft_sample_method == "probabilistic":
+        warnings.append(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
+    if block and not host_only:
         warnings.append(
             'enable_block_verify runs as verification="block", which is lossless. Expect a lower '
             "acceptance rate than the stock host reports with it: that figure came from bias."
         )
-    if not feature and additional.get("enable_async_exponential"):
+    if additional.get("enable_async_exponential") and not host_only:
         warnings.append("enable_async_exponential is off: the plugin's sampler has its own noise.")
-
-    sampled_drafts = speculative is not None and speculative.draft_sample_method == "probabilistic"
-    if sampled_drafts and (obstacle := feature or _sampled_draft_obstacle(vllm_config)):
-        sampled_drafts = False
-        warnings.append(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
-    elif not sampled_drafts and method != "standard" and extends_drafter(speculative):
-        warnings.append(
-            f'verification="{method}" accepts more with draft_sample_method="probabilistic".'
-        )
-    return Plan(
-        options=options,
-        method=method,
-        own_sampler=not feature,
-        sampled_drafts=sampled_drafts,
-        warnings=tuple(warnings),
-    )
+    if plan.options.draft_len_schedule is not None:
+        _check_schedule_can_work(vllm_config)
+        if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            warnings.append("steps with fewer drafts than the most run as piecewise graphs.")
+    return replace(plan, warnings=tuple(warnings))
 
 
 def extends_drafter(speculative: SpeculativeConfig | None) -> bool:
@@ -124,13 +106,23 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     return None
 
 
-def _check_limits(vllm_config: VllmConfig) -> None:
-    for name, value, limit in (
-        ("num_speculative_tokens", vllm_config.num_speculative_tokens, MAX_DRAFTS),
-        ("the vocabulary", vllm_config.model_config.get_vocab_size(), MAX_VOCAB),
-    ):
-        if value > limit:
-            raise ConfigError(
-                f"{name} may be {limit:,} at most, got {value:,}. "
-                f"Set {OFF_SWITCH}=0 to run the stock host."
-            )
+def _check_schedule_can_work(vllm_config: VllmConfig) -> None:
+    speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    graphs = vllm_config.compilation_config.cudagraph_mode
+    if graphs.has_full_cudagraphs() and not graphs.has_piecewise_cudagraphs():
+        cause = f"cudagraph_mode {graphs.name}, which captures the longest draft alone"
+        remedy = "Use FULL_AND_PIECEWISE or PIECEWISE"
+    elif parallel.data_parallel_size > 1:
+        cause, remedy = (
+            "data parallelism, whose ranks must draft in step",
+            "Run independent servers",
+        )
+    elif speculative.parallel_drafting:
+        cause, remedy = "parallel_drafting, which drafts all tokens at once", "Switch that off"
+    elif parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1:
+        cause, remedy = "context parallelism, which fixes the length", "Switch that off"
+    else:
+        return
+    raise ConfigError(
+        f"draft_len_schedule cannot work with {cause}. {remedy}, or remove the schedule."
+    )

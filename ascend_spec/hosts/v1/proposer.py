@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,19 +15,22 @@ from vllm.forward_context import get_forward_context
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 
+from ascend_spec.hosts.draft_sampler import DraftSampler
+from ascend_spec.hosts.faults import NanDrafts
 from ascend_spec.hosts.plan import Mixin
-from ascend_spec.hosts.v1.draft_sampler import DraftSampler
 from ascend_spec.sequence_parallel import fill_shard, gather_outputs_sp_to_tp
 
 
 class SpecProposer(Mixin):
     vllm_config: VllmConfig
+    num_speculative_tokens: int
     maybe_eager_context: AbstractContextManager[None]
     draft_sampler: DraftSampler | None = None
 
     def attach(self, use_sp: bool) -> None:
         """Takes the place of `__init__`: the host has built this proposer, but not loaded it."""
         self.use_sp = use_sp
+        self.nan_drafts = NanDrafts(self.vllm_config.scheduler_config.max_num_seqs, self.device)
         self._runnable = self._run_merged_draft
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(self.speculative_config.enforce_eager) or host_loads_eagerly
@@ -54,6 +57,23 @@ class SpecProposer(Mixin):
             self.draft_sampler.idle()
         super().dummy_run(*args, **kwargs)
 
+    def _propose(self, **kwargs: Any) -> Tensor:
+        longest = self.num_speculative_tokens
+        length = getattr(kwargs["scheduler_output"], "draft_len", longest)
+        if length == longest:
+            return super()._propose(**kwargs)
+        # A full graph has frozen the number of steps; a batch that is not uniform gets none.
+        kwargs["target_model_batch_desc"] = replace(
+            kwargs["target_model_batch_desc"], uniform=False
+        )
+        # The first pass runs even for no drafts, because it keeps the drafter's cache in step.
+        self.num_speculative_tokens = max(length, 1)
+        try:
+            drafts = super()._propose(**kwargs)
+        finally:
+            self.num_speculative_tokens = longest
+        return torch.nn.functional.pad(drafts, (0, longest - drafts.shape[1]))
+
     def set_inputs_first_pass(self, *, cad: Any, **kwargs: Any) -> Any:
         if self.needs_extra_input_slots:
             # The host counts requests by this table, which keeps the rows of a padded batch.
@@ -65,7 +85,7 @@ class SpecProposer(Mixin):
         if self.use_sp:
             _EXTRA_CTX.mmrs_fusion = False  # As the host has it for every drafter under SP.
             self._begin_sp_step(num_input_tokens)
-        with self._sampling_drafts() if self.draft_sampler else nullcontext():
+        with self._intercepting_logits():
             return super()._run_merged_draft(num_input_tokens, *args, **kwargs)
 
     def maybe_pad_and_reduce(
@@ -104,16 +124,20 @@ class SpecProposer(Mixin):
         return int(padded // world_size)
 
     @contextmanager
-    def _sampling_drafts(self) -> Iterator[None]:
+    def _intercepting_logits(self) -> Iterator[None]:
         """The host takes `compute_logits(...).argmax()` deep inside its drafting loop."""
         sampler, compute_logits = self.draft_sampler, self.model.compute_logits
-        assert sampler is not None
         captured = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL
         steps = itertools.count()
-        self.model.compute_logits = lambda hidden_states: _DraftLogits(
-            compute_logits(hidden_states),
-            lambda logits: sampler.sample(logits, next(steps), captured),
-        )
+
+        def intercepted(hidden_states: Tensor) -> "Tensor | _DraftLogits":
+            self.nan_drafts.watch(hidden_states)
+            logits = compute_logits(hidden_states)
+            if sampler is None:
+                return logits
+            return _DraftLogits(logits, lambda own: sampler.sample(own, next(steps), captured))
+
+        self.model.compute_logits = intercepted
         try:
             yield
         finally:

@@ -1,25 +1,23 @@
 """Hands each step's requests to the plugin's sampler and proposer."""
 
-import random
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 
-from ascend_spec.hosts.faults import with_faults
+from ascend_spec.hosts.draft_sampler import DraftSampler
+from ascend_spec.hosts.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.hosts.hooks import adopt
 from ascend_spec.hosts.plan import Mixin, Plan
-from ascend_spec.hosts.v1.draft_sampler import DraftSampler
+from ascend_spec.hosts.requests import Request, RequestBatch, SeedSource, upload
+from ascend_spec.hosts.v1.outputs import with_faults
 from ascend_spec.hosts.v1.plan import drafter_uses_sp, extends_drafter
 from ascend_spec.hosts.v1.proposer import SpecProposer
-from ascend_spec.hosts.v1.requests import Request, RequestBatch, upload
-from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step, nan_rows
-from ascend_spec.ops.interface import Fault
+from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step
 
 
 class SpecRunner(Mixin):
@@ -27,9 +25,7 @@ class SpecRunner(Mixin):
         """Takes the place of `__init__`: the host has built this runner and its drafter."""
         self._plan = plan
         self._backend = plan.start_backend(self.vllm_config, self.device)
-        # TP ranks see the same requests in the same order, so they draw the same seeds.
-        replica = self.parallel_config.data_parallel_index
-        self._seed_source = random.Random(f"{self.model_config.seed}/{replica}")
+        self._seed_source = SeedSource(self.vllm_config)
         self._seeds: dict[str, int] = {}
         self._metadata_of_requests = None
         self._draft_sampler: DraftSampler | None = None
@@ -76,7 +72,9 @@ class SpecRunner(Mixin):
         size = self.input_batch.num_reqs
         num_drafts = np.array(metadata.num_draft_tokens if metadata else [0] * size)
         if not self._plan.own_sampler:
-            self._faults = self._faults_of_nan_rows(num_drafts).to("cpu", non_blocking=True)
+            assert self._nan_rows is not None
+            bounds = upload([0, *np.cumsum(num_drafts + 1)], self.device)
+            self._faults = self._send(faults_of_nan_rows(self._nan_rows, bounds))
             return super()._sample(logits, metadata)
 
         self.input_batch.update_async_output_token_ids()
@@ -89,10 +87,15 @@ class SpecRunner(Mixin):
         output = self.rejection_sampler(
             metadata, None, logits, self.input_batch.sampling_metadata, step
         )
-        self._faults = output.fault.to("cpu", non_blocking=True)
+        self._faults = self._send(output.fault)
         if self._draft_sampler is not None:
             self._draft_sampler.prepare(requests, positions + output.num_accepted + 1)
         return output
+
+    def _send(self, faults: Tensor) -> Tensor:
+        if isinstance(self.drafter, SpecProposer):
+            self.drafter.nan_drafts.add_to(faults)
+        return faults.to("cpu", non_blocking=True)
 
     def _current_requests(self) -> RequestBatch:
         """Rebuilt when the host rebuilds its metadata, which is whenever the batch changes."""
@@ -112,32 +115,17 @@ class SpecRunner(Mixin):
 
     def _describe(self, request_id: str) -> Request:
         state = self.requests[request_id]
-        seed = state.sampling_params.seed
-        if seed is None:
-            if request_id not in self._seeds:
-                self._seeds[request_id] = self._seed_source.getrandbits(63)
-            seed = self._seeds[request_id]
-        return Request(
-            request_id, state.sampling_params, seed, state.num_prompt_tokens, state.output_token_ids
-        )
-
-    def _faults_of_nan_rows(self, num_drafts: np.ndarray) -> Tensor:
-        assert self._nan_rows is not None
-        owners = upload(np.repeat(np.arange(len(num_drafts)), num_drafts + 1), self.device)
-        counts = torch.zeros(len(num_drafts), dtype=torch.int32, device=self.device)
-        counts.index_add_(0, owners, self._nan_rows[: len(owners)].int())
-        return counts.clamp_(max=1) * Fault.NAN
+        params = state.sampling_params
+        if request_id not in self._seeds:
+            self._seeds[request_id] = self._seed_source.seed_for(params)
+        seed = self._seeds[request_id]
+        return Request(request_id, params, seed, state.num_prompt_tokens, state.output_token_ids)
 
     def _announce(self) -> None:
-        plan, proposer = self._plan, "none"
+        plan, traits = self._plan, []
         if self.drafter is not None:
             traits = [self.speculative_config.method]
-            if isinstance(self.drafter, SpecProposer):
-                traits.append("sampled drafts" if plan.sampled_drafts else "argmax drafts")
-                traits.append("SP on" if self.drafter.use_sp else "SP off")
-            proposer = f"{type(self.drafter).__name__} ({', '.join(traits)})"
-        if plan.own_sampler:
-            sampler = f"{type(self.rejection_sampler).__name__} ({plan.method})"
-            plan.announce(proposer, sampler, self._backend.name)
-        else:
-            plan.announce(proposer, "the host's", "the host's")
+        if isinstance(self.drafter, SpecProposer):
+            traits.append("sampled drafts" if plan.sampled_drafts else "argmax drafts")
+            traits.append("SP on" if self.drafter.use_sp else "SP off")
+        plan.announce(self.drafter, traits, getattr(self, "rejection_sampler", None), self._backend)

@@ -11,8 +11,9 @@ from vllm.v1.sample.sampler import Sampler
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
+from ascend_spec.hosts.faults import nan_rows
+from ascend_spec.hosts.requests import RequestBatch, upload
 from ascend_spec.hosts.v1.logit_edits import LogitEdits
-from ascend_spec.hosts.v1.requests import RequestBatch, upload
 from ascend_spec.ops.interface import Backend, Batch, DraftDistributions
 from ascend_spec.processors import temper_and_filter
 
@@ -31,10 +32,6 @@ class Step:
 class GuardedOutput(SamplerOutput):
     num_accepted: Tensor
     fault: Tensor
-
-
-def nan_rows(logits: Tensor) -> Tensor:
-    return logits.amax(1).isnan()
 
 
 class SpecRejectionSampler(AscendRejectionSampler):

@@ -15,7 +15,7 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
-from ascend_spec.hosts.v1.requests import Request, RequestBatch
+from ascend_spec.hosts.requests import Request, RequestBatch
 from ascend_spec.ops.interface import Backend, DraftDistributions, Method
 
 HOST_NEEDS_TRITON = False

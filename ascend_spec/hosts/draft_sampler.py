@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from ascend_spec.drafting import DraftCache
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.plan import Plan
-from ascend_spec.hosts.v1.requests import RequestBatch, upload
+from ascend_spec.hosts.requests import RequestBatch, upload
 from ascend_spec.ops.interface import Backend, Batch, DraftDistributions, Hints
 
 # What a row holds when it belongs to no request: a greedy draft, with every filter off.
@@ -81,8 +81,10 @@ class DraftSampler:
                 with_grammar = upload(requests.with_grammar, self._device, np.bool_)
                 self._buffers["temperature"][:size].masked_fill_(with_grammar, 0)
         self._buffers["positions"][:size] = positions
+        if self._cache is not None:
+            self._cache.forget(self._slots[:size])
 
-    def sample(self, logits: Tensor, step: int, captured: bool) -> Tensor:
+    def sample(self, logits: Tensor, step: int | Tensor, captured: bool) -> Tensor:
         """[rows, V] -> [rows]. Rows are in batch order, with any padding last."""
         rows, width = logits.shape
         if width != self._vocab:

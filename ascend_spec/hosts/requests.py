@@ -1,12 +1,15 @@
 """The sampling parameters of the requests in the host's batch, on the device."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
 
 from ascend_spec.batch import SamplingBatch
@@ -21,13 +24,24 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64)
     return staged.to(device, non_blocking=True)
 
 
+class SeedSource:
+    """TP ranks see the same requests in the same order, so they draw the same seeds."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        replica = vllm_config.parallel_config.data_parallel_index
+        self._random = random.Random(f"{vllm_config.model_config.seed}/{replica}")
+
+    def seed_for(self, params: SamplingParams) -> int:
+        return self._random.getrandbits(63) if params.seed is None else params.seed
+
+
 @dataclass(frozen=True)
 class Request:
     id: str
     params: SamplingParams
     seed: int
-    num_prompt_tokens: int
-    output_token_ids: Sequence[int]  # The host's own list, which it keeps up to date.
+    num_prompt_tokens: int = 0
+    output_token_ids: Sequence[int] = ()  # The host's own list, which it keeps up to date.
 
 
 class RequestBatch:
@@ -53,12 +67,8 @@ class RequestBatch:
             for row, own in enumerate(params)
             if own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1
         ]
-
-        # The host's own mask stays behind in a row that such a request has moved out of.
         self.restricted = [row for row, own in enumerate(params) if own.allowed_token_ids]
-        self.not_allowed = torch.ones(len(self.restricted), vocab, dtype=torch.bool, device=device)
-        for mask, row in zip(self.not_allowed, self.restricted, strict=True):
-            mask.index_fill_(0, upload(params[row].allowed_token_ids, device), False)
+        self._vocab, self._device = vocab, device
 
         cpu = torch.device("cpu")
         seeds = upload([(own.seed + 2**63) % 2**64 - 2**63 for own in requests], cpu)
@@ -78,3 +88,18 @@ class RequestBatch:
     def at(self, positions: Tensor) -> Batch:
         """The batch for a step whose first new tokens stand at `positions`."""
         return replace(self._batch, positions=positions)
+
+    def repeated(self, owners: Tensor) -> Batch:
+        """The batch with an entry for each of `owners`."""
+        columns = {name: own for name, own in vars(self._batch).items() if isinstance(own, Tensor)}
+        return replace(self._batch, **{name: own[owners] for name, own in columns.items()})  # type: ignore[arg-type]
+
+    @cached_property
+    def not_allowed(self) -> Tensor:
+        """[restricted, V]. The host's own mask stays behind when its request moves to another row."""
+        masks = torch.ones(len(self.restricted), self._vocab, dtype=torch.bool, device=self._device)
+        for mask, row in zip(masks, self.restricted, strict=True):
+            mask.index_fill_(
+                0, upload(self.requests[row].params.allowed_token_ids, self._device), False
+            )
+        return masks

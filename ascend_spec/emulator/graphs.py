@@ -1,0 +1,192 @@
+"""Graph capture as a device has it.
+
+A replay runs the recorded operators again, on the recorded tensors and with the Python values
+that they had. No Python code in between runs again, and a sync during capture raises.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+_SYNCING = (
+    "item",
+    "_local_scalar_dense",
+    "is_nonzero",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "multinomial",
+)
+_SYNCING_METHODS = ("tolist", "numpy", "cpu")
+
+
+@dataclass
+class _Task:
+    function: Callable[..., Any]
+    arguments: tuple[Any, Any]
+    result: Any = None
+
+    def run(self) -> None:
+        result = self.function(*self.arguments[0], **self.arguments[1])
+        for recorded, new in zip(tree_leaves(self.result), tree_leaves(result), strict=False):
+            if isinstance(new, Tensor) and new.data_ptr() != recorded.data_ptr():
+                recorded.copy_(new)
+            elif isinstance(new, torch.ScriptObject):  # A collective's handle.
+                new.wait()
+
+
+class NPUGraph:
+    replays = 0  # Of all graphs in this process.
+    capturing: "NPUGraph | None" = None
+    updating: _Task | None = None
+
+    def __init__(self) -> None:
+        self.recorded: list[_Task | ExternalEvent] = []
+        self._remaining: list[_Task | ExternalEvent] = []
+
+    def replay(self) -> None:
+        if self._remaining:
+            raise RuntimeError("the last replay still waits for an event; a device would hang")
+        NPUGraph.replays += 1
+        self._remaining = self.recorded[::-1]
+        self.resume()
+
+    @torch.inference_mode()
+    def resume(self) -> None:
+        while self._remaining:
+            step = self._remaining[-1]
+            if isinstance(step, _Task):
+                step.run()
+            elif not step.take(self):
+                return
+            self._remaining.pop()
+
+
+class ExternalEvent:
+    """A replay stops at one until the host has updated the task behind it."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiting: NPUGraph | None = None
+
+    def wait(self, stream: object = None) -> None:
+        if NPUGraph.capturing is not None:
+            NPUGraph.capturing.recorded.append(self)
+
+    def reset(self, stream: object = None) -> None:
+        self._is_set = False
+
+    def record(self, stream: object = None) -> None:
+        self._is_set = True
+        if self._waiting is not None:
+            self._waiting.resume()
+
+    def take(self, graph: NPUGraph) -> bool:
+        was_set, self._is_set = self._is_set, False
+        self._waiting = None if was_set else graph
+        return was_set
+
+
+@contextmanager
+def graph(target: NPUGraph, *args: Any, **kwargs: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(NPUGraph, "capturing", target))
+        for name in _SYNCING_METHODS:
+            method = _unless_capturing(name, getattr(Tensor, name))
+            stack.enter_context(patch.object(Tensor, name, method))
+        stack.enter_context(_Recorder(target))
+        yield
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a stand-in for one device operator: it is recorded whole, and may read its tensors."""
+
+    @functools.wraps(function)
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        if NPUGraph.updating is not None:
+            NPUGraph.updating.arguments = _frozen(args, kwargs)
+            return None
+        if (capturing := NPUGraph.capturing) is None:
+            return function(*args, **kwargs)
+        with patch.object(NPUGraph, "capturing", None), _disable_current_modes():
+            result = function(*args, **kwargs)
+        capturing.recorded.append(_Task(function, _frozen(args, kwargs), result))
+        return result
+
+    return launch
+
+
+def is_current_stream_capturing() -> bool:
+    return NPUGraph.capturing is not None
+
+
+def graph_task_group_end(stream: object) -> object:
+    assert NPUGraph.capturing is not None
+    return NPUGraph.capturing.recorded[-1]
+
+
+def graph_task_update_begin(stream: object, task: _Task) -> None:
+    NPUGraph.updating = task
+
+
+def graph_task_update_end(stream: object) -> None:
+    NPUGraph.updating = None
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, target: NPUGraph) -> None:
+        super().__init__()
+        self._target = target
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Both are Python code, of which a device sees only the operators.
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            with self:
+                return func.py_kernels[torch.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+        if func.namespace == "vllm":
+            with self:
+                return func._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+        name = func.overloadpacket.__name__
+        masks = [own for own in _tensors(args[1:2]) if own.dtype == torch.bool]
+        fills_a_scalar = name.startswith("index_put") and args[2].ndim == 0
+        if name in _SYNCING or (name.startswith("index") and masks and not fills_a_scalar):
+            _refuse(name)
+        result = func(*args, **kwargs)
+        given = {own.untyped_storage().data_ptr() for own in _tensors(args)}
+        is_new = any(own.untyped_storage().data_ptr() not in given for own in _tensors(result))
+        writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+        if (is_new and "empty" not in name) or writes or func.namespace == "c10d":
+            self._target.recorded.append(_Task(func, _frozen(args, kwargs), result))
+        return result
+
+
+def _frozen(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """With every list copied, so that a later change to one does not reach the graph."""
+    return tree_map(lambda leaf: leaf, (args, kwargs))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _unless_capturing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _refuse(name) if NPUGraph.capturing else method(*args, **kwargs)
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RuntimeError(f"{name} syncs with the host, which is not allowed during graph capture")

@@ -1,0 +1,1 @@
+"""The adapter for vllm-ascend 0.35 and its V2 model runner."""

@@ -1,0 +1,44 @@
+"""How many tokens to draft at each batch size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_EXAMPLE = '{"4": 3, "16": 1}'
+
+
+@dataclass(frozen=True)
+class DraftLenSchedule:
+    """Pairs of an inclusive upper batch size and K, in rising order. K is 0 above the last."""
+
+    steps: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def parse(cls, given: object) -> "DraftLenSchedule":
+        if not isinstance(given, Mapping) or not given:
+            raise ValueError(f"must map batch sizes to lengths, as in {_EXAMPLE}, got {given!r}")
+        steps: dict[int, int] = {}
+        for key, length in given.items():
+            size = int(key) if str(key).isascii() and str(key).isdigit() else 0
+            if size < 1:
+                raise ValueError(
+                    f"takes batch sizes from 1 up as keys, as in {_EXAMPLE}, got {key!r}"
+                )
+            if size in steps:
+                raise ValueError(f"names batch size {size} twice")
+            if isinstance(length, bool) or not isinstance(length, int) or length < 0:
+                raise ValueError(f"takes whole numbers from 0 up as lengths, got {length!r}")
+            steps[size] = length
+        return cls(tuple(sorted(steps.items())))
+
+    @property
+    def longest(self) -> int:
+        return max(length for _, length in self.steps)
+
+    def draft_len(self, batch_size: int) -> int:
+        return next((length for size, length in self.steps if batch_size <= size), 0)
+
+    def ranges(self) -> list[tuple[int, int, int]]:
+        """As vLLM spells it. vLLM carries the last K forward, so a range with 0 closes the list."""
+        steps = [*self.steps, (self.steps[-1][0] + 1, 0)]
+        firsts = [1, *(size + 1 for size, _ in self.steps)]
+        return [(first, last, length) for first, (last, length) in zip(firsts, steps, strict=True)]

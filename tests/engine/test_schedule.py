@@ -1,0 +1,85 @@
+"""`draft_len_schedule` shortens the work itself, down to no drafts and back."""
+
+import re
+
+import pytest
+
+from tests.checkpoints import checkpoint
+from tests.support import probes
+from tests.support.engine import Engine, speculating, with_graphs
+
+SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
+DRAFT_LEN = {1: 3, 2: 1, 3: 0}
+GRAMMAR = "[a-j]{30}"
+
+
+def come_and_go(llm, arrivals):
+    """`arrivals` maps a step to the request that joins then. Returns each request's completion."""
+    from tests.support.engine import sampling_params
+
+    engine, done = llm.llm_engine, {}
+    for step in range(1000):
+        if step in arrivals:
+            prompt, params = arrivals[step]
+            engine.add_request(str(step), prompt, sampling_params(**params))
+        done |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
+        if len(done) == len(arrivals):
+            return [done[str(step)] for step in arrivals]
+    raise TimeoutError
+
+
+def arrivals(**first):
+    """The batch goes 1, 2, 3, 2, 1."""
+    greedy = {"temperature": 0}
+    return {
+        0: ("abc", {**greedy, "max_tokens": 44, **first}),
+        2: ("ponm", {**greedy, "max_tokens": 16}),
+        5: ("dd", {**greedy, "max_tokens": 4}),
+    }
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, asynchronous):
+    args = speculating("draft_model", model=checkpoint("target"))
+    with Engine(**args, options=SCHEDULE, async_scheduling=asynchronous) as engine:
+        engine.on_workers(probes.record_steps)
+        outputs = engine.call(come_and_go, arrivals())
+        (steps,) = engine.on_workers(probes.recorded, "steps")
+        drafted = engine.metric("spec_decode_num_draft_tokens")
+        assert engine.metric("spec_decode_num_accepted_tokens") == drafted > 20
+
+    for output, (prompt, params) in zip(outputs, arrivals().values(), strict=True):
+        assert output.token_ids == oracle.greedy(prompt, params["max_tokens"])
+    sizes = [len(step["rows"]) for step in steps]
+    assert re.fullmatch("1+2+3+2+1+", "".join(map(str, sizes)))
+    assert [step["drafter_passes"] for step in steps] == [max(DRAFT_LEN[size], 1) for size in sizes]
+    # The first request's last steps may be cut short by its length limit.
+    rows_of_the_first = [step["rows"][0] for step in steps[1:-1]]
+    assert rows_of_the_first == [DRAFT_LEN[size] + 1 for size in sizes[:-2]]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
+    def run(**args):
+        with Engine(
+            **speculating("eagle3", draft_sample_method="probabilistic"),
+            options={**SCHEDULE, "verification": "coupled"},
+            async_scheduling=asynchronous,
+            max_num_seqs=3,
+            **args,
+        ) as engine:
+            engine.on_workers(probes.record_steps)
+            outputs = engine.call(come_and_go, arrivals(regex=GRAMMAR, temperature=1, seed=1))
+            (steps,) = engine.on_workers(probes.recorded, "steps")
+            return [output.text for output in outputs], steps, engine.acceptance()
+
+    texts, steps, acceptance = run(**with_graphs("FULL_AND_PIECEWISE", [4, 12]))
+    assert re.fullmatch(GRAMMAR, texts[0])
+    assert {step["rows"][0] for step in steps} >= {1, 2, 4}
+    assert not [step for step in steps if not step["replays"]], "these fell back to eager mode"
+    masked = [step for step in steps if step["mask_rows"] is not None]
+    assert len(masked) > 8
+    expected = [probes.mask_rows_for(step["rows"][0], 3) for step in masked]
+    assert [step["mask_rows"] for step in masked] == expected
+    eager_texts, _, eager_acceptance = run()
+    assert (texts, acceptance) == (eager_texts, eager_acceptance)
