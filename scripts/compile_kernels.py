@@ -27,8 +27,7 @@ from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
 CHIP = "Ascend910B3"
 TIMEOUT_S = 120
 BUFFER_BYTES = 192 << 10
-# Each power of two is a variant of its own; the largest is the one that could overflow.
-VOCABULARIES = [MAX_VOCAB >> shift for shift in range(8 if "--all" in sys.argv else 2)]
+VOCABULARIES = (MAX_VOCAB // 2, MAX_VOCAB)  # One for each width of the vectors of tiles.
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STAGES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
 

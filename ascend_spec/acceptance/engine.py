@@ -12,7 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from ascend_spec.acceptance.measure import Reply
 from ascend_spec.acceptance.metrics import Snapshot
 from ascend_spec.acceptance.prompts import Prompt
-from ascend_spec.tools import ToolError
+from ascend_spec.tools import ToolError, one_line
 
 
 class EngineSource:
@@ -23,7 +23,7 @@ class EngineSource:
         try:
             self._engine = LLMEngine.from_engine_args(args)
         except Exception as error:
-            raise ToolError(f"the engine did not start: {_cause(error)}") from error
+            raise ToolError(f"the engine did not start: {one_line(error)}") from error
         self._request_ids = map(str, itertools.count())
 
     def close(self) -> None:
@@ -64,13 +64,6 @@ class EngineSource:
             )
         except Exception as error:
             start = prompt.messages[-1]["content"][:40]
-            raise ToolError(f"the engine refused the prompt {start!r}: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    """vLLM's configs are pydantic classes, whose errors span lines and quote all their input."""
-    if hasattr(error, "errors"):
-        own = error.errors()[0]
-        place = ".".join(map(str, own["loc"]))
-        return f"{place}{': ' if place else ''}{own['msg'].removeprefix('Value error, ')}"
-    return " ".join(str(error).split()) or type(error).__name__
+            raise ToolError(
+                f"the engine refused the prompt {start!r}: {one_line(error)}"
+            ) from error

@@ -16,7 +16,7 @@ from ascend_spec.tools.text import read_text
 
 _LOG_MARK = "SpecDecoding metrics:"
 _LOG_FIGURES = re.compile(
-    r"Accepted:\s+(\d+)\s+tokens,\s+Drafted:\s+(\d+)\s+tokens,\s+"
+    r"Accepted:\s+(\d+)\s+tokens,\s+Drafted:\s+(\d+)\s+tokens,\s+(?:\w+:\s+\d+\s+tokens,\s+)*"
     r"Per-position acceptance rate:\s+((?:[01]\.\d+,\s+)+)Avg"
 )
 

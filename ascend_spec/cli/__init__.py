@@ -5,15 +5,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ascend_spec.cli import acceptance, bench, emulate
+from ascend_spec.cli import acceptance, audit, bench, doctor, emulate
 from ascend_spec.cli.common import CANNOT_RUN, INTERRUPTED, complain
 from ascend_spec.options import ConfigError
-from ascend_spec.tools import ToolError
+from ascend_spec.tools import ToolError, one_line
 
 EXAMPLES = """\
 examples:
   ascend-spec acceptance --url http://127.0.0.1:8000
+  ascend-spec audit
   ascend-spec bench
+  ascend-spec doctor
   ascend-spec emulate vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("ascend-spec"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (acceptance, bench, emulate):
+    for command in (acceptance, audit, bench, doctor, emulate):
         command.add_parser(commands)
     argv = list(sys.argv[1:] if argv is None else argv)
     args, unknown = parser.parse_known_args(argv)
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except (ToolError, ConfigError) as error:
-        complain(str(error).removeprefix("ascend_spec: "))
+        complain(one_line(error))
         return CANNOT_RUN
     except KeyboardInterrupt:
         complain("interrupted.")

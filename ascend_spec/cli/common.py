@@ -51,6 +51,15 @@ def listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [parse(item.strip()) for item in text.split(",")]
 
 
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
+    raise argparse.ArgumentTypeError("expected a JSON object")
+
+
 def complain(message: str) -> None:
     print(f"ascend-spec: {printable(message)}", file=sys.stderr)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ascend_spec.emulator import graphs, host_kernels, runtime, triton_ascend
+from ascend_spec.emulator import graphs, host_kernels, moe_ops, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
 
 edits, stable_edits, newest_edits = ImportEdits(), ImportEdits(), ImportEdits()
@@ -25,8 +25,10 @@ def install() -> None:
 
 def _install_for_stable() -> None:
     stable_edits.install()
-    vars(torch.ops._C_ascend)["npu_copy_and_expand_eagle_inputs"] = (
-        host_kernels.copy_and_expand_eagle_inputs
+    vars(torch.ops._C_ascend).update(
+        npu_copy_and_expand_eagle_inputs=host_kernels.copy_and_expand_eagle_inputs,
+        moe_gating_top_k=moe_ops.moe_gating_top_k,
+        npu_moe_init_routing_custom=graphs.kernel(moe_ops.npu_moe_init_routing_custom),
     )
     if find_spec("torchvision") is None:
         # These patch vision models, which the emulator does not run.
@@ -89,8 +91,9 @@ def _worker_on_cpu(module: Any) -> None:
     runtime.keep_new_tensors_on_cpu()
 
 
+@stable_edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @stable_edits.after("vllm_ascend.ops.linear_op")
-def _linear_layers_on_cpu(module: Any) -> None:
+def _layers_on_cpu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
 

@@ -7,7 +7,9 @@ import torch
 from ascend_spec.emulator import (
     collectives,
     engine_defaults,
+    graphs,
     host_edits,
+    moe_ops,
     npu_ops,
     runtime,
     triton_interpreter,
@@ -18,6 +20,8 @@ from ascend_spec.emulator.modules import add_module, do_nothing, lacking
 def install(torch_npu: ModuleType) -> None:
     vars(torch_npu).update(
         npu_ops.EXPORTS,
+        npu_grouped_matmul=graphs.kernel(moe_ops.npu_grouped_matmul),
+        npu_moe_token_unpermute=moe_ops.npu_moe_token_unpermute,
         __path__=[],
         __version__=torch.__version__,
         __getattr__=lacking("torch_npu"),

@@ -1,38 +1,40 @@
-"""Short cuts for Triton's interpreter, which change no result."""
+"""Changes to Triton's interpreter, mostly short cuts. None changes a result."""
 
 import functools
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ascend_spec.emulator import graphs
-from ascend_spec.emulator.modules import ImportEdits
+from ascend_spec.emulator.modules import ImportEdits, do_nothing
 
 edits = ImportEdits()
 
 
 @edits.after("triton.runtime.interpreter")
-def _patch_the_language_once_a_launch(module: Any) -> None:
-    """It would do so for every call of a device function, at a hundred times the call's cost."""
-    patch, launch = module._patch_lang, module.GridExecutor.__call__
-    patched: set[tuple[bool, bool]] = set()
-    languages: dict[Any, tuple[bool, bool]] = {}
+def _patch_the_language_once(module: Any) -> None:
+    """It would do so for every call of a function, at a hundred times the call's cost."""
+    patch, patched = module._patch_lang, set()
 
-    def patch_once(function: Any) -> Any:
-        if function not in languages:
-            visible = set(map(id, function.__globals__.values()))
-            languages[function] = (id(module.tl) in visible, id(module.tl.core) in visible)
-        if languages[function] in patched:
-            return None
-        patched.add(languages[function])
-        return patch(function)
+    @functools.cache
+    def patch_for_good(function: Any) -> Any:
+        visible = set(map(id, function.__globals__.values()))
+        if (languages := (id(module.tl) in visible, id(module.tl.core) in visible)) not in patched:
+            patched.add(languages)
+            patch(function)
+        return SimpleNamespace(restore=do_nothing)
 
-    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        with np.errstate(all="ignore"):  # A device does not warn of infinities either.
-            return launch(*args, **kwargs)
+    module._patch_lang = patch_for_good
 
-    module._patch_lang, module.GridExecutor.__call__ = patch_once, graphs.kernel(launch_afresh)
+
+@edits.after("triton.runtime.interpreter")
+def _launch_as_a_device(module: Any) -> None:
+    """It neither warns of infinities nor looks for overflow, and graphs record its launches."""
+    builder, launch = module.interpreter_builder, module.GridExecutor.__call__
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    module.GridExecutor.__call__ = graphs.kernel(np.errstate(all="ignore")(launch))
 
 
 @edits.after("triton.runtime.interpreter")

@@ -3,3 +3,13 @@
 
 class ToolError(Exception):
     """A tool cannot run. The message is one line that names the cause and the way out."""
+
+
+def one_line(error: BaseException) -> str:
+    text = str(error)
+    # vLLM's configs are pydantic classes, whose errors span lines and quote all their input.
+    if hasattr(error, "errors"):
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        text = f"{place}{': ' if place else ''}{first['msg'].removeprefix('Value error, ')}"
+    return " ".join(text.removeprefix("ascend_spec: ").split()) or type(error).__name__

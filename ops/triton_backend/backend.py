@@ -18,6 +18,7 @@ from ascend_spec.ops.triton_backend.scan import scan_kernel
 # A row's tile peaks must fit a core's buffer, with their temporaries.
 MAX_VOCAB = 4096 * TILE
 
+_MIN_TILES = 2048  # Narrower vectors would gain little, and be further variants to check.
 _SPARE_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 _PROGRAMS_PER_SM = 8
 
@@ -154,7 +155,7 @@ def _arguments(logits: Tensor, width: int, batch: Batch) -> dict[str, Any]:
         "steps": seeds,
         "shared_step": 0,
         "flags": sum(flag for flag, is_set in flags.items() if is_set),
-        "TILES": triton.next_power_of_2(num_tiles),
+        "TILES": max(triton.next_power_of_2(num_tiles), _MIN_TILES),
         "SPARE_BITS": _SPARE_BITS[logits.dtype],
     }
 

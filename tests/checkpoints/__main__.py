@@ -1,4 +1,4 @@
-"""Trains a target, then distils a draft model and three draft heads from it."""
+"""Trains a dense target with a draft model and three draft heads, and a MoE pair."""
 
 import json
 import tempfile
@@ -7,7 +7,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy, smooth_l1_loss
-from transformers import LlamaConfig, Qwen2Config, Qwen2ForCausalLM
+from transformers import (
+    LlamaConfig,
+    Qwen2Config,
+    Qwen2ForCausalLM,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 
 from tests.checkpoints import EOS, FOLDER, LETTERS, POISON, VOCAB, encode, heads
 from tests.checkpoints.language import Language, make_tokenizer
@@ -40,9 +46,18 @@ def fit(module, loss, steps):
     return module.requires_grad_(False)
 
 
-def fit_language_model(language, layers, steps):
-    model = Qwen2ForCausalLM(Qwen2Config(num_hidden_layers=layers, **SHAPE))
+def dense(layers):
+    return Qwen2ForCausalLM(Qwen2Config(num_hidden_layers=layers, **SHAPE))
 
+
+def with_experts(layers):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    experts["experts_implementation"] = "eager"
+    config = Qwen3MoeConfig(num_hidden_layers=layers, head_dim=16, **experts, **SHAPE)
+    return Qwen3MoeForCausalLM(config)
+
+
+def fit_language_model(model, language, steps):
     def loss():
         text = language.sample(16, 64)
         return model(text, labels=text).loss
@@ -79,8 +94,9 @@ def save(folder, weights, config, architecture, **settings):
 
 def train_all(folder):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # The models are too small to gain from more.
     language = Language()
-    target = fit_language_model(language, layers=4, steps=300)
+    target = fit_language_model(dense(layers=4), language, steps=300)
     weights = target.state_dict()
     save(folder / "target", weights, target.config, "Qwen2ForCausalLM")
 
@@ -89,7 +105,7 @@ def train_all(folder):
     poisoned = {**weights, "model.embed_tokens.weight": embeddings}
     save(folder / "poisoned", poisoned, target.config, "Qwen2ForCausalLM")
 
-    draft = fit_language_model(language, layers=1, steps=80)
+    draft = fit_language_model(dense(layers=1), language, steps=80)
     save(folder / "draft_model", draft.state_dict(), draft.config, "Qwen2ForCausalLM")
 
     llama = LlamaConfig(num_hidden_layers=1, **SHAPE)
@@ -107,6 +123,12 @@ def train_all(folder):
     mtp = fit_head(heads.Mtp(target.config), language, target)
     with_mtp = {**weights, **mtp.state_dict(prefix="model.mtp_layers.0.")}
     save(folder / "mtp", with_mtp, target.config, "MiMoForCausalLM", num_nextn_predict_layers=1)
+
+    for name, layers in (("moe_target", 2), ("moe_drafter", 1)):
+        model = fit_language_model(with_experts(layers), language, steps=60)
+        # transformers' own saving gives each expert the weights of its published form.
+        model.save_pretrained(folder / name)
+        make_tokenizer().save_pretrained(folder / name)
 
 
 if __name__ == "__main__" and not FOLDER.exists():

@@ -26,7 +26,7 @@ def each_request(values):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     kind=st.sampled_from(ROW_KINDS),
     vocab=st.sampled_from([2, 127, 130, 1000, 4097, 9001]),

@@ -36,7 +36,9 @@ def without_speculation():
     [
         ("ngram", {}, 32),
         ("draft_model", {"draft_sample_method": "probabilistic"}, 32),
-        ("eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7),
+        pytest.param(
+            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_stable
+        ),
     ],
 )
 def test_completions_ignore_the_drafter(without_speculation, method, settings, batch):

@@ -10,8 +10,8 @@ from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
-# The newest host runs its own kernels in an interpreter, at a fiftieth of the speed.
-TRIALS, LENGTH = (120 if STABLE else 10), 36
+# The newest host runs its own kernels in an interpreter, which is far slower.
+TRIALS, LENGTH = (120 if STABLE else 12), 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
@@ -78,7 +78,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
         {
             "seed": seed,
             "max_tokens": 5 + seed % 23,
-            "temperature": 0.5 + seed % 3,
+            "temperature": 0.5 + seed % 3 / 2,
             "top_k": seed % 5,
         }
         for seed in range(len(prompts))
@@ -98,10 +98,9 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
             assert "the draft-logit cache takes" in engine.log
 
 
-@pytest.mark.parametrize(("drafter", "drafts"), [("eagle3", 1 if STABLE else 3)])
-def test_neighbours_do_not_move_a_seed(drafter, drafts):
-    """Given the same drafts. The stable host's later draft steps attend to stale cache entries."""
-    with Engine(**speculating(drafter, drafts, draft_sample_method="probabilistic")) as engine:
+def test_neighbours_do_not_move_a_seed():
+    """With one draft a step, because the host's later ones attend to stale cache entries."""
+    with Engine(**speculating("eagle3", 1, draft_sample_method="probabilistic")) as engine:
         (alone,) = engine.tokens(["abc"], seed=7)
         params = [{"temperature": 0}, {"top_k": 3, "max_tokens": 5}, {"seed": 7}, {"seed": 8}]
         beside = engine.tokens(["ppp", "dd", "abc", "abc"], params)

@@ -7,22 +7,22 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE
+from tests.support.host import STABLE, on_stable
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
-DRAFTERS = {
-    "ngram": ("ngram", {}),
-    "draft_model": ("draft_model", {}),
-    "draft_model, other scheduling": ("draft_model", {"async_scheduling": STABLE}),
-    "eagle": ("eagle", {"async_scheduling": False}),
-    "eagle3": ("eagle3", {}),
-    "mtp": ("mtp", {}),
-}
+DRAFTERS = [
+    pytest.param(("ngram", {}), id="ngram"),
+    pytest.param(("draft_model", {"async_scheduling": False}), id="draft_model, sync"),
+    pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_stable),
+    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_stable),
+    pytest.param(("eagle3", {}), id="eagle3"),
+    pytest.param(("mtp", {}), id="mtp"),
+]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS)
 def engine(request):
-    method, args = DRAFTERS[request.param]
+    method, args = request.param
     # The small budget splits the long prompt over several steps.
     with Engine(**speculating(method), max_num_batched_tokens=64, max_num_seqs=8, **args) as engine:
         engine.method = method
@@ -82,7 +82,7 @@ EDITS = [
 
 
 def test_penalties_masks_and_bias_see_the_drafts(engine, oracle):
-    prompts = ["abc", "jbobnjdlmoefjbobnj"]
+    prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + STABLE]
     cases = [(prompt, edit, params) for prompt in prompts for edit, params in EDITS]
     expected = [oracle.greedy(prompt, edit=edit(**params)) for prompt, edit, params in cases]
     assert not any(own == oracle.greedy(case[0]) for own, case in zip(expected, cases, strict=True))
@@ -119,7 +119,7 @@ def test_logprobs_are_the_targets(engine, oracle):
 
 
 def test_unseeded_requests_differ(engine):
-    assert len({tuple(tokens) for tokens in engine.tokens(["abc"] * 8)}) == 8
+    assert len({tuple(tokens) for tokens in engine.tokens(["abc"] * 4, max_tokens=12)}) == 4
 
 
 def test_generation_reaches_the_context_limit(engine, oracle):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.host import on_stable
 
 # The batch shrinks from 4 requests to 1, so most steps are padded to the one captured size.
 PROMPTS = ["abc", "ponm", "dd", "hello"]
@@ -40,6 +41,7 @@ def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     assert all_replays > target_replays > 5
 
 
+@on_stable
 def test_a_stale_input_would_be_caught(eager):
     with Engine(
         **speculating("eagle3", 2, draft_sample_method="probabilistic"),

@@ -7,10 +7,15 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.host import on_stable
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
 GRAMMAR = "[a-j]{30}"
+each_scheduling = pytest.mark.parametrize(
+    "asynchronous",
+    [pytest.param(False, id="sync", marks=on_stable), pytest.param(True, id="async")],
+)
 
 
 def come_and_go(llm, arrivals):
@@ -38,7 +43,7 @@ def arrivals(**first):
     }
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@each_scheduling
 def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, asynchronous):
     args = speculating("draft_model", model=checkpoint("target"))
     with Engine(**args, options=SCHEDULE, async_scheduling=asynchronous) as engine:
@@ -58,7 +63,7 @@ def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, 
     assert rows_of_the_first == [DRAFT_LEN[size] + 1 for size in sizes[:-2]]
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@each_scheduling
 def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
     def run(**args):
         with Engine(
@@ -77,7 +82,7 @@ def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
     assert re.fullmatch(GRAMMAR, texts[0])
     assert {step["rows"][0] for step in steps} >= {1, 2, 4}
     assert not [step for step in steps if not step["replays"]], "these fell back to eager mode"
-    masked = [step for step in steps if step["mask_rows"] is not None]
+    masked = [step for step in steps[1:] if step["mask_rows"] is not None]
     assert len(masked) > 8
     expected = [probes.mask_rows_for(step["rows"][0], 3) for step in masked]
     assert [step["mask_rows"] for step in masked] == expected

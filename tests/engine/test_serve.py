@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from tests.support.host import on_stable
 from tests.support.server import serve
+
+pytestmark = on_stable  # The newest host is served with a tiny model, in test_faults_over_http.
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 QUESTION = "Name three rivers in Europe."

@@ -50,6 +50,7 @@ def p_value(samples, joint):
     observed = np.append(observed[large], observed[~large].sum())
     expected = np.append(expected[large], expected[~large].sum())
     observed, expected = observed[expected > 0], expected[expected > 0]
+    assert len(expected) > 1 or joint.max() == joint.sum(), "too few samples to test"
     return chi2.sf(((observed - expected) ** 2 / expected).sum(), len(expected) - 1)
 
 

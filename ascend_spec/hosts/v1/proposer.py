@@ -78,7 +78,12 @@ class SpecProposer(Mixin):
         if self.needs_extra_input_slots:
             # The host counts requests by this table, which keeps the rows of a padded batch.
             cad.block_table_tensor = cad.block_table_tensor[: cad.num_reqs]
-        return super().set_inputs_first_pass(cad=cad, **kwargs)
+        result = super().set_inputs_first_pass(cad=cad, **kwargs)
+        if not self.needs_extra_input_slots and self.pcp_size * self.dcp_size == 1:
+            # After a rejection a request's last input is left to a neighbour or an earlier step,
+            # and the host's later draft steps attend to it.
+            self.input_ids[cad.query_start_loc[1:] - 1] = kwargs["next_token_ids"]
+        return result
 
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
         _EXTRA_CTX.flash_comm_v1_enabled = self.use_sp

@@ -1,0 +1,1 @@
+"""`ascend-spec audit`: is the output distributed as the target model's?"""

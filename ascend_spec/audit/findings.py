@@ -1,0 +1,58 @@
+"""An audit's result, as JSON and as text."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from ascend_spec.tools.text import printable, table
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["ok", "biased", "warning"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Frequency:
+    event: str
+    trials: int
+    intended: float
+    observed: float
+
+
+@dataclass
+class Findings:
+    subject: str
+    checks: list[Check] = field(default_factory=list)
+    frequencies: list[Frequency] = field(default_factory=list)
+    smallest_visible_bias: float = 1.0
+    notes: list[str] = field(default_factory=list)
+    complete: bool = False
+
+    @property
+    def verdict(self) -> str:
+        if any(check.outcome == "biased" for check in self.checks):
+            return "biased"
+        return "unbiased" if self.complete else "unfinished"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "verdict": self.verdict, **asdict(self)}
+
+    def render(self) -> str:
+        rows = [
+            [own.event, str(own.trials), f"{own.intended:.3f}", f"{own.observed:.3f}"]
+            for own in self.frequencies
+        ]
+        checks = [f"{own.outcome:8}{own.name}: {printable(own.detail)}" for own in self.checks]
+        closing = [
+            *self.notes,
+            f"The smallest bias that this run could have seen is {self.smallest_visible_bias:.3f}.",
+            f"Verdict: {self.verdict}.",
+        ]
+        frequencies = table([["event", "trials", "intended", "observed"], *rows])
+        return "\n\n".join(
+            [printable(self.subject), frequencies, *map("\n".join, (checks, closing))]
+        )

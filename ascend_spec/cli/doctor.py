@@ -1,0 +1,78 @@
+"""`ascend-spec doctor`: is the set-up right?"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from ascend_spec.cli.common import (
+    FAILED,
+    add_command,
+    json_object,
+    print_json,
+    stdout_to_stderr,
+    use_npu_or_emulator,
+)
+from ascend_spec.doctor import Finding
+from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tools.text import printable
+
+FORMAT_VERSION = 1
+DEFAULT_VOCAB = 32_000
+EXAMPLES = """\
+Exit codes: 0; 1 if it found a problem; 2 if it could not run.
+
+examples:
+  ascend-spec doctor
+  ascend-spec doctor --model HuggingFaceTB/SmolLM2-360M-Instruct --speculative-config \\
+      '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
+"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "doctor", "check the installation and a drafter", EXAMPLES)
+    parser.set_defaults(run=run)
+    parser.add_argument("--model", help="the target; only its config and tokenizer are read")
+    parser.add_argument("--speculative-config", type=json_object, metavar="JSON")
+    parser.add_argument("--additional-config", type=json_object, default={}, metavar="JSON")
+    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+
+
+def run(args: argparse.Namespace) -> int:
+    if (args.model is None) != (args.speculative_config is None):
+        raise ToolError("--model and --speculative-config go together.")
+    findings: list[Finding] = []
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    try:
+        for finding in _examine(args):
+            findings.append(finding)  # One by one, so that an interruption keeps them.
+    finally:
+        if args.json:
+            print_json({"format_version": FORMAT_VERSION, "findings": list(map(asdict, findings))})
+        else:
+            for own in findings:
+                print(f"{own.outcome:9}{own.topic}: {printable(own.detail)}")
+    return FAILED if any(own.outcome == "problem" for own in findings) else 0
+
+
+def _examine(args: argparse.Namespace) -> Iterator[Finding]:
+    from ascend_spec.doctor.installation import check_activation, check_on_device, check_versions
+
+    versions, vocab = check_versions(), DEFAULT_VOCAB
+    if versions.outcome == "ok":
+        use_npu_or_emulator(args)
+    yield versions
+    yield from check_activation(args.additional_config)
+    with stdout_to_stderr():
+        try:
+            if args.model:
+                from ascend_spec.doctor.pairing import check_pairing, read_config
+
+                yield from check_pairing(args.model, args.speculative_config)
+                vocab = read_config(args.model).get("vocab_size", vocab)
+            if versions.outcome == "ok":
+                yield from check_on_device(vocab)
+        except (ImportError, OSError, RuntimeError) as error:
+            remedy = "Check that the host runs by itself, with CANN's set_env.sh sourced."
+            yield Finding("problem", "host", f"{one_line(error)} {remedy}")

@@ -1,0 +1,74 @@
+"""Versions, the device, the hooks and the back end."""
+
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any
+
+from ascend_spec import emulator
+from ascend_spec.doctor import Finding
+from ascend_spec.hosts.hooks import require_hooks
+from ascend_spec.hosts.versions import adapter_name, installed
+from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options, switched_off
+from ascend_spec.tools import one_line
+
+_PACKAGES = ("ascend-spec", "vllm-ascend", "vllm", "torch", "torch-npu", "triton-ascend", "triton")
+
+
+def check_versions() -> Finding:
+    try:
+        adapter_name()
+    except ConfigError as error:
+        return Finding("problem", "versions", one_line(error))
+    found = {name: installed(name) for name in _PACKAGES}
+    return Finding(
+        "ok", "versions", ", ".join(f"{name} {own}" for name, own in found.items() if own)
+    )
+
+
+def check_activation(additional: dict[str, Any]) -> Iterator[Finding]:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if KEY not in entry_points(group="vllm.general_plugins").names:
+        yield Finding("problem", "plugin", "vLLM cannot find it. Install the package with pip.")
+    elif allowed is not None and KEY not in allowed.split(","):
+        yield Finding("problem", "plugin", f"VLLM_PLUGINS leaves it out. Add {KEY} to that list.")
+    elif switched_off():
+        yield Finding("warning", "plugin", f"it is switched off. Unset {OFF_SWITCH} to use it.")
+    else:
+        yield Finding("ok", "plugin", "vLLM will load it")
+    if KEY in additional:
+        try:
+            yield Finding("ok", "options", str(Options.parse(additional[KEY])))
+        except ConfigError as error:
+            yield Finding("problem", "options", one_line(error))
+
+
+def check_on_device(vocab: int) -> Iterator[Finding]:
+    import torch
+
+    from ascend_spec.backends import choose_backend
+
+    if emulator.is_active():
+        device, wanted = torch.device("cpu"), "triton" if installed("triton") else "torch"
+        yield Finding("warning", "device", "no NPU is in use; the checks below ran on the emulator")
+    else:
+        npu, device, wanted = import_module("torch_npu").npu, torch.device("npu"), "auto"
+        yield Finding("ok", "device", f"{npu.device_count()} x {npu.get_device_name(0)}")
+
+    hooks = import_module(f"ascend_spec.hosts.{adapter_name()}.hooks").HOOKS
+    try:
+        import_module("vllm_ascend.utils").adapt_patch(is_global_patch=True)
+        require_hooks(hooks)
+        yield Finding("ok", "hooks", f"all {len(hooks)} host classes have what the plugin extends")
+    except ConfigError as error:
+        yield Finding("problem", "hooks", one_line(error))
+
+    try:
+        choice = choose_backend(wanted, vocab, torch.bfloat16, device)
+    except ConfigError as error:
+        yield Finding("warning", "back end", one_line(error))
+        return
+    proved = "triton, whose tokens equal the torch back end's on this device"
+    detail = proved if choice.backend.name == "triton" else "torch, as Triton is not installed"
+    yield Finding("warning" if choice.warning else "ok", "back end", choice.warning or detail)

@@ -1,0 +1,100 @@
+"""The commands that start an engine or import the host, run as an operator runs them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.checkpoints import ROOT, checkpoint
+from tests.support.engine import speculating
+from tests.support.host import STABLE, on_stable
+
+BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
+
+
+def command(*args, program=(sys.executable, "-m", "ascend_spec.cli"), cwd=None, **env):
+    done = subprocess.run(
+        [*program, *args, "--json"],
+        env={**os.environ, **env},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.stdout, done.stderr[-4000:]
+    return done.returncode, json.loads(done.stdout), done.stderr
+
+
+def outcomes(report):
+    return {check["name"]: check["outcome"] for check in report["checks"]}
+
+
+@on_stable
+def test_audit_passes_the_plugin():
+    sampled = json.dumps(
+        {"method": "eagle3", "model": "unused", "draft_sample_method": "probabilistic"}
+    )
+    code, report, _ = command("audit", "--speculative-config", sampled, "--seconds", "4")
+    assert (code, set(outcomes(report).values())) == (0, {"ok"})
+    assert "SpecRejectionSampler" in report["subject"]
+
+
+@on_stable
+def test_audit_catches_the_stock_hosts_block_verify():
+    code, report, _ = command(
+        "audit", "--additional-config", BLOCK_VERIFY, "--seconds", "4", ASCEND_SPEC="0"
+    )
+    assert (code, outcomes(report)["joint distribution"], outcomes(report)["NaN"]) == (
+        1,
+        "biased",
+        "warning",
+    )
+
+
+def test_bench_counts_stay_within_the_kernels_budget():
+    flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
+    _, report, _ = command("bench", *flags)
+    for result, launches, loaded in zip(report["results"], (2, 3), (1.1, 1.3), strict=True):
+        own, host, whole = (
+            result["counts"]["triton"],
+            result["counts"]["host"],
+            result["logits_bytes"],
+        )
+        assert own["launches"] == launches < host["launches"]
+        assert whole < own["bytes_loaded"] < loaded * whole
+        assert 0 < own["peak_temporary_bytes"] < 0.1 * whole
+        assert ("host" in result["milliseconds"]) == STABLE
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The package from a wheel, ahead of the checkout on the import path."""
+    uv, source = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "source"
+    subprocess.run([*uv, "build", "--sdist", "--wheel", "--out-dir", source, ROOT], check=True)
+    target = ["--python", sys.executable, "--target", tmp_path / "site"]
+    subprocess.run([*uv, "pip", "install", "--no-deps", *target, *source.glob("*.whl")], check=True)
+    return tmp_path / "site"
+
+
+@on_stable
+def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path):
+    config = json.dumps(speculating("eagle3")["speculative_config"])
+    flags = ["--model", checkpoint("target"), "--speculative-config", config, "--max-tokens", "8"]
+    code, report, log = command(
+        "acceptance",
+        *flags,
+        "--time-at",
+        "2",
+        program=[installed / "bin" / "ascend-spec"],
+        cwd=tmp_path,
+        PYTHONPATH=str(installed),
+    )
+    assert (code, report["total_num_output_tokens"], report["emulated"]) == (0, 16 * 8, True)
+    assert (
+        report["num_draft_tokens"] == 3 * report["num_drafts"] > report["num_accepted_tokens"] > 0
+    )
+    assert report["timings"][0]["seconds_per_token"] > 0
+    assert "sampler=SpecRejectionSampler" in log
+    assert (installed / "ascend_spec" / "ops" / "__pycache__").exists(), "the checkout ran instead"

@@ -1,0 +1,57 @@
+"""A server with faults in its traffic, and the operator's tools against it."""
+
+import json
+
+import openai
+import pytest
+
+from ascend_spec.cli import main
+from tests.checkpoints import POISON
+from tests.soak import poisoned_server, soak
+from tests.support.host import STABLE, on_stable
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = ["--data-parallel-size", "2"] if STABLE else []
+    with poisoned_server(tmp_path_factory.mktemp("serve") / "log", *flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    "params",
+    [{"content": f"ab{POISON}"}, {"logit_bias": {str(ord(POISON)): 100}}],
+    ids=["at prefill", "midway"],
+)
+def test_nan_is_an_error(server, stream, params):
+    params = {"content": "ab", "model": server.model, "max_tokens": 8, **params}
+    messages = [{"role": "user", "content": params.pop("content")}]
+    with pytest.raises(openai.APIError, match="logits held NaN"):
+        list(server.client.chat.completions.create(messages=messages, stream=stream, **params))
+
+
+def test_a_short_soak(server, oracle):
+    seen = soak(server, oracle, 240 if STABLE else 56)
+    logged = server.log_file.read_text().count("failed: the target model's logits held NaN")
+    # Each engine logs ten a minute.
+    assert 0 < logged <= min(seen["nan"] + 4, 40)
+
+
+def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
+    (prompts := tmp_path / "prompts.txt").write_text("abc\nponm\ndd\nj\n")
+    before = server.metric("vllm:spec_decode_num_drafts_total")
+    flags = ["--url", server.url, "--prompts", str(prompts), "--max-tokens", "12", "--json"]
+    assert main(["acceptance", *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["num_drafts"] == server.metric("vllm:spec_decode_num_drafts_total") - before > 8
+    assert report["total_num_output_tokens"] == 48
+    assert report["acceptance_per_position"][0] > 0.5
+    assert report["emulated"]
+    assert not report["notes"]
+
+
+@on_stable
+def test_audit_passes_a_live_server(server, capsys):
+    assert main(["audit", "--url", server.url, "--tokens", "2000", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["frequencies"][0]["trials"] > 1900

@@ -1,0 +1,41 @@
+"""`drafter_sp="auto"` follows the drafter's architecture, beside a MoE target under FlashComm1."""
+
+import pytest
+
+from tests.checkpoints import checkpoint
+from tests.support import probes
+from tests.support.engine import Engine, speculating
+from tests.support.host import on_stable
+from tests.support.oracle import Oracle
+
+PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    oracle = Oracle("moe_target")
+    yield [oracle.greedy(prompt) for prompt in PROMPTS]
+    oracle.close()
+
+
+def run(drafter, **args):
+    args |= {
+        **speculating("draft_model", model=checkpoint(drafter)),
+        "model": checkpoint("moe_target"),
+    }
+    with Engine(**args) as engine:
+        engine.on_workers(probes.record_drafts)
+        tokens = engine.tokens(PROMPTS, temperature=0)
+        return tokens, engine.on_workers(probes.recorded, "drafts")[0], engine.log
+
+
+@on_stable
+@pytest.mark.parametrize(
+    ("drafter", "announced"), [("draft_model", "SP off"), ("moe_drafter", "SP on")]
+)
+def test_drafts_equal_those_of_a_single_rank(expected, drafter, announced):
+    parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    tokens, drafts, log = run(drafter, **parallel, additional_config={"enable_flashcomm1": True})
+    assert announced in log
+    assert tokens == expected
+    assert drafts == run(drafter)[1]

@@ -1,0 +1,84 @@
+"""What cannot work stops the start, and what is delegated or mapped is said in the log."""
+
+import pytest
+
+from tests.checkpoints import checkpoint
+from tests.support.engine import Engine, EngineError, speculating, with_graphs
+from tests.support.host import on_newest, on_stable
+
+SCHEDULE = {"draft_len_schedule": {"2": 3}}
+ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
+BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
+BY_BATCH = {"num_speculative_tokens_per_batch_size": [(1, 4, 2)]}
+
+
+def stable(*case):
+    return pytest.param(*case, marks=on_stable)
+
+
+def newest(*case):
+    return pytest.param(*case, marks=on_newest)
+
+
+@pytest.mark.parametrize(
+    ("message", "options", "settings", "args"),
+    [
+        ("asks for 4 drafts", {"draft_len_schedule": {"2": 4}}, {}, {}),
+        (
+            "needs the plugin's sampler",
+            {"verification": "coupled"},
+            {},
+            {"additional_config": ENTROPY},
+        ),
+        ("num_speculative_tokens may be 255 at most", {}, {"drafts": 256}, {"max_num_seqs": 1}),
+        stable(
+            "FULL_DECODE_ONLY.* Use FULL_AND_PIECEWISE",
+            SCHEDULE,
+            {},
+            with_graphs("FULL_DECODE_ONLY", [4]),
+        ),
+        stable(
+            "data parallelism.* Run independent servers", SCHEDULE, {}, {"data_parallel_size": 2}
+        ),
+        stable("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
+        stable("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
+        stable(
+            "enable_block_verify means",
+            {"verification": "coupled"},
+            {},
+            {"additional_config": BLOCK},
+        ),
+        newest(
+            '"block" means', {"verification": "coupled"}, {"rejection_sample_method": "block"}, {}
+        ),
+        newest("are both set", SCHEDULE, BY_BATCH, {}),
+        newest("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusal(message, options, settings, args):
+    def configure():
+        from vllm import EngineArgs
+
+        additional = {**args.get("additional_config", {}), "ascend_spec": options}
+        EngineArgs(
+            **{**speculating("eagle3", **settings), **args, "additional_config": additional}
+        ).create_engine_config()
+        raise AssertionError("accepted")
+
+    checkpoint("target")
+    with pytest.raises(EngineError, match=f"(Error:|error,) ascend_spec: .*{message}"):
+        Engine(before=configure)
+
+
+@pytest.mark.parametrize(
+    ("settings", "args", "said"),
+    [
+        stable({}, {"additional_config": BLOCK}, "that figure came from bias"),
+        newest({"rejection_sample_method": "block"}, {}, "accepts more with draft_sample_method"),
+    ],
+)
+def test_the_hosts_own_way_to_ask_for_block_verification(settings, args, said):
+    with Engine(**speculating("eagle3", **settings), **args) as engine:
+        assert "sampler=SpecRejectionSampler (block)" in engine.log
+        assert said in engine.log

@@ -1,0 +1,43 @@
+import json
+import threading
+from dataclasses import dataclass
+from http.server import ThreadingHTTPServer
+
+import pytest
+
+from ascend_spec.cli import main
+from tests.support.canned_server import CannedHandler, CannedState
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def complaint(self):
+        (line,) = (own for own in self.err.splitlines() if own.startswith("ascend-spec:"))
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        code = main(list(map(str, args)))
+        return Result(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def canned():
+    with ThreadingHTTPServer(("127.0.0.1", 0), CannedHandler) as server:
+        server.state = CannedState(f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.state
+        server.shutdown()

@@ -1,0 +1,56 @@
+"""The commands as a shell runs them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ascend_spec import emulator
+
+COMMAND = [sys.executable, "-m", "ascend_spec.cli"]
+
+
+def run(*command):
+    """Outside the emulator, which the tests themselves run under."""
+    plain = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(command, env=plain, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("command", ["", "acceptance", "audit", "bench", "doctor", "emulate"])
+def test_help_shows_examples_without_importing_torch(command):
+    result = run(sys.executable, "-X", "importtime", *COMMAND[1:], *command.split(), "--help")
+    assert "examples:" in result.stdout
+    assert " torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give one source"),
+        ("--model m", "needs --speculative-config"),
+        ("--from a --watch", "--watch needs --url"),
+        ("--from a --temperature 0", "--temperature has no effect"),
+        ("--url u --tensor-parallel-size 2", "unknown flag --tensor-parallel-size"),
+        ("--from a --plot a.gif", ".png or .svg"),
+        ("--from nowhere", "cannot read nowhere"),
+    ],
+)
+def test_flags_that_do_not_fit(cli, flags, message):
+    result = cli("acceptance", *flags.split())
+    assert result.code == 2
+    assert message in result.complaint
+
+
+def test_emulate_says_so_and_passes_on_the_exit_code():
+    result = run(*COMMAND, "emulate", "sh", "-c", "echo $VLLM_HOST_IP; exit 7")
+    assert (result.returncode, result.stdout) == (7, "127.0.0.1\n")
+    assert emulator.NOTICE in result.stderr
+    assert run(*COMMAND, "emulate", "no-such-program").returncode == 127
+
+
+@pytest.mark.slow
+def test_the_emulator_is_inert_unless_asked_for_and_names_what_it_lacks():
+    code = [sys.executable, "-c", "import ascend_spec.emulator, torch_npu; torch_npu.npu_dropout()"]
+    assert "No module named 'torch_npu'" in run(*code).stderr
+    assert "has no torch_npu.npu_dropout" in run(*COMMAND, "emulate", *code).stderr
