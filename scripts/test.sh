@@ -21,6 +21,6 @@ for host in "${hosts[@]}"; do
     compgen -G "$venv/reference/torch_npu-*.whl" >/dev/null ||
         "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps \
             --dest "$venv/reference" torch_npu==2.10.0.post4
-    OMP_NUM_THREADS=1 "$venv/bin/ascend-spec" emulate \
+    OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 "$venv/bin/ascend-spec" emulate \
         pytest --numprocesses 2 --dist loadfile "${subset[@]}" "$@"
 done

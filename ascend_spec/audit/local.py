@@ -1,6 +1,7 @@
 """Runs the known chain through a real engine, and so through the sampler that it would serve with."""
 
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ _DISTRIBUTIONS: dict[str, tuple[dict[str, Any], float]] = {
 _CONTEXT_LENGTHS = (1, 2, 3)
 _NUM_EVENTS = sum(len(chain.NAMES) ** (length + 1) for length in _CONTEXT_LENGTHS)
 _MAX_REQUESTS, _MAX_TOKENS = 32, 192
+_MIN_TOKENS = 1500  # However long they take: fewer would pass nearly any sampler.
 # What of a speculative config bears on sampling. The rest describes the user's own drafter.
 _SAMPLING_KEYS = ("num_speculative_tokens", "draft_sample", "rejection_sample", "synthetic", "fly")
 
@@ -36,7 +38,7 @@ def audit_installation(
     with _engine(speculative, additional) as llm:
         findings.subject = _describe(llm)
         for name, (params, share) in tqdm(_DISTRIBUTIONS.items(), desc="auditing", unit="check"):
-            evidence, tokens = _gather(llm, params, seconds * share)
+            evidence, tokens = _gather(llm, params, share, seconds)
             outcome: Any = "biased" if evidence.biased else "ok"
             findings.checks.append(Check(name, outcome, f"{tokens:,} tokens"))
             if not params:
@@ -98,23 +100,23 @@ def _complete(llm: LLM, starts: list[int], params: list[dict[str, Any]]) -> list
     return [result.outputs[0] for result in llm.generate(prompts, sampling, use_tqdm=False)]
 
 
-def _gather(llm: LLM, params: dict[str, Any], seconds: float) -> tuple[Evidence, int]:
-    """Rounds grow while time remains, because devices differ a thousandfold in speed."""
+def _gather(llm: LLM, params: dict[str, Any], share: float, seconds: float) -> tuple[Evidence, int]:
+    """Rounds are sized to the time left, because devices differ a thousandfold in speed."""
     evidence = Evidence(_NUM_EVENTS, FALSE_ALARM_RATE / len(_DISTRIBUTIONS))
-    intended, deadline = chain.distributions(**params).tolist(), time.monotonic() + seconds
-    requests, length, tokens = 3, 12, 0
-    while True:
-        began = time.monotonic()
+    intended, deadline = chain.distributions(**params).tolist(), time.monotonic() + seconds * share
+    tokens, least = 0, _MIN_TOKENS * share
+    wanted = least
+    while wanted >= least:
+        began, requests = time.monotonic(), min(max(3, round(wanted / 24)), _MAX_REQUESTS)
+        length = min(math.ceil(wanted / requests), _MAX_TOKENS)
         starts = list(itertools.islice(itertools.cycle(chain.TOKEN_IDS), requests))
         outputs = _complete(llm, starts, [{**params, "max_tokens": length}] * requests)
         for start, output in zip(starts, outputs, strict=True):
             _record(evidence, intended, [start, *output.token_ids])
-            tokens += len(output.token_ids)
-        took, left = time.monotonic() - began, deadline - time.monotonic()
-        if left < took:
-            return evidence, tokens
-        if left > 4 * took:
-            requests, length = min(2 * requests, _MAX_REQUESTS), min(2 * length, _MAX_TOKENS)
+        tokens += requests * length
+        now = time.monotonic()
+        wanted = requests * length * (deadline - now) / (now - began)
+    return evidence, tokens
 
 
 def _record(evidence: Evidence, intended: list[list[float]], token_ids: list[int]) -> None:

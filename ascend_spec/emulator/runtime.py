@@ -37,6 +37,11 @@ def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _own_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo refuses to find one function under two of the names that it knows."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
 def is_npu(device: object) -> bool:
     return isinstance(device, str) and device.startswith("npu")
 
@@ -97,7 +102,7 @@ def install() -> None:
     add_module("torch_npu.npu.memory", NPUPluggableAllocator=object, MemPool=object)
     vars(torch)["npu"] = npu
     vars(torch.version)["cann"] = None
-    torch.accelerator.synchronize = returning(None)  # Dynamo wants a function of its own.
+    torch.accelerator.synchronize = _own_function(do_nothing)
 
     # Both give a copy, as they do on a device.
     for name in ("npu", "pin_memory"):
@@ -109,7 +114,7 @@ def stand_in_for_the_accelerator() -> None:
     npu, move = sys.modules["torch_npu.npu"], torch.Tensor.to
     for name in dir(torch.accelerator):
         if name in vars(npu) and not name.startswith("_") and name != "is_available":
-            setattr(torch.accelerator, name, getattr(npu, name))
+            setattr(torch.accelerator, name, _own_function(getattr(npu, name)))
     vars(torch.accelerator).update(
         get_memory_info=npu.mem_get_info,
         current_device_index=returning(0),

@@ -56,7 +56,8 @@ def extend(base: type, mixin: type) -> type:
     """A subclass of whichever class the host or the user chose, with `mixin` in front."""
     # The first base decides the memory layout, which `adopt` needs to be that of `base`.
     layout = type(base.__name__, (base,), {"__module__": base.__module__})
-    return type(f"Spec{base.__name__}", (layout, mixin, base), {"__module__": mixin.__module__})
+    bases = (layout, *mixin.__mro__[:-1], base)
+    return type(f"Spec{base.__name__}", bases, {"__module__": mixin.__module__})
 
 
 def adopt(instance: Any, mixin: type) -> None:

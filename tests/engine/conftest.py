@@ -1,14 +1,23 @@
-from pathlib import Path
-
 import pytest
 
+from ascend_spec import emulator
+from ascend_spec.cli.common import has_npu
 from tests.support.oracle import Oracle
 
+PRESENT = {"emulated": emulator.is_active(), "npu": has_npu() and not emulator.is_active()}
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if Path(__file__).parent in item.path.parents:
-            item.add_marker("engine")
+
+@pytest.fixture(
+    scope="session",
+    autouse=True,
+    params=[
+        pytest.param("emulated", marks=pytest.mark.engine),
+        pytest.param("npu", marks=[pytest.mark.engine, pytest.mark.npu]),
+    ],
+)
+def device(request):
+    if not PRESENT[request.param]:
+        pytest.skip("needs an NPU" if request.param == "npu" else "needs `ascend-spec emulate`")
 
 
 @pytest.fixture(scope="session")

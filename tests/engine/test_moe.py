@@ -18,11 +18,8 @@ def expected():
     oracle.close()
 
 
-def run(drafter, **args):
-    args |= {
-        **speculating("draft_model", model=checkpoint(drafter)),
-        "model": checkpoint("moe_target"),
-    }
+def run(method, drafter, **args):
+    args |= {**speculating(method, model=checkpoint(drafter)), "model": checkpoint("moe_target")}
     with Engine(**args) as engine:
         engine.on_workers(probes.record_drafts)
         tokens = engine.tokens(PROMPTS, temperature=0)
@@ -31,11 +28,12 @@ def run(drafter, **args):
 
 @on_stable
 @pytest.mark.parametrize(
-    ("drafter", "announced"), [("draft_model", "SP off"), ("moe_drafter", "SP on")]
+    ("drafter", "announced"),
+    [(("eagle", "eagle"), "SP off"), (("draft_model", "moe_drafter"), "SP on")],
 )
 def test_drafts_equal_those_of_a_single_rank(expected, drafter, announced):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    tokens, drafts, log = run(drafter, **parallel, additional_config={"enable_flashcomm1": True})
+    tokens, drafts, log = run(*drafter, **parallel, additional_config={"enable_flashcomm1": True})
     assert announced in log
     assert tokens == expected
-    assert drafts == run(drafter)[1]
+    assert drafts == run(*drafter)[1]

@@ -35,6 +35,9 @@ class SpecProposer(Mixin):
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(self.speculative_config.enforce_eager) or host_loads_eagerly
         self.maybe_eager_context = nullcontext()
+        if use_sp and self.speculative_config.draft_model_config.is_moe:
+            # The host demands this under FlashComm1, yet leaves it out of a draft model's config.
+            self.speculative_config.draft_parallel_config.enable_expert_parallel = True
         if use_sp:
             length = -(-self.max_num_tokens // get_tp_group().world_size)
             self._hidden_shard = torch.zeros_like(self.hidden_states[:length])
