@@ -15,7 +15,7 @@ from ascend_spec.options import ConfigError
 
 _DRAFTS = 2
 # A request for each path: greedy, plain, the walk, the search, and NaN.
-_REQUESTS = {
+_REQUESTS: dict[str, list[float]] = {
     "temperature": [0.0, 1.0, 0.7, 1.0, 1.0],
     "top_k": [0, 0, 20, 300, 0],
     "top_p": [1.0, 1.0, 0.9, 1.0, 0.9],

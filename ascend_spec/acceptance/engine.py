@@ -35,7 +35,8 @@ class EngineSource:
     def generate(
         self, prompts: Sequence[Prompt], sampling: dict[str, Any], concurrency: int
     ) -> Iterator[Reply]:
-        waiting, first_token_at = iter(prompts), {}
+        waiting = iter(prompts)
+        first_token_at: dict[str, float] = {}
         for prompt in itertools.islice(waiting, concurrency):
             self._submit(prompt, sampling)
         while self._engine.has_unfinished_requests():

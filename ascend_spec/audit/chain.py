@@ -1,4 +1,4 @@
-"""A real checkpoint whose next token depends on the last alone, by a table that is known exactly."""
+"""A real checkpoint whose next token depends on the last alone, by a known table."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs the known chain through a real engine, and so through the sampler that it would serve with."""
+"""Runs the known chain through a real engine, and so through the sampler that would serve."""
 
 import itertools
 import math

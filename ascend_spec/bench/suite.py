@@ -44,7 +44,7 @@ class Suite:
             timed = {
                 who: call for who, call in calls.items() if not self._interpreted(who, standalone)
             }
-            counted = {who: calls[who] for who in ("host", "torch", "triton") if who in calls}
+            counted = {who: own for who, own in calls.items() if who in ("host", "torch", "triton")}
             with torch.inference_mode():
                 result = {
                     "case": name,

@@ -81,7 +81,7 @@ def make_workload(
 
 
 def _zipf_rows(rows: int, vocab: int, generator: torch.Generator) -> Tensor:
-    """The median row's top token has a probability of 0.7, and one row in ten has a wide nucleus."""
+    """The median row's top token has a probability of 0.7; some rows are far flatter."""
     exponents = 1 + 1.3 * (0.6 * torch.randn(rows, 1, generator=generator)).exp()
     ranks = torch.stack([torch.randperm(vocab, generator=generator) for _ in range(rows)]) + 1
     return 20 - exponents * ranks.log()

@@ -1,6 +1,7 @@
 """The `ascend-spec` command. Each subcommand imports torch and vLLM only once it runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (acceptance, audit, bench, doctor, emulate):
         command.add_parser(commands)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A category may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     argv = list(sys.argv[1:] if argv is None else argv)
     args, unknown = parser.parse_known_args(argv)
     if unknown and "engine_flags" not in args:

@@ -99,8 +99,8 @@ def _check_tokenizer(model: str, drafter_name: str) -> Finding:
         return Finding(
             "problem",
             "tokenizer",
-            f"{len(different)} tokens have other ids in the drafter, such as {different[0]!r}, so its "
-            "drafts would be rejected. Use a drafter with the target's tokenizer.",
+            f"{len(different)} tokens have other ids in the drafter, such as {different[0]!r}, so "
+            "its drafts would be rejected. Use a drafter with the target's tokenizer.",
         )
     return Finding("ok", "tokenizer", "both give every token the same id")
 

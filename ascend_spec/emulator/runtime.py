@@ -111,7 +111,8 @@ def install() -> None:
 
 def stand_in_for_the_accelerator() -> None:
     """The newest host reaches its device through `torch.accelerator`, and relies on real copies."""
-    npu, move = sys.modules["torch_npu.npu"], torch.Tensor.to
+    npu = sys.modules["torch_npu.npu"]
+    move: Callable[..., torch.Tensor] = torch.Tensor.to
     for name in dir(torch.accelerator):
         if name in vars(npu) and not name.startswith("_") and name != "is_available":
             setattr(torch.accelerator, name, _own_function(getattr(npu, name)))

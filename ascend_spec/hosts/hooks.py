@@ -27,7 +27,7 @@ SHARED_HOOKS = (
     Hook("vllm.v1.core.sched.scheduler:Scheduler", ("schedule", "update_from_output")),
     Hook("vllm.v1.engine.async_llm:AsyncLLM", ("generate",)),
     Hook("vllm.v1.engine.output_processor:OutputProcessor", ("process_outputs",)),
-    Hook("vllm_ascend.worker.worker:NPUWorker", ("init_device", "execute_model"), in_worker=True),
+    Hook("vllm_ascend.worker.worker:NPUWorker", ("init_device",), in_worker=True),
 )
 
 

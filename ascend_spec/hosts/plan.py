@@ -85,12 +85,7 @@ def plan_for(
     speculative, method, warnings = vllm_config.speculative_config, options.verification, []
     _check_limits(vllm_config)
     if host_only:
-        if asked := [name for name in ("verification", "backend") if name in given]:
-            raise ConfigError(
-                f"option {asked[0]} needs the plugin's sampler, but {host_only} needs the host's. "
-                "Remove one of the two."
-            )
-        warnings.append(f"keeping the host's sampler, because only it does {host_only}.")
+        warnings.append(yield_to_host(vllm_config, host_only))
     elif block_by:
         if given.get("verification", "block") != "block":
             raise ConfigError(
@@ -113,6 +108,18 @@ def plan_for(
         sampled_drafts=sampled and not (obstacle or host_only),
         warnings=tuple(warnings),
     )
+
+
+def yield_to_host(vllm_config: VllmConfig, feature: str) -> str:
+    """The warning for keeping the host's sampler, unless an option rules that out."""
+    if asked := [
+        name for name in ("verification", "backend") if name in given_options(vllm_config)
+    ]:
+        raise ConfigError(
+            f"option {asked[0]} needs the plugin's sampler, but {feature} needs the host's. "
+            "Remove one of the two."
+        )
+    return f"keeping the host's sampler, because only it does {feature}."
 
 
 def _check_limits(vllm_config: VllmConfig) -> None:

@@ -96,7 +96,7 @@ class RequestBatch:
 
     @cached_property
     def not_allowed(self) -> Tensor:
-        """[restricted, V]. The host's own mask stays behind when its request moves to another row."""
+        """[restricted, V]. The host's own mask stays behind when its request changes rows."""
         masks = torch.ones(len(self.restricted), self._vocab, dtype=torch.bool, device=self._device)
         for mask, row in zip(masks, self.restricted, strict=True):
             mask.index_fill_(

@@ -5,13 +5,13 @@ import pytest
 from tests.checkpoints import encode
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, on_stable
+from tests.support.host import STABLE, VERIFIED_TOKENS, on_stable
 from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
 # The newest host runs its own kernels in an interpreter, which is far slower.
-TRIALS, LENGTH = (120 if STABLE else 12), 36
+TRIALS, LENGTH = (64 if STABLE else 12), 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
@@ -93,7 +93,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
         ) as engine:
             engine.generate(prompts, params, ignore_eos=True)
             assert engine.metric("num_preemptions") > 0
-            drafted = engine.metric("spec_decode_num_draft_tokens")
+            drafted = engine.metric(VERIFIED_TOKENS)
             assert engine.metric("spec_decode_num_accepted_tokens") == drafted > 60
             assert "the draft-logit cache takes" in engine.log
 

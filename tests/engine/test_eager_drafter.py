@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import STABLE, on_stable
 
@@ -17,13 +18,6 @@ def compiles(worker):
     from vllm.compilation.counter import compilation_counter
 
     return compilation_counter.num_graphs_seen
-
-
-def drafter_graphs(worker):
-    drafter = worker.model_runner.speculator
-    return len(drafter.prefill_cudagraph_manager.graphs) + len(
-        drafter.decode_cudagraph_manager.graphs
-    )
 
 
 def target_config(worker):
@@ -54,18 +48,17 @@ def test_only_the_target_is_compiled(oracle, method, args):
     with Engine(**speculating(method, enforce_eager=True), **COMPILED, **args) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert set(engine.on_workers(compiles)) == {1}
+        assert all(engine.on_workers(probes.replays))
         if STABLE:
             before = engine.on_workers(target_config)
             assert before[0][0]
             assert "VLLM_COMPILE" in before[0][2]
             assert all(engine.on_workers(fail_to_load_the_drafter))
             assert engine.on_workers(target_config) == before
-        else:
-            assert engine.on_workers(drafter_graphs) == [0]
 
 
 def test_without_it_the_drafter_is_compiled_too(oracle):
     with Engine(**speculating("draft_model"), **COMPILED) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert engine.on_workers(compiles) == [2]
-        assert STABLE or engine.on_workers(drafter_graphs) != [0]
+        assert STABLE or "cannot capture a draft model" in engine.log

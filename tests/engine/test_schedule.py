@@ -7,7 +7,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import on_stable
+from tests.support.host import VERIFIED_TOKENS, on_stable
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
@@ -50,7 +50,7 @@ def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, 
         engine.on_workers(probes.record_steps)
         outputs = engine.call(come_and_go, arrivals())
         (steps,) = engine.on_workers(probes.recorded, "steps")
-        drafted = engine.metric("spec_decode_num_draft_tokens")
+        drafted = engine.metric(VERIFIED_TOKENS)
         assert engine.metric("spec_decode_num_accepted_tokens") == drafted > 20
 
     for output, (prompt, params) in zip(outputs, arrivals().values(), strict=True):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 
+PER_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+
 
 def metrics_text(drafts, per_position, tokens=0, engine=0, drafted=None):
     labels = f'engine="{engine}",model_name="m"'
@@ -20,7 +22,7 @@ def metrics_text(drafts, per_position, tokens=0, engine=0, drafted=None):
             ),
             f"vllm:spec_decode_num_drafts_created{{{labels}}} 1.7e+09\n",
             *(
-                f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="{place}"}} {own}\n'
+                f'{PER_POSITION}{{{labels},position="{place}"}} {own}\n'
                 for place, own in enumerate(per_position)
             ),
             f"vllm:generation_tokens_total{{{labels}}} {tokens}\n",

@@ -51,8 +51,9 @@ class Oracle:
         of the places of the others if and only if the whole completion has the right distribution.
         """
         jitter, places = torch.Generator().manual_seed(0), []
-        for end in range(len(completions[0])):
-            rows = self.logits([encode(prompt) + own[:end] for own in completions])
+        sequences = [encode(prompt) + own[:-1] for own in completions]
+        steps = self._pool.submit(_logits, self._target, sequences, slice(len(prompt) - 1, None))
+        for end, rows in enumerate(torch.tensor(steps.result()).unbind(1)):
             if allowed is not None:
                 rows[:, [code not in allowed for code in range(rows.shape[1])]] = -torch.inf
             p = torch.stack([distribution(row, **params) for row in rows])
@@ -81,8 +82,8 @@ def _load(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
 
 
-def _logits(name, sequences):
-    return _load(name)(torch.tensor(sequences)).logits[:, -1].numpy()
+def _logits(name, sequences, positions=-1):
+    return _load(name)(torch.tensor(sequences)).logits[:, positions].numpy()
 
 
 def _chat(name, message, length):

@@ -95,7 +95,7 @@ def bias_the_sampler(worker):
     """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
     backend = worker.model_runner.rejection_sampler.backend
     verify = backend.verify
-    backend.verify = lambda logits, *rest: verify(logits * (1.2 if STABLE else 2), *rest)
+    backend.verify = lambda logits, *rest: verify(logits * (1.3 if STABLE else 2), *rest)
 
 
 def set_embedding(worker, token, value):

@@ -15,7 +15,7 @@ from tests.support.canned_server import metrics_text
 PER_POSITION = [271, 175, 118]
 METRICS = metrics_text(437, PER_POSITION, 1000)
 LOG = (
-    "\x1b[0;36m(APIServer pid=1)\x1b[0m INFO [metrics.py:101] SpecDecoding metrics: Mean acceptance "
+    "\x1b[0;36m(APIServer pid=1)\x1b[0m INFO SpecDecoding metrics: Mean acceptance "
     "length: 2.29, Accepted throughput: 56.40 tokens/s, Drafted throughput: 131.10 tokens/s, "
     "Accepted: 564 tokens, Drafted: 1311 tokens, {}Per-position acceptance rate: 0.620, 0.400, "
     "0.270, Avg Draft acceptance rate: 43.0%\n"

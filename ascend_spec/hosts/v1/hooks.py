@@ -11,7 +11,7 @@ HOOKS = (
     Hook("vllm.v1.engine.input_processor:InputProcessor", ("__init__", "_validate_params")),
     Hook(
         "vllm_ascend.worker.model_runner_v1:NPUModelRunner",
-        ("_update_states", "sample_tokens", "_sample", "load_model"),
+        ("execute_model", "_update_states", "sample_tokens", "_sample", "load_model"),
         in_worker=True,
     ),
     Hook(

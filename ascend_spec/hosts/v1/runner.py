@@ -12,7 +12,8 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from ascend_spec.hosts.draft_sampler import DraftSampler
 from ascend_spec.hosts.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.hosts.hooks import adopt
-from ascend_spec.hosts.plan import Mixin, Plan
+from ascend_spec.hosts.kv_wipe import WipingRunner
+from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.requests import Request, RequestBatch, SeedSource, upload
 from ascend_spec.hosts.v1.outputs import with_faults
 from ascend_spec.hosts.v1.plan import drafter_uses_sp, extends_drafter
@@ -20,7 +21,7 @@ from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step
 
 
-class SpecRunner(Mixin):
+class SpecRunner(WipingRunner):
     def attach(self, plan: Plan) -> None:
         """Takes the place of `__init__`: the host has built this runner and its drafter."""
         self._plan = plan

@@ -5,12 +5,12 @@ from typing import Any
 
 from ascend_spec.hosts.hooks import adopt, require_hooks, resolve_extension
 from ascend_spec.hosts.log import muted
+from ascend_spec.hosts.plan import Mixin
 from ascend_spec.hosts.v1.hooks import HOOKS
 from ascend_spec.hosts.v1.plan import make_plan
-from ascend_spec.hosts.worker import WipingWorker
 
 
-class SpecWorker(WipingWorker):
+class SpecWorker(Mixin):
     def init_device(self) -> None:
         require_hooks(HOOKS)
         # Not at the top: the host patches what these import when it constructs the worker.

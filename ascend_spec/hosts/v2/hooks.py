@@ -8,7 +8,7 @@ HOOKS = (
     *SHARED_HOOKS,
     Hook(
         "vllm_ascend.worker.v2.model_runner:NPUModelRunner",
-        ("load_model", "sample"),
+        ("load_model", "execute_model", "sample"),
         in_worker=True,
     ),
     Hook(

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from ascend_spec.hosts.draft_sampler import DraftSampler
 from ascend_spec.hosts.faults import NanDrafts
 from ascend_spec.hosts.hooks import adopt
-from ascend_spec.hosts.plan import Mixin, Plan
+from ascend_spec.hosts.kv_wipe import WipingRunner
+from ascend_spec.hosts.plan import Plan, yield_to_host
 from ascend_spec.hosts.requests import SeedSource
 from ascend_spec.hosts.v2.nan_guard import GuardedSampler, NanBeforeGrammar
 from ascend_spec.hosts.v2.plan import extends_drafter
@@ -17,7 +19,7 @@ from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 from ascend_spec.hosts.v2.speculator import SpecSpeculator
 
 
-class SpecRunner(Mixin):
+class SpecRunner(WipingRunner):
     rejection_sampler: Any
 
     def attach(self, plan: Plan) -> None:
@@ -36,7 +38,7 @@ class SpecRunner(Mixin):
             return
         plan = self._plan
         if plan.own_sampler and type(self.sampler) is not Sampler:
-            reason = "keeping the host's sampler, because this model brings its own."
+            reason = yield_to_host(self.vllm_config, "sampling for this model or device")
             plan = replace(plan, own_sampler=False, warnings=(*plan.warnings, reason))
         adopt(self.structured_outputs_worker, NanBeforeGrammar)
         if plan.own_sampler:
@@ -56,7 +58,8 @@ class SpecRunner(Mixin):
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         output, *counts = super().sample(*args, **kwargs)
-        if isinstance(self.speculator, SpecSpeculator):
+        # With that variable the host would take a count of NaN drafts for NaN in the target.
+        if isinstance(self.speculator, SpecSpeculator) and not envs.VLLM_RAISE_ON_LOGIT_NANS:
             self.speculator.nan_drafts.add_to(output.num_nans)
         return output, *counts
 

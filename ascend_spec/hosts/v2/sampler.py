@@ -113,7 +113,7 @@ class SpecRejectionSampler(RejectionSampler):
     def _by_request(
         self, input_batch: InputBatch, inputs: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The drafts as [B, K], the row bounds if they are ragged, and each first row's position."""
+        """The drafts as [B, K], the row bounds if ragged, and each first row's position."""
         size = input_batch.num_reqs
         width = 1 if len(inputs) == size else self.num_speculative_steps + 1
         if len(inputs) == size * width:

@@ -7,6 +7,7 @@ from vllm.config import CUDAGraphMode
 
 from ascend_spec.hosts.draft_sampler import DraftSampler
 from ascend_spec.hosts.faults import NanDrafts
+from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.plan import Mixin
 
 
@@ -15,11 +16,24 @@ class SpecSpeculator(Mixin):
     nan_drafts: NanDrafts
     _capturing = False
 
+    @property
+    def _uses_graphs(self) -> bool:
+        # The host's own capture of a draft model raises, so such a server could not start.
+        return not (self.speculative_config.enforce_eager or self.method == "draft_model")
+
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        eager = self.speculative_config.enforce_eager
-        super().init_cudagraph_manager(CUDAGraphMode.NONE if eager else cudagraph_mode)
+        if (
+            not (self._uses_graphs or self.speculative_config.enforce_eager)
+            and cudagraph_mode != CUDAGraphMode.NONE
+        ):
+            logger.warning(
+                "ascend_spec: this host cannot capture a draft model, so it has no graphs."
+            )
+        super().init_cudagraph_manager(cudagraph_mode if self._uses_graphs else CUDAGraphMode.NONE)
 
     def capture(self) -> None:
+        if not self._uses_graphs:
+            return
         if self.draft_sampler is not None:
             self.draft_sampler.idle()
         self._capturing = True

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ascend_spec.hosts.hooks import adopt, require_hooks, resolve_extension
+from ascend_spec.hosts.plan import Mixin
 from ascend_spec.hosts.v2.hooks import HOOKS
 from ascend_spec.hosts.v2.plan import make_plan
-from ascend_spec.hosts.worker import WipingWorker
 
 
-class SpecWorker(WipingWorker):
+class SpecWorker(Mixin):
     def init_device(self) -> None:
         super().init_device()
         require_hooks(HOOKS)

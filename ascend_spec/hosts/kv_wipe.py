@@ -1,4 +1,4 @@
-"""What the workers of both hosts share."""
+"""Zeroes the KV blocks of a request that failed on NaN, before another can reuse them."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from ascend_spec.hosts.plan import Mixin
 
 
-class WipingWorker(Mixin):
+class WipingRunner(Mixin):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if block_ids := getattr(scheduler_output, "blocks_to_wipe", None):
-            num_blocks = self.model_runner.kv_cache_config.num_blocks
-            for cache in tree_leaves(self.model_runner.kv_caches):
+            num_blocks = self.kv_cache_config.num_blocks
+            for cache in tree_leaves(self.kv_caches):
                 if isinstance(cache, Tensor):
                     _wipe(cache, block_ids, num_blocks)
         return super().execute_model(scheduler_output, *args, **kwargs)
