@@ -72,6 +72,12 @@ def memory_plan(variant: Variant) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.mlir").write_text(re.sub(r', mix_mode\s*=\s*"\w*"', "", code))
         flags = [f"--enable-{stage}=true" for stage in (*STAGES, "triton-kernel-compile")]
+        if (
+            variant.types["logits"] != "*bf16"
+            or variant.constants.get("TILES", 0) > MAX_VOCAB // TILE // 2
+        ):
+            # It takes most of the time and plans no memory, so one variant of each kernel has it.
+            flags.append("--enable-hivm-graph-sync-solver=false")
         command = [COMPILER, "in.mlir", f"--target={CHIP}", *flags, "--save-temps=.", "-o", "out"]
         # It always exits with 1, because its last stage is not in the wheel.
         done = subprocess.run(

@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
         "--count-at",
         type=listed(number(int, 0)),
         metavar="N,N",
-        help="on a CPU, batch sizes at which to count launches and bytes; default: 16; 0 for none",
+        help="on a CPU, batch sizes at which to count launches and bytes; default: 1; 0 for none",
     )
     add("--vocab", type=number(int, 2, 1 << 20), default=151_936, metavar="V")
     add("--drafts", type=number(int, 1, 32), default=3, metavar="K")
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     with_host = has_host() and device != "cuda"
     if with_host:
         use_npu_or_emulator(args)
-    counted = [size for size in args.count_at or [16] if size and device == "cpu"]
+    counted = [size for size in args.count_at or [1] if size and device == "cpu"]
     suite = Suite(torch.device(device), with_host, args.vocab, args.drafts, args.dtype)
     try:
         with stdout_to_stderr():

@@ -79,6 +79,12 @@ def _custom_ops_on_cpu(module: Any) -> None:
     )
 
 
+@edits.after("vllm.model_executor.models.registry")
+def _inspect_models_in_this_process(module: Any) -> None:
+    """vLLM starts another, at the cost of all its imports, only to leave the device untouched."""
+    module._run_in_subprocess = lambda inspect: inspect()
+
+
 @edits.after("vllm_ascend.utils")
 def _without_compiled_extension(module: Any) -> None:
     """Otherwise Dynamo traces the extension's failing import."""

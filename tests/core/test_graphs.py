@@ -7,7 +7,6 @@ from ascend_spec import SamplingBatch, sample_draft
 from ascend_spec.emulator import graphs, is_active
 from ascend_spec.ops.interface import Hints
 from tests.support.rows import make_rows
-from tests.support.simulation import METHODS
 
 
 def capture(function):
@@ -65,7 +64,7 @@ def test_a_replay_waits_for_the_update_of_its_task():
     assert output.item() == 5
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["standard", "coupled"])
 def test_drafting_and_verifying_replay_on_fewer_requests(backend, method):
     if backend.name == "triton" and not is_active():
         pytest.skip("only the emulator records the interpreter's launches")

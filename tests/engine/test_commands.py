@@ -9,7 +9,7 @@ import pytest
 
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
-from tests.support.host import STABLE, on_stable
+from tests.support.host import STABLE, extended_on_newest, on_stable
 
 BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
 
@@ -53,6 +53,7 @@ def test_audit_catches_the_stock_hosts_block_verify():
     )
 
 
+@extended_on_newest
 def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
     _, report, _ = command("bench", *flags)

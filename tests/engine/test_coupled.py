@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import LETTERS
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, on_stable
+from tests.support.host import STABLE, extended_on_newest, on_stable
 
 COUNT = 64 if STABLE else 4
 PROMPTS = [LETTERS[seed % 16 :] + "ab" for seed in range(COUNT)]
@@ -34,7 +34,7 @@ def without_speculation():
 @pytest.mark.parametrize(
     ("method", "settings", "batch"),
     [
-        ("ngram", {}, 32),
+        pytest.param("ngram", {}, 32, marks=extended_on_newest),
         ("draft_model", {"draft_sample_method": "probabilistic"}, 32),
         pytest.param(
             "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_stable

@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import encode
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, VERIFIED_TOKENS, on_stable
+from tests.support.host import STABLE, VERIFIED_TOKENS, extended_on_newest, on_stable
 from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
@@ -35,10 +35,10 @@ def p_values(engine, oracle, kinds):
 @pytest.mark.parametrize(
     ("drafter", "drafts", "verification"),
     [
-        ("draft_model", "probabilistic", "standard"),
+        pytest.param("draft_model", "probabilistic", "standard", marks=extended_on_newest),
         ("eagle3", "probabilistic", "block"),
-        ("mtp", "probabilistic", "coupled"),
-        pytest.param("eagle3", "greedy", "standard", marks=on_stable),
+        pytest.param("mtp", "probabilistic", "coupled", marks=extended_on_newest),
+        pytest.param("eagle3", "greedy", "standard", marks=[on_stable, pytest.mark.extended]),
     ],
 )
 def test_joint_distribution(oracle, drafter, drafts, verification):
@@ -87,7 +87,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
         with Engine(
             **args,
             async_scheduling=scheduling,
-            num_gpu_blocks_override=9,
+            num_gpu_blocks_override=9 if STABLE else 5,
             max_num_seqs=8,
             max_num_batched_tokens=96,
         ) as engine:
@@ -98,6 +98,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
             assert "the draft-logit cache takes" in engine.log
 
 
+@extended_on_newest
 def test_neighbours_do_not_move_a_seed():
     """With one draft a step, because the host's later ones attend to stale cache entries."""
     with Engine(**speculating("eagle3", 1, draft_sample_method="probabilistic")) as engine:

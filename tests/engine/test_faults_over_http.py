@@ -13,7 +13,7 @@ from tests.support.host import STABLE, on_stable
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--data-parallel-size", "2"] if STABLE else []
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1"] if STABLE else []
     with poisoned_server(tmp_path_factory.mktemp("serve") / "log", *flags) as server:
         yield server
 

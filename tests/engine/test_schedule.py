@@ -1,13 +1,14 @@
 """`draft_len_schedule` shortens the work itself, down to no drafts and back."""
 
 import re
+import time
 
 import pytest
 
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import VERIFIED_TOKENS, on_stable
+from tests.support.host import VERIFIED_TOKENS, extended_on_newest, on_stable
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
@@ -27,6 +28,12 @@ def come_and_go(llm, arrivals):
         if step in arrivals:
             prompt, params = arrivals[step]
             engine.add_request(str(step), prompt, sampling_params(**params))
+            # A grammar compiles in a thread, which would let other requests overtake its own.
+            for request in engine.engine_core.engine_core.scheduler.requests.values():
+                while (
+                    request.use_structured_output and not request.structured_output_request.grammar
+                ):
+                    time.sleep(0.01)
         done |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
         if len(done) == len(arrivals):
             return [done[str(step)] for step in arrivals]
@@ -64,6 +71,7 @@ def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, 
 
 
 @each_scheduling
+@extended_on_newest
 def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
     def run(**args):
         with Engine(

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, on_newest, on_stable
+from tests.support.host import STABLE, extended_on_newest, on_newest, on_stable
 
 # A dense target itself slices only steps of more than 1,000 tokens.
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
@@ -50,7 +50,7 @@ def test_drafts_equal_those_without_it(oracle, method):
 
 
 @on_newest
-@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
 def test_the_newest_hosts_drafters_are_left_to_split_for_themselves(oracle, method):
     tokens, _, acceptance, rows = run(method, "auto")
     assert tokens[0] == oracle.greedy(PROMPTS[0])
@@ -58,6 +58,7 @@ def test_the_newest_hosts_drafters_are_left_to_split_for_themselves(oracle, meth
     assert all(own == tokens for tokens, own in rows)
 
 
+@extended_on_newest
 def test_spawned_workers_find_the_plugin(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import STABLE
+from tests.support.host import STABLE, extended_on_newest
 
 
 def plugin_classes(engine):
@@ -37,6 +37,7 @@ def test_an_engine_that_does_not_speculate_is_untouched():
         assert "checkpoint shards" in engine.log
 
 
+@extended_on_newest
 def test_the_users_worker_is_extended():
     with Engine(**speculating("ngram"), worker_cls="tests.support.workers.OwnWorker") as engine:
         assert plugin_classes(engine)

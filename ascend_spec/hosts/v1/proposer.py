@@ -17,6 +17,7 @@ from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 
 from ascend_spec.hosts.draft_sampler import DraftSampler
 from ascend_spec.hosts.faults import NanDrafts
+from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.plan import Mixin
 from ascend_spec.sequence_parallel import fill_shard, gather_outputs_sp_to_tp
 
@@ -24,6 +25,7 @@ from ascend_spec.sequence_parallel import fill_shard, gather_outputs_sp_to_tp
 class SpecProposer(Mixin):
     vllm_config: VllmConfig
     num_speculative_tokens: int
+    use_cuda_graph: bool
     maybe_eager_context: AbstractContextManager[None]
     draft_sampler: DraftSampler | None = None
 
@@ -35,6 +37,11 @@ class SpecProposer(Mixin):
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(self.speculative_config.enforce_eager) or host_loads_eagerly
         self.maybe_eager_context = nullcontext()
+        full_graphs = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        if self.use_cuda_graph and full_graphs and self.method == "draft_model":
+            # The host never wraps a draft model for full graphs, and raises on capturing it.
+            self.use_cuda_graph = False
+            logger.warning("ascend_spec: this host cannot capture a draft model in this mode.")
         if use_sp and self.speculative_config.draft_model_config.is_moe:
             # The host demands this under FlashComm1, yet leaves it out of a draft model's config.
             self.speculative_config.draft_parallel_config.enable_expert_parallel = True
