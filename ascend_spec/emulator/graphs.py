@@ -54,6 +54,12 @@ class NPUGraph:
         self.recorded: list[_Task | ExternalEvent] = []
         self._remaining: list[_Task | ExternalEvent] = []
 
+    def capture_begin(self, **options: Any) -> None:
+        NPUGraph.capturing = self
+
+    def capture_end(self) -> None:
+        NPUGraph.capturing = None
+
     def replay(self) -> None:
         if self._remaining:
             raise RuntimeError("the last replay still waits for an event; a device would hang")
@@ -100,7 +106,8 @@ class ExternalEvent:
 @contextmanager
 def graph(target: NPUGraph, *args: Any, **kwargs: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(patch.object(NPUGraph, "capturing", target))
+        target.capture_begin()
+        stack.callback(target.capture_end)
         for name in _SYNCING_METHODS:
             method = _unless_capturing(name, getattr(Tensor, name))
             stack.enter_context(patch.object(Tensor, name, method))

@@ -6,6 +6,8 @@ from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import STABLE, extended_on_newest, on_stable
 
+pytestmark = extended_on_newest
+
 COMPILED = with_graphs("FULL_AND_PIECEWISE", [4, 8])
 WITH_SP = {
     "tensor_parallel_size": 2,
@@ -57,7 +59,6 @@ def test_only_the_target_is_compiled(oracle, method, args):
             assert engine.on_workers(target_config) == before
 
 
-@extended_on_newest
 def test_without_it_the_drafter_is_compiled_too(oracle):
     with Engine(**speculating("draft_model"), **COMPILED) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
