@@ -27,7 +27,6 @@ from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
 CHIP = "Ascend910B3"
 TIMEOUT_S = 120
 BUFFER_BYTES = 192 << 10
-VOCABULARIES = (MAX_VOCAB // 2, MAX_VOCAB)  # One for each width of the vectors of tiles.
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STAGES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
 
@@ -40,8 +39,7 @@ class Variant:
 
     def __str__(self) -> str:
         dtypes = [self.types[name][1:] for name in ("logits", "q_logits") if name in self.types]
-        tiles = [f"{self.constants['TILES']} tiles"] if "TILES" in self.constants else []
-        return f"{self.kernel.__name__}({', '.join(dtypes + tiles)})"
+        return f"{self.kernel.__name__}({', '.join(dtypes)})"
 
 
 class Recorder(TritonBackend):
@@ -72,10 +70,7 @@ def memory_plan(variant: Variant) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.mlir").write_text(re.sub(r', mix_mode\s*=\s*"\w*"', "", code))
         flags = [f"--enable-{stage}=true" for stage in (*STAGES, "triton-kernel-compile")]
-        if (
-            variant.types["logits"] != "*bf16"
-            or variant.constants.get("TILES", 0) > MAX_VOCAB // TILE // 2
-        ):
+        if variant.types["logits"] != "*bf16":
             # It takes most of the time and plans no memory, so one variant of each kernel has it.
             flags.append("--enable-hivm-graph-sync-solver=false")
         command = [COMPILER, "in.mlir", f"--target={CHIP}", *flags, "--save-temps=.", "-o", "out"]
@@ -128,10 +123,9 @@ def _overflow(logits: tl.tensor) -> None:
 
 def launched_variants() -> list[Variant]:
     recorder = Recorder()
-    for vocab in VOCABULARIES:
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            for call in trial_calls(vocab, dtype, torch.device("cpu")):
-                call(recorder)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for call in trial_calls(MAX_VOCAB, dtype, torch.device("cpu")):
+            call(recorder)
     return list(recorder.variants.values())
 
 

@@ -6,7 +6,10 @@ from hypothesis import settings
 
 from ascend_spec.ops.torch_backend import TorchBackend
 
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# Also on a real device, where no emulator sets these.
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

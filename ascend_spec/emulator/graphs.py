@@ -46,7 +46,6 @@ class _Task:
 
 
 class NPUGraph:
-    replays = 0  # Of all graphs in this process.
     capturing: "NPUGraph | None" = None
     updating: _Task | None = None
 
@@ -63,7 +62,6 @@ class NPUGraph:
     def replay(self) -> None:
         if self._remaining:
             raise RuntimeError("the last replay still waits for an event; a device would hang")
-        NPUGraph.replays += 1
         self._remaining = self.recorded[::-1]
         self.resume()
 

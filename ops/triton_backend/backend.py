@@ -15,10 +15,10 @@ from ascend_spec.ops.triton_backend.pick import pick_kernel
 from ascend_spec.ops.triton_backend.residual import redraw_kernel, residual_kernel
 from ascend_spec.ops.triton_backend.scan import scan_kernel
 
-# A row's tile peaks must fit a core's buffer, with their temporaries.
-MAX_VOCAB = 4096 * TILE
+# A row's tiles are one vector. At twice this width the filter overflows a 910B core's buffer.
+_TILES = 2048
+MAX_VOCAB = _TILES * TILE
 
-_MIN_TILES = 2048  # Narrower vectors would gain little, and be further variants to check.
 _SPARE_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 _PROGRAMS_PER_SM = 8
 
@@ -155,7 +155,7 @@ def _arguments(logits: Tensor, width: int, batch: Batch) -> dict[str, Any]:
         "steps": seeds,
         "shared_step": 0,
         "flags": sum(flag for flag, is_set in flags.items() if is_set),
-        "TILES": max(triton.next_power_of_2(num_tiles), _MIN_TILES),
+        "TILES": _TILES,
         "SPARE_BITS": _SPARE_BITS[logits.dtype],
     }
 

@@ -7,11 +7,13 @@ import sys
 
 import pytest
 
+from ascend_spec import emulator
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
 from tests.support.host import STABLE, extended_on_newest, on_stable
 
 BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
+emulated = pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
 
 
 def command(*args, program=(sys.executable, "-m", "ascend_spec.cli"), cwd=None, **env):
@@ -54,6 +56,7 @@ def test_audit_catches_the_stock_hosts_block_verify():
 
 
 @extended_on_newest
+@emulated
 def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
     _, report, _ = command("bench", *flags)
@@ -80,6 +83,7 @@ def installed(tmp_path):
 
 
 @on_stable
+@emulated
 def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path):
     config = json.dumps(speculating("eagle3")["speculative_config"])
     flags = ["--model", checkpoint("target"), "--speculative-config", config, "--max-tokens", "8"]

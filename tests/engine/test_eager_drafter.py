@@ -48,6 +48,7 @@ def fail_to_load_the_drafter(worker):
 )
 def test_only_the_target_is_compiled(oracle, method, args):
     with Engine(**speculating(method, enforce_eager=True), **COMPILED, **args) as engine:
+        engine.on_workers(probes.replays)
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert set(engine.on_workers(compiles)) == {1}
         assert all(engine.on_workers(probes.replays))

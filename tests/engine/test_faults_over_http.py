@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from ascend_spec import emulator
 from ascend_spec.cli import main
 from tests.checkpoints import POISON
 from tests.soak import poisoned_server, soak
@@ -45,7 +46,7 @@ def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
     assert report["num_drafts"] == server.metric("vllm:spec_decode_num_drafts_total") - before > 8
     assert report["total_num_output_tokens"] == 48
     assert report["acceptance_per_position"][0] > 0.5
-    assert report["emulated"]
+    assert report["emulated"] == emulator.is_active()
     assert not report["notes"]
 
 

@@ -21,10 +21,10 @@ PARAMS = [
 def run(method, eager_drafter=False, **args):
     settings = {"draft_sample_method": "probabilistic", "enforce_eager": eager_drafter}
     with Engine(**speculating(method, 2, **settings), max_num_seqs=4, **args) as engine:
-        (before,) = engine.on_workers(probes.replays)
+        engine.on_workers(probes.replays)
         tokens = engine.tokens(PROMPTS, PARAMS)
-        (after,) = engine.on_workers(probes.replays)
-        return tokens, engine.acceptance(), after - before
+        (replays,) = engine.on_workers(probes.replays)
+        return tokens, engine.acceptance(), replays
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,15 @@ def mask_rows_for(logit_rows, max_drafts):
 
 
 def replays(worker):
-    return torch.npu.NPUGraph.replays
+    """Since the first call of this function."""
+
+    def count(graph):
+        worker.replays += 1
+
+    if not hasattr(worker, "replays"):
+        worker.replays = 0
+        before(torch.npu.NPUGraph, "replay", count)
+    return worker.replays
 
 
 def move_the_draft_seeds(worker):
