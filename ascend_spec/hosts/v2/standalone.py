@@ -108,6 +108,7 @@ def _start_host() -> VllmConfig:
     adapt_patch(is_global_patch=True)
     import_module("vllm_ascend.worker.worker")
     adapt_patch()
+    import_module("vllm_ascend.triton_kernel_overrides").register_triton_kernels()
     config = VllmConfig()
     init_ascend_config(config)
     import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()
