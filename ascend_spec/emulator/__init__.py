@@ -33,6 +33,8 @@ _DEFAULTS = {
     "VLLM_USE_AOT_COMPILE": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    # The host's custom operators return their inputs. Torch warns of that, but raises if CI is set.
+    "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING": "0",
     # A forked child would inherit a broken OpenMP thread pool.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
