@@ -5,11 +5,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from unittest.mock import Mock, patch
 
 import ascendnpuir
 import torch
@@ -18,7 +19,6 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import mangle_type
 
 from ascend_spec.backends import trial_calls
 from ascend_spec.ops.noise import TILE
@@ -29,48 +29,48 @@ TIMEOUT_S = 120
 BUFFER_BYTES = 192 << 10
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STAGES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
+TARGET = GPUTarget("npu", CHIP, 0)
 
 
-@dataclass(frozen=True, eq=False)
-class Variant:
-    kernel: Any
-    types: dict[str, str]
-    constants: dict[str, int]
+def launched_by(call: Callable[[], object]) -> list[ASTSource]:
+    """What Triton's own launcher would compile. Only the device and the binary are stood in for."""
+    sources = []
 
-    def __str__(self) -> str:
-        dtypes = [self.types[name][1:] for name in ("logits", "q_logits") if name in self.types]
-        return f"{self.kernel.__name__}({', '.join(dtypes)})"
+    def record(source: ASTSource, **_: object) -> Mock:
+        source.hash()  # As a compile does. It notes the globals, which every launch then checks.
+        sources.append(source)
+        return Mock()
 
-
-class Recorder(TritonBackend):
-    """Collects what the back end would launch, so that this list cannot drift from it."""
-
-    def __init__(self) -> None:
-        self.variants: dict[str, Variant] = {}
-
-    def _launch(self, kernel: Any, items: int, args: dict[str, Any]) -> None:
-        types = {name: mangle_type(args[name]) for name in kernel.arg_names if not name.isupper()}
-        constants = {name: args[name] for name in kernel.arg_names if name.isupper()}
-        variant = Variant(kernel, types, constants)
-        self.variants[str(variant)] = variant
+    driver = Mock(get_current_target=lambda: TARGET)
+    with (
+        patch.object(triton.runtime.driver, "active", driver),
+        patch("triton.compiler.compile", record),
+    ):
+        call()
+    return sources
 
 
-def memory_plan(variant: Variant) -> str:
-    target = GPUTarget("npu", CHIP, 0)
-    backend, context, stages = make_backend(target), ir.context(), {}
+def label(source: ASTSource) -> str:
+    types = source.signature
+    dtypes = [types[name][1:] for name in ("logits", "q_logits") if name in types]
+    return f"{source.name}({', '.join(dtypes)})"
+
+
+def memory_plan(source: ASTSource) -> str:
+    backend, context, stages = make_backend(TARGET), ir.context(), {}
     options = backend.parse_options({})
     backend.add_stages(stages, options)
     ir.load_dialects(context)
-    code = ASTSource(variant.kernel, variant.types, variant.constants).make_ir(
+    code = source.make_ir(
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
-    metadata = {**vars(options), "hash": "offline", "target": target}
+    metadata = {**vars(options), "hash": "offline", "target": TARGET}
     for stage in ("ttir", "ttadapter"):
         code = stages[stage](code, metadata)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.mlir").write_text(re.sub(r', mix_mode\s*=\s*"\w*"', "", code))
         flags = [f"--enable-{stage}=true" for stage in (*STAGES, "triton-kernel-compile")]
-        if variant.types["logits"] != "*bf16":
+        if source.signature["logits"] != "*bf16":
             # It takes most of the time and plans no memory, so one variant of each kernel has it.
             flags.append("--enable-hivm-graph-sync-solver=false")
         command = [COMPILER, "in.mlir", f"--target={CHIP}", *flags, "--save-temps=.", "-o", "out"]
@@ -99,9 +99,9 @@ def scalar_loops(plan: str) -> int:
     return sum(int(length) >= TILE for length in lengths)
 
 
-def verdict(variant: Variant) -> tuple[bool, str]:
+def verdict(source: ASTSource) -> tuple[bool, str]:
     try:
-        plan = memory_plan(variant)
+        plan = memory_plan(source)
     except Exception as error:
         return False, f"does not compile: {error} {error.__cause__ or ''}"
     used, loops = buffer_bytes(plan), scalar_loops(plan)
@@ -121,12 +121,11 @@ def _overflow(logits: tl.tensor) -> None:
     tl.store(at, tl.load(at) - tl.max(tl.load(at), 0))
 
 
-def launched_variants() -> list[Variant]:
-    recorder = Recorder()
+def _start_up_checks() -> None:
+    device = torch.device("cpu")
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for call in trial_calls(MAX_VOCAB, dtype, torch.device("cpu")):
-            call(recorder)
-    return list(recorder.variants.values())
+        for call in trial_calls(MAX_VOCAB, dtype, device):
+            call(TritonBackend(device))
 
 
 def _verdict_at(index: int) -> tuple[bool, str]:
@@ -135,12 +134,12 @@ def _verdict_at(index: int) -> tuple[bool, str]:
 
 if __name__ == "__main__":
     for faulty, sign in ((_scalar_loop, "1 scalar loops"), (_overflow, "overflow")):
-        sound, text = verdict(Variant(faulty, {"logits": "*fp32"}, {}))
+        sound, text = verdict(*launched_by(partial(faulty[(1,)], torch.empty(1))))
         if sound or sign not in text:
             sys.exit(f"this check misses {faulty.__name__}: {text}")
-    VARIANTS = launched_variants()
+    VARIANTS = launched_by(_start_up_checks)
     with ProcessPoolExecutor(mp_context=get_context("fork")) as pool:
         verdicts = list(pool.map(_verdict_at, range(len(VARIANTS))))
-    for variant, (sound, text) in zip(VARIANTS, verdicts, strict=True):
-        print("ok  " if sound else "FAIL", variant, text)
-    sys.exit(not all(sound for sound, _ in verdicts))
+    for source, (sound, text) in zip(VARIANTS, verdicts, strict=True):
+        print("ok  " if sound else "FAIL", label(source), text)
+    sys.exit(not VARIANTS or not all(sound for sound, _ in verdicts))

@@ -13,7 +13,6 @@ TILE = tl.constexpr(noise.TILE)
 SPAN_TILES = tl.constexpr(32)  # The unit of work when cores share a row.
 SPAN = tl.constexpr(32 * noise.TILE)
 INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 FLOAT32_MAX = tl.constexpr(interface.FLOAT32_MAX)
 GREEDY_BELOW = tl.constexpr(interface.GREEDY_BELOW)
 
@@ -54,6 +53,12 @@ def has(flags: tl.tensor, flag: tl.constexpr) -> tl.tensor:
 def is_nan(x: tl.tensor) -> tl.tensor:
     """By its bits, since devices differ in how they compare and reduce NaN."""
     return (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) > 0x7F800000
+
+
+@triton.jit
+def nan_if(condition: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    # NaN cannot be a constant of the module: Triton refuses to launch if one differs from itself.
+    return tl.where(condition, float("nan"), otherwise)
 
 
 @triton.jit
@@ -99,4 +104,4 @@ def first_equal(values: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl
 @triton.jit
 def row_peak(tile_peaks: tl.tensor) -> tl.tensor:
     any_nan = tl.max(tl.where(is_nan(tile_peaks), 1.0, 0.0), 0) > 0
-    return tl.where(any_nan, NAN, tl.max(tile_peaks, 0))
+    return nan_if(any_nan, tl.max(tile_peaks, 0))

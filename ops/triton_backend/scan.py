@@ -5,13 +5,13 @@ import triton.language as tl
 from ascend_spec.ops.triton_backend.common import (
     GREEDY_BELOW,
     INF,
-    NAN,
     SPAN,
     SPAN_TILES,
     TILE,
     is_nan,
     kernel,
     load_padded,
+    nan_if,
     row_at,
     weights,
 )
@@ -44,7 +44,7 @@ def scan_kernel(
             tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
             peaks = tl.max(values, 1)
             any_nan = tl.max(tl.where(is_nan(values), 1.0, 0.0), 1) > 0
-            tl.store(row_at(tile_peaks, row, num_tiles) + tiles, tl.where(any_nan, NAN, peaks))
+            tl.store(row_at(tile_peaks, row, num_tiles) + tiles, nan_if(any_nan, peaks))
             temperature = tl.load(temperatures + request)
             if temperature >= GREEDY_BELOW:
                 masses = tl.sum(weights(values, peaks[:, None], temperature), 1)
