@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ascend_spec.ops.torch_backend import tiles
+
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 _PICKING = ("gather", "index", "index_select", "searchsorted")
 _NOT_READING_FIRST = ("copy_", "fill_", "zero_", "scatter_", "index_put_", "exponential_")
@@ -31,7 +33,8 @@ class Work:
 
 def count_work(call: Callable[[], object]) -> Work:
     work = Work()
-    with _counting_kernels(work), _OperatorCounter(work):
+    as_on_a_device = patch.object(tiles, "CPU_CHUNK_ELEMENTS", tiles.CHUNK_ELEMENTS)
+    with as_on_a_device, _counting_kernels(work), _OperatorCounter(work):
         call()
     return work
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import FLOAT32_MAX
+from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend.rows import RowParams, weigh_in_place, weights
-from ascend_spec.ops.torch_backend.tiles import per_tile, read_tiles
+from ascend_spec.ops.torch_backend.tiles import chunks, joined, per_tile, read_tiles
 
 _PATTERNS = 1 << 16
 _HISTOGRAM_FROM_VOCAB = 1 << 13
@@ -27,15 +28,20 @@ def apply(
     logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
-    vocab, max_top_k = logits.shape[1], params.hints.max_top_k
+    max_top_k = params.hints.max_top_k
     if params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
-        return _apply_in_best_tiles(logits, tile_peaks, peak, params, params.top_k, max_top_k)
-    if logits.element_size() == 2 and vocab >= _HISTOGRAM_FROM_VOCAB:
-        values, counts = _levels_from_histogram(logits)
-    else:
-        values = logits.float().sort(dim=1, descending=True).values
-        counts = torch.ones_like(values)
-    return *_cut_and_total(values, counts, peak, params, vocab), None
+        by_tile = [
+            _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
+            for rows in chunks(len(logits), logits, max_top_k * TILE)
+        ]
+        cut, total, masses = map(joined, zip(*by_tile, strict=True))
+        return cut, total, masses
+    by_row = [
+        _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], logits.shape[1])
+        for rows in chunks(len(logits), logits)
+    ]
+    cut, total = map(joined, zip(*by_row, strict=True))
+    return cut, total, None
 
 
 def _cut_and_total(
@@ -60,22 +66,18 @@ def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
 
 
 def _apply_in_best_tiles(
-    logits: Tensor,
-    tile_peaks: Tensor,
-    peak: Tensor,
-    params: RowParams,
-    top_k: Tensor,
-    max_top_k: int,
+    logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The k largest logits lie in the k tiles with the largest peaks."""
+    top_k, max_top_k = params.top_k, params.hints.max_top_k
+    assert top_k is not None
+    assert max_top_k
     best_tiles = tile_peaks.topk(max_top_k, dim=1, sorted=False).indices
     candidates = read_tiles(logits, best_tiles, -torch.inf).float()
     values = candidates.topk(max_top_k, dim=1).values
     last = (top_k.long() - 1).clamp_(0, max_top_k - 1)
     kth = values.gather(1, last)
-    # Tokens tied with the k-th may lie in any tile. A tile's count is exact in 16 bits.
-    kept = torch.ge(logits, kth.to(logits.dtype), out=torch.empty_like(logits))
-    tile_counts = per_tile(torch.sum, kept).float()
+    tile_counts = _count_by_tile(logits, kth)  # Tokens tied with the k-th may lie in any tile.
     counts = (torch.arange(max_top_k, device=logits.device) < last).float()
     counts.scatter_(1, last, tile_counts.sum(1, keepdim=True) - last)
     cut, total = _cut_and_total(values, counts, peak, params, logits.shape[1])
@@ -83,6 +85,22 @@ def _apply_in_best_tiles(
     masses = tile_counts.mul_(weights(kth, peak, params.temperature, cut))
     in_best = per_tile(torch.sum, weigh_in_place(candidates, peak, params.temperature, cut))
     return cut, total, masses.scatter_(1, best_tiles, in_best)
+
+
+def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:
+    """How many logits reach `least`. A tile's count is exact in the logits' own dtype."""
+    least, counts = least.to(logits.dtype), []
+    for rows in chunks(len(logits), logits):
+        reaching = torch.ge(logits[rows], least[rows], out=torch.empty_like(logits[rows]))
+        counts.append(per_tile(torch.sum, reaching))
+    return joined(counts).float()
+
+
+def _all_levels(logits: Tensor) -> tuple[Tensor, Tensor]:
+    if logits.element_size() == 2 and logits.shape[1] >= _HISTOGRAM_FROM_VOCAB:
+        return _levels_from_histogram(logits)
+    values = logits.float().sort(dim=1, descending=True).values
+    return values, torch.ones_like(values)
 
 
 def _levels_from_histogram(logits: Tensor) -> tuple[Tensor, Tensor]:

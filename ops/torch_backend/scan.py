@@ -25,13 +25,13 @@ class Scan:
             own = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
             peak, cut, _ = self.summary[at].split(1, dim=1)
             parts.append(tiles.per_tile(torch.sum, weights(own, peak, temperature[chunk], cut)))
-        return _joined(parts)
+        return tiles.joined(parts)
 
 
 def scan(logits: Tensor, params: RowParams) -> Scan:
     if params.top_k is None and params.top_p is None and not params.hints.all_greedy:
         parts = [_weigh(logits[rows], params[rows]) for rows in tiles.chunks(len(logits), logits)]
-        tile_peaks, masses = (_joined(list(own)) for own in zip(*parts, strict=True))
+        tile_peaks, masses = map(tiles.joined, zip(*parts, strict=True))
         peak = tile_peaks.amax(1, keepdim=True)
         summary = [peak, filters.min_p_cut(peak, params), masses.sum(1, keepdim=True)]
         return Scan(tiles.argmax(logits, tile_peaks), torch.cat(summary, dim=1), masses)
@@ -40,13 +40,8 @@ def scan(logits: Tensor, params: RowParams) -> Scan:
     peak, best = tile_peaks.amax(1, keepdim=True), tiles.argmax(logits, tile_peaks)
     if params.hints.all_greedy:
         return Scan(best, torch.nn.functional.pad(peak, (0, 2)), None)
-    found = [
-        filters.apply(logits[rows], tile_peaks[rows], peak[rows], params[rows])
-        for rows in tiles.chunks(len(logits), logits)
-    ]
-    cuts, totals, kept = map(list, zip(*found, strict=True))
-    summary = [peak, _joined(cuts), _joined(totals)]
-    return Scan(best, torch.cat(summary, dim=1), None if kept[0] is None else _joined(kept))
+    cut, total, kept = filters.apply(logits, tile_peaks, peak, params)
+    return Scan(best, torch.cat([peak, cut, total], dim=1), kept)
 
 
 def _weigh(logits: Tensor, params: RowParams) -> tuple[Tensor, Tensor]:
@@ -57,7 +52,3 @@ def _weigh(logits: Tensor, params: RowParams) -> tuple[Tensor, Tensor]:
     cut = filters.min_p_cut(peak, params) if params.filtered else None
     weight = weigh_in_place(values, peak, params.temperature, cut)
     return tile_peaks, tiles.per_tile(torch.sum, weight)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

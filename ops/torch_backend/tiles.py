@@ -1,6 +1,6 @@
 """Views of [rows, V] tensors by tile and by chunk of rows. The last tile may be short."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +9,19 @@ from ascend_spec.ops.noise import TILE
 
 # Bounds the temporaries, and is large enough that launches cost little beside the work.
 CHUNK_ELEMENTS = 1 << 23
-# A CPU has no launches to spare, and maps larger buffers afresh each time.
-CPU_CHUNK_ELEMENTS = 1 << 21
+# A CPU pays little for a launch, and much for a buffer that leaves its cache or is mapped afresh.
+CPU_CHUNK_ELEMENTS = 1 << 19
 
 
-def chunks(rows: int, logits: Tensor) -> Iterator[slice]:
+def chunks(rows: int, logits: Tensor, width: int | None = None) -> Iterator[slice]:
+    """For work on `width` entries of each row; by default on all."""
     elements = CPU_CHUNK_ELEMENTS if logits.is_cpu else CHUNK_ELEMENTS
-    step = max(1, elements // logits.shape[1])
+    step = max(1, elements // (width or logits.shape[1]))
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
@@ -28,7 +33,7 @@ def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
         parts.append(reduce(values[:, : whole * TILE].view(rows, whole, TILE), -1))
     if vocab % TILE:
         parts.append(reduce(values[:, None, whole * TILE :], -1))
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    return joined(parts, dim=1)
 
 
 def token_ids(tiles: Tensor, vocab: int) -> Tensor:
@@ -41,9 +46,8 @@ def read_tiles(values: Tensor, tiles: Tensor, fill: float) -> Tensor:
     """The entries of `tiles` [rows, n], side by side, with `fill` past the vocabulary."""
     rows, vocab = values.shape
     if vocab % TILE == 0:
-        return (
-            values.view(rows, -1, TILE).gather(1, tiles[..., None].expand(-1, -1, TILE)).flatten(1)
-        )
+        owners = torch.arange(rows, device=values.device)[:, None]
+        return values.view(rows, -1, TILE)[owners, tiles].flatten(1)
     at = token_ids(tiles, vocab)
     return values.gather(1, at.clamp(max=vocab - 1)).masked_fill_(at >= vocab, fill)
 
