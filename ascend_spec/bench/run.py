@@ -15,7 +15,7 @@ from ascend_spec.ops.interface import Backend
 
 Call = Callable[[], object]
 
-_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS_PER_CASE = 3, 50, 2.0
+_TURNS, _SECONDS_PER_TURN = 3, 0.15
 
 
 def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict[str, Call]:
@@ -36,22 +36,24 @@ def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict
 
 
 def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, float]:
-    """Medians. The contenders take turns, so that a busy machine slows them alike."""
+    """Medians. The contenders take turns, so that a busy machine slows them alike.
+
+    A turn is a run of calls, since the first one pays for the memory that its predecessor freed.
+    """
     synchronize = torch.get_device_module(device).synchronize
     for call in calls.values():
         call()
+    synchronize()
     times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline = time.perf_counter() + _SECONDS_PER_CASE
-    for done in range(_MAX_ROUNDS):
-        if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
-            break
-        for name, call in calls.items():
-            synchronize()
+    for name, call in [*calls.items()] * _TURNS:
+        spent = 0.0
+        while spent < _SECONDS_PER_TURN:
             start = time.perf_counter()
             call()
             synchronize()
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(own) for name, own in times.items()}
+            times[name].append(time.perf_counter() - start)
+            spent += times[name][-1]
+    return {name: 1000 * statistics.median(own) for name, own in times.items()}
 
 
 def counts(calls: dict[str, Call]) -> dict[str, dict[str, int]]:
