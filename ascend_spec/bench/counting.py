@@ -33,7 +33,7 @@ class Work:
 
 def count_work(call: Callable[[], object]) -> Work:
     work = Work()
-    as_on_a_device = patch.object(tiles, "CPU_CHUNK_ELEMENTS", tiles.CHUNK_ELEMENTS)
+    as_on_a_device = patch.object(tiles, "suit_cpu", return_value=False)
     with as_on_a_device, _counting_kernels(work), _OperatorCounter(work):
         call()
     return work

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ascend_spec.ops.interface import FLOAT32_MAX
 from ascend_spec.ops.noise import TILE
-from ascend_spec.ops.torch_backend.rows import RowParams, weigh_in_place, weights
+from ascend_spec.ops.torch_backend.rows import RowParams, weights
 from ascend_spec.ops.torch_backend.tiles import chunks, joined, per_tile, read_tiles
 
 _PATTERNS = 1 << 16
@@ -32,7 +32,7 @@ def apply(
     if params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
         by_tile = [
             _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
-            for rows in chunks(len(logits), logits, max_top_k * TILE)
+            for rows in chunks(len(logits), logits, max_top_k * max(max_top_k, TILE))
         ]
         cut, total, masses = map(joined, zip(*by_tile, strict=True))
         return cut, total, masses
@@ -73,8 +73,8 @@ def _apply_in_best_tiles(
     assert top_k is not None
     assert max_top_k
     best_tiles = tile_peaks.topk(max_top_k, dim=1, sorted=False).indices
-    candidates = read_tiles(logits, best_tiles, -torch.inf).float()
-    values = candidates.topk(max_top_k, dim=1).values
+    values, places = read_tiles(logits, best_tiles, -torch.inf).topk(max_top_k, dim=1)
+    values = values.float()
     last = (top_k.long() - 1).clamp_(0, max_top_k - 1)
     kth = values.gather(1, last)
     tile_counts = _count_by_tile(logits, kth)  # Tokens tied with the k-th may lie in any tile.
@@ -82,9 +82,14 @@ def _apply_in_best_tiles(
     counts.scatter_(1, last, tile_counts.sum(1, keepdim=True) - last)
     cut, total = _cut_and_total(values, counts, peak, params, logits.shape[1])
 
-    masses = tile_counts.mul_(weights(kth, peak, params.temperature, cut))
-    in_best = per_tile(torch.sum, weigh_in_place(candidates, peak, params.temperature, cut))
-    return cut, total, masses.scatter_(1, best_tiles, in_best)
+    # Each counted token weighs what the k-th does, and those above it more.
+    weight = weights(values, peak, params.temperature, cut)
+    least = weight.gather(1, last)
+    excess = weight.sub_(least).clamp_(min=0)
+    # Summed before they are scattered: a device adds in any order, and ranks must agree.
+    in_tile = (places // TILE)[:, None] == torch.arange(max_top_k, device=logits.device)[:, None]
+    by_tile = torch.where(in_tile, excess[:, None], 0.0).sum(2)
+    return cut, total, tile_counts.mul_(least).scatter_add_(1, best_tiles, by_tile)
 
 
 def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def scan(logits: Tensor, params: RowParams) -> Scan:
         summary = [peak, filters.min_p_cut(peak, params), masses.sum(1, keepdim=True)]
         return Scan(tiles.argmax(logits, tile_peaks), torch.cat(summary, dim=1), masses)
 
-    tile_peaks = tiles.per_tile(torch.amax, logits).float()
+    tile_peaks = tiles.peaks(logits)
     peak, best = tile_peaks.amax(1, keepdim=True), tiles.argmax(logits, tile_peaks)
     if params.hints.all_greedy:
         return Scan(best, torch.nn.functional.pad(peak, (0, 2)), None)

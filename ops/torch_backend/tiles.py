@@ -13,9 +13,14 @@ CHUNK_ELEMENTS = 1 << 23
 CPU_CHUNK_ELEMENTS = 1 << 19
 
 
+def suit_cpu(logits: Tensor) -> bool:
+    """Whether to work as suits a CPU. The results are the same either way."""
+    return logits.is_cpu
+
+
 def chunks(rows: int, logits: Tensor, width: int | None = None) -> Iterator[slice]:
     """For work on `width` entries of each row; by default on all."""
-    elements = CPU_CHUNK_ELEMENTS if logits.is_cpu else CHUNK_ELEMENTS
+    elements = CPU_CHUNK_ELEMENTS if suit_cpu(logits) else CHUNK_ELEMENTS
     step = max(1, elements // (width or logits.shape[1]))
     return (slice(start, start + step) for start in range(0, rows, step))
 
@@ -34,6 +39,15 @@ def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
     if vocab % TILE:
         parts.append(reduce(values[:, None, whole * TILE :], -1))
     return joined(parts, dim=1)
+
+
+def peaks(logits: Tensor) -> Tensor:
+    """[rows, V] -> [rows, tiles] in fp32; NaN for a tile that holds one."""
+    if not suit_cpu(logits):
+        return per_tile(torch.amax, logits).float()
+    # A CPU reduces 16-bit floats slowly, and keeps a chunk's copy in its cache.
+    parts = [per_tile(torch.amax, logits[rows].float()) for rows in chunks(len(logits), logits)]
+    return joined(parts)
 
 
 def token_ids(tiles: Tensor, vocab: int) -> Tensor:
