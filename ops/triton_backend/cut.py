@@ -41,8 +41,8 @@ def walk(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take the largest value left, until the cut is passed.
 
-    Returns the cut, the mass taken from each tile, whether the goal was reached, and whether
-    everything at or above the cut was taken.
+    Returns the cut, the mass taken from each tile, whether the goal was reached, and the largest
+    value left.
     """
     taken = tl.zeros((TILES,), tl.float32)
     level = peak
@@ -60,7 +60,7 @@ def walk(
         tile_peaks = tl.where(here, tl.max(tl.where(values < level, values, -INF), 0), tile_peaks)
         level = tl.max(tile_peaks, 0)
         steps += 1
-    return cut, taken, amount >= goal, (level < cut) | (level == -INF)
+    return cut, taken, amount >= goal, level
 
 
 @triton.jit
@@ -71,18 +71,27 @@ def _value_of(rank: tl.tensor, SPARE_BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _rank_of(value: tl.tensor, SPARE_BITS: tl.constexpr) -> tl.tensor:
+    magnitude = (value.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> SPARE_BITS
+    return tl.where(value < 0, 0 - magnitude, magnitude)
+
+
+@triton.jit
 def search(
     row: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
     goal: tl.tensor,
     by_mass: tl.tensor,
+    least: tl.tensor,  # The cut is known to lie between this
+    most: tl.tensor,  # and this.
     vocab: tl.tensor,
     SPARE_BITS: tl.constexpr,  # Low bits of an fp32 that the logits' dtype leaves at zero.
 ) -> tl.tensor:
     """The cut's rank stays between `low` and `high`; each pass leaves a ninth of that range."""
-    high = tl.full((), _INF_BITS >> SPARE_BITS, tl.int64)
-    low = 0 - high
+    # `least` need not have the logits' precision, so its rank may be rounded up.
+    low = tl.maximum(_rank_of(least, SPARE_BITS) - 1, -(_INF_BITS >> SPARE_BITS)).to(tl.int64)
+    high = _rank_of(most, SPARE_BITS).to(tl.int64)
     while low < high:
         stride = (high - low + _PIVOTS) // (_PIVOTS + 1)
         ranks = low.to(tl.int32) + stride.to(tl.int32) * (tl.arange(0, _PIVOTS) + 1)

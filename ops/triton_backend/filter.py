@@ -1,5 +1,6 @@
 """Finds each row's cut, and replaces its tile masses by those that the cut keeps."""
 
+import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
@@ -16,6 +17,11 @@ from ascend_spec.ops.triton_backend.common import (
 )
 from ascend_spec.ops.triton_backend.cut import MAX_WALK, search, walk, weigh
 from ascend_spec.ops.triton_backend.requests import filters_of, rows_of
+
+
+@triton.jit
+def _logit_of(weight: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.minimum(peak, FLOAT32_MAX) + temperature * tl.log(weight)
 
 
 @kernel
@@ -55,7 +61,7 @@ def filter_kernel(
             masses *= weights(peaks, peak, temperature)
             total = tl.sum(masses, 0)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
-            cut = tl.minimum(peak, FLOAT32_MAX) + temperature * tl.log(min_p)
+            cut = _logit_of(min_p, peak, temperature)
 
             # Stage 0 is min-p with top-k; stage 1 is top-p, on what that kept.
             count_goal = tl.where((top_k > 0) & (top_k < vocab), top_k.to(tl.float32), INF)
@@ -65,15 +71,20 @@ def filter_kernel(
             for stage in range(first_stage, stages):
                 by_mass = stage == 1
                 goal = tl.where(by_mass, top_p * total, count_goal)
+                # Even a whole vocabulary below this would weigh less than top-p drops.
+                negligible = _logit_of((total - goal) / vocab, peak, temperature)
+                least = tl.where(by_mass, tl.maximum(cut, negligible), cut)
                 too_far = (stage == 0) & ((goal > MAX_WALK) & (goal < INF))
                 steps = tl.where(too_far, 0, MAX_WALK)
-                cut, masses, reached, whole = walk(
+                cut, masses, reached, left = walk(
                     source, peaks, peak, temperature, cut, goal, by_mass, steps, vocab, TILES
                 )
                 total = tl.sum(masses, 0)
-                if not whole:
+                if (left >= cut) & (left > -INF):
                     if (not reached) & (goal < INF):
-                        found = search(source, peak, temperature, goal, by_mass, vocab, SPARE_BITS)
+                        found = search(
+                            source, peak, temperature, goal, by_mass, least, left, vocab, SPARE_BITS
+                        )
                         cut = tl.maximum(cut, found)
                     last = stage == stages - 1
                     total = weigh(source, peak, temperature, cut, own_masses, last, vocab)

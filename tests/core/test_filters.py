@@ -50,6 +50,19 @@ def test_ties_are_kept_in_every_tile(backend, dtype, params):
     assert kept.sum() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("peak", [-3, 20])
+def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, peak):
+    """The lowest place where a cut can lie, behind more values than a walk takes."""
+    logits = torch.full((1, 9001), peak - 6.0)
+    logits[0, :9000:45] = peak - torch.linspace(0, 4, 200)
+    logits[0, 1:9000:180] = peak - 1
+    logits = logits.to(dtype)
+    head = float(distribution(logits[0])[logits[0] > peak - 6].sum())
+    for top_p, kept in ((head + 1e-5, 9001), (head - 1e-5, 250)):
+        assert summarised(backend, logits, top_p=top_p).count_nonzero() == kept
+
+
 def test_top_p_applies_to_what_top_k_kept(backend):
     kept = summarised(backend, logs(0.4, 0.25, 0.2, 0.15)[None], top_k=2, top_p=0.6)
     assert kept.tolist() == [[1, 0, 0, 0]]
