@@ -55,8 +55,10 @@ class Report:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Report":
-        if data["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"format version {data['format_version']} needs a newer ascend-spec")
+        if not isinstance(version := data["format_version"], int):
+            raise TypeError(f"format_version must be a number, got {version!r}")
+        if version != FORMAT_VERSION:
+            raise ValueError(f"format version {version} needs a newer ascend-spec")
         return cls(
             source=str(data["source"]),
             counts=_counts_from_json(data),

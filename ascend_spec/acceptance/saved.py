@@ -26,9 +26,10 @@ def read_saved(paths: Sequence[Path]) -> Report:
     report, snapshots = Report(", ".join(map(str, paths))), []
     for path in paths:
         text = read_text(path)
+        as_log = text.replace("\N{NO-BREAK SPACE}", " ")  # Copied from a web console.
         with _naming(path):
-            if _LOG_MARK in text:
-                _add_log(report, text)
+            if _LOG_MARK in as_log:
+                _add_log(report, as_log)
             elif re.match(r'\s*\[?\s*\{\s*"', text):
                 for _, record in json_records(text):
                     _merge(report, _from_json(folded(record)))

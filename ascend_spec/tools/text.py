@@ -24,6 +24,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ToolError(f"cannot read {path}: {error.strerror}.") from error
+    if data.startswith(bytes(4)):  # A log that was rotated by truncation starts with a hole.
+        data = data.lstrip(b"\0")
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:

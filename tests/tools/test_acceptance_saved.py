@@ -33,6 +33,7 @@ SOURCES = {
     "two engines": metrics_text(400, [250, 160, 110], 900) + metrics_text(37, [21, 15, 8], 100, 1),
     "log": "starting\n" + LOG.format(""),
     "log of the newest host": LOG.format("Verified: 1311 tokens, "),
+    "log from a web console": LOG.format("").replace(" ", "\N{NO-BREAK SPACE}"),
     "benchmark": json.dumps(BENCH),
 }
 
@@ -63,6 +64,11 @@ def test_every_source_gives_the_report_that_users_know(cli, save, source, encodi
         "acceptance at token 1: 0.40",
         "acceptance at token 2: 0.27",
     ]
+
+
+def test_a_log_that_was_rotated_by_truncation(cli, save):
+    result = cli("acceptance", "--from", save("\0" * 4096 + LOG.format("")), "--json")
+    assert result.json["num_drafts"] == 437
 
 
 def test_rates_and_intervals(cli, save):
@@ -172,6 +178,7 @@ def test_a_report_of_format_1_opens_whole(cli):
         ("vllm:num_requests_running 0", "no speculative decoding figures"),
         ("a\nvllm:spec_decode_num_drafts_total{x", "line 2: not a Prometheus counter"),
         ('{"format_version": 2}', "needs a newer ascend-spec"),
+        ('{"format_version": "1"}', "must be a number, got '1'"),
         ('{"other": 1}', "no 'total_output_tokens'"),
         (metrics_text(0, [0]), "made no drafts"),
         (LOG[:150], "no whole"),
