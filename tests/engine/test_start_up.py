@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import STABLE, extended_on_newest
+from tests.support.host import STABLE, extended_on_newest, on_newest, on_stable
 
 
 def plugin_classes(engine):
@@ -44,12 +44,35 @@ def test_the_users_worker_is_extended():
         assert engine.on_workers(lambda worker: worker.own_init_ran) == [True]
 
 
-def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle):
-    feature = {"rejection_sampler_config": {"enable_entropy_verify": True}}
-    with Engine(**speculating("eagle3"), additional_config=feature) as engine:
-        assert (
-            "keeping the host's sampler, because only it does enable_entropy_verify" in engine.log
-        )
+def delegated(name, *marks, settings=None, **args):
+    return pytest.param(name, settings or {}, args, marks=marks, id=name)
+
+
+# With no draft accepted, its greedy output is the target's too.
+SYNTHETIC = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 1}
+EXTENDED = pytest.mark.extended
+
+
+@pytest.mark.parametrize(
+    ("feature", "settings", "args"),
+    [
+        delegated(
+            "enable_entropy_verify",
+            additional_config={"rejection_sampler_config": {"enable_entropy_verify": True}},
+        ),
+        delegated('rejection_sample_method="synthetic"', EXTENDED, settings=SYNTHETIC),
+        delegated(
+            "enable_reduce_sample",
+            EXTENDED,
+            on_stable,
+            additional_config={"enable_reduce_sample": True},
+        ),
+        delegated("enable_trace_replay", EXTENDED, on_newest, enable_trace_replay=True),
+    ],
+)
+def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, settings, args):
+    with Engine(**speculating("eagle3", **settings), **args) as engine:
+        assert f"keeping the host's sampler, because only it does {feature}" in engine.log
         assert not any(".sampler." in name for name in plugin_classes(engine))
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         # The stable host's sampler would ignore it.
