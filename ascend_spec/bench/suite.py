@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 class Suite:
     device: torch.device
     with_host: bool
+    wanted: Sequence[str]  # The names of the back ends to run.
     vocab: int
     num_drafts: int
     dtype: str
@@ -36,7 +37,7 @@ class Suite:
         dtype, standalone = getattr(torch, self.dtype), None
         if self.with_host:
             standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
-        backends = self._backends(dtype)
+        backends = [own for own in self._backends(dtype) if own.name in self.wanted]
         jobs = [(name, size) for name in cases for size in sorted({*sizes, *counted_sizes})]
         for name, size in tqdm(jobs, desc="benchmarking", unit="case"):
             work = make_workload(CASES[name], size, self.num_drafts, self.vocab, dtype, self.device)
@@ -75,7 +76,7 @@ class Suite:
             self.notes += [choice.warning] if choice.warning else []
             return [TorchBackend(), *([choice.backend] if choice.backend.name != "torch" else [])]
         self.notes.append("These are CPU timings, and say nothing about an NPU.")
-        if not find_spec("triton"):
+        if "triton" not in self.wanted or not find_spec("triton"):
             return [TorchBackend()]
         self.notes.append("Triton kernels are interpreted here, so they are counted and not timed.")
         os.environ["TRITON_INTERPRET"] = "1"

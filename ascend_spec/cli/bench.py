@@ -16,11 +16,12 @@ from ascend_spec.cli.common import (
 )
 from ascend_spec.tools import ToolError
 
+CONTENDERS = ("host", "torch", "triton")
 EXAMPLES = """\
 examples:
   ascend-spec bench
   ascend-spec bench --json > bench.json
-  ascend-spec bench --cases temperature,top-p --batch 16,640 --vocab 262144
+  ascend-spec bench --cases temperature,top-p --batch 16,640 --vocab 262144 --only torch
 """
 
 
@@ -35,6 +36,13 @@ def add_parser(commands: Any) -> None:
         type=listed(number(int, 0)),
         metavar="N,N",
         help="on a CPU, batch sizes at which to count launches and bytes; default: 1; 0 for none",
+    )
+    add(
+        "--only",
+        type=listed(str),
+        default=CONTENDERS,
+        metavar="NAME,NAME",
+        help=f"any of {', '.join(CONTENDERS)}; default: all",
     )
     add("--vocab", type=number(int, 2, 1 << 20), default=151_936, metavar="V")
     add("--drafts", type=number(int, 1, 32), default=3, metavar="K")
@@ -51,16 +59,18 @@ def run(args: argparse.Namespace) -> int:
 
     if unknown := set(args.cases or ()) - CASES.keys():
         raise ToolError(f"no case {unknown.pop()!r}. The cases are {', '.join(CASES)}.")
+    if unknown := set(args.only).difference(CONTENDERS):
+        raise ToolError(f"--only takes {', '.join(CONTENDERS)}, got {unknown.pop()!r}.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if has_npu() and not emulator.is_active():
         device = "npu"
     if args.count_at and device != "cpu":
         raise ToolError("counts need Triton's interpreter: run this under `ascend-spec emulate`.")
-    with_host = has_host() and device != "cuda"
+    with_host = "host" in args.only and has_host() and device != "cuda"
     if with_host:
         use_npu_or_emulator(args)
     counted = [size for size in args.count_at or [1] if size and device == "cpu"]
-    suite = Suite(torch.device(device), with_host, args.vocab, args.drafts, args.dtype)
+    suite = Suite(torch.device(device), with_host, args.only, args.vocab, args.drafts, args.dtype)
     try:
         with stdout_to_stderr():
             suite.run(args.cases or list(CASES), args.batch, counted)

@@ -42,6 +42,15 @@ def test_flags_that_do_not_fit(cli, flags, message):
     assert message in result.complaint
 
 
+def test_bench_runs_only_what_is_asked_for(cli):
+    flags = ["--cases", "top-p", "--batch", "2", "--count-at", "2", "--vocab", "300", "--json"]
+    (result,) = cli("bench", *flags, "--only", "torch").json["results"]
+    assert (set(result["milliseconds"]), set(result["counts"])) == ({"floor", "torch"}, {"torch"})
+    refusal = cli("bench", *flags, "--only", "vllm")
+    assert refusal.code == 2
+    assert "--only takes host, torch, triton, got 'vllm'" in refusal.complaint
+
+
 def test_emulate_says_so_and_passes_on_the_exit_code():
     result = run(*COMMAND, "emulate", "sh", "-c", "echo $VLLM_HOST_IP; exit 7")
     assert (result.returncode, result.stdout) == (7, "127.0.0.1\n")
