@@ -5,11 +5,14 @@ import torch
 from hypothesis import settings
 
 from ascend_spec.ops.torch_backend import TorchBackend
+from tests.support.device import ACCELERATOR, OnAccelerator
 
 # Also on a real device, where no emulator sets these.
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1"
 )
+if not ACCELERATOR:
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,9 +21,13 @@ settings.load_profile("seeded")
 def triton():
     from ascend_spec.ops.triton_backend import TritonBackend
 
+    if ACCELERATOR:
+        return OnAccelerator(TritonBackend(ACCELERATOR))
     return TritonBackend(torch.device("cpu"))
 
 
 @pytest.fixture(scope="session", params=["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def backend(request):
-    return TorchBackend() if request.param == "torch" else request.getfixturevalue("triton")
+    if request.param == "triton":
+        return request.getfixturevalue("triton")
+    return OnAccelerator(TorchBackend()) if ACCELERATOR else TorchBackend()

@@ -1,0 +1,37 @@
+"""Lets tests that hold CPU tensors run a back end on real hardware, where there is any."""
+
+from dataclasses import fields, is_dataclass
+
+import torch
+
+from ascend_spec import emulator
+from ascend_spec.cli.common import has_npu
+
+ACCELERATOR = None
+if not emulator.is_active() and (has_npu() or torch.cuda.is_available()):
+    ACCELERATOR = torch.device("npu" if has_npu() else "cuda")
+
+
+def moved(value, device):
+    """With the same strides and offsets, so that views stay as awkward as they were."""
+    if isinstance(value, torch.Tensor):
+        storage = value.new_empty(0).set_(value.untyped_storage()).to(device)
+        return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+    if isinstance(value, tuple):
+        return tuple(moved(own, device) for own in value)
+    if is_dataclass(value):
+        return type(value)(
+            **{own.name: moved(getattr(value, own.name), device) for own in fields(value)}
+        )
+    return value
+
+
+class OnAccelerator:
+    def __init__(self, backend):
+        self.name, self.inner = backend.name, backend
+
+    def __getattr__(self, method):
+        def call(*args):
+            return moved(getattr(self.inner, method)(*moved(args, ACCELERATOR)), "cpu")
+
+        return call
