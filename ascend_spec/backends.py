@@ -1,17 +1,18 @@
-"""Chooses the back end, once, and proves the Triton kernels on the device before they serve."""
+"""Chooses the back end, once, and proves it on the device, against the CPU, before it serves."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch
-from ascend_spec.ops.interface import Backend, Batch, DraftDistributions, Method
+from ascend_spec.ops.interface import Backend, Batch, DraftDistributions, Hints
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.options import ConfigError
+from ascend_spec.options import OFF_SWITCH, ConfigError
 
 _DRAFTS = 2
 # A request for each path: greedy, plain, the walk, the search, and NaN.
@@ -31,32 +32,49 @@ class Choice:
 
 def choose_backend(wanted: str, vocab: int, dtype: torch.dtype, device: torch.device) -> Choice:
     """`auto` is Triton on an accelerator that has it, if its kernels pass their check there."""
-    if wanted == "torch" or (
-        wanted == "auto" and (device.type == "cpu" or not find_spec("triton"))
-    ):
+    if wanted != "triton" and not _is_accelerator(device):
         return Choice(TorchBackend())
-    try:
-        from ascend_spec.ops.triton_backend import TritonBackend
+    expected = _trial_tokens(TorchBackend(), vocab, dtype, torch.device("cpu"))
 
-        backend = TritonBackend(device)
-        check_against_torch(backend, vocab, dtype, device)
-    except Exception as error:  # A compiler can fail in any way.
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    def failure_of(make: Callable[[], Backend]) -> str | None:
+        """Also compiles every variant that serving this model can need."""
+        try:
+            found = _trial_tokens(make(), vocab, dtype, device)
+        except Exception as error:  # A compiler or a device can fail in any way.
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+        wrong = (pair for pair in zip(found, expected, strict=True) if pair[0] != pair[1])
+        return next((f"tokens {own}, where the CPU gives {right}" for own, right in wrong), None)
+
+    problem = None
+    if wanted == "triton" or (wanted == "auto" and find_spec("triton")):
+        if not (cause := failure_of(partial(_triton_backend, device))):
+            return Choice(_triton_backend(device))
         problem = f"the Triton kernels failed their start-up check on {device.type} ({cause})."
         if wanted == "triton":
-            raise ConfigError(f'{problem} Set backend to "auto" or "torch".') from error
-        return Choice(TorchBackend(), f"{problem} The torch back end serves: as exact, but slower.")
-    return Choice(backend)
+            raise ConfigError(f'{problem} Set backend to "auto" or "torch".')
+    if cause := failure_of(TorchBackend):
+        raise ConfigError(
+            f"{problem + ' Also, ' if problem else ''}the torch back end failed its start-up "
+            f"check on {device.type} ({cause}). Set {OFF_SWITCH}=0 to run the stock host."
+        )
+    warning = problem and f"{problem} The torch back end serves: as exact, but slower."
+    return Choice(TorchBackend(), warning)
 
 
-def check_against_torch(
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def _triton_backend(device: torch.device) -> Backend:
+    from ascend_spec.ops.triton_backend import TritonBackend
+
+    return TritonBackend(device)
+
+
+def _trial_tokens(
     backend: Backend, vocab: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    """Also compiles every variant that serving this model can need."""
-    for call in trial_calls(vocab, dtype, device):
-        found, expected = call(backend).tolist(), call(TorchBackend()).tolist()
-        if found != expected:
-            raise ArithmeticError(f"tokens {found}, where the torch back end gives {expected}")
+) -> list[list[list[int]]]:
+    return [call(backend).tolist() for call in trial_calls(vocab, dtype, device)]
 
 
 def trial_calls(
@@ -75,15 +93,19 @@ def trial_calls(
         ).to(device)
     target, draft = target.to(device, dtype).flatten(0, 1), draft.to(device, dtype)
 
-    def run(backend: Backend, method: Method, logits: Tensor, sampled: bool) -> Tensor:
-        own = replace(batch, method=method)
+    def run(backend: Backend, logits: Tensor, sampled: bool, **changes: Any) -> Tensor:
+        own = replace(batch, **changes)
         steps = [backend.sample_draft(draft[:, step], own, step) for step in range(_DRAFTS)]
         drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
         q = DraftDistributions(draft, summaries, batch.positions) if sampled else None
         return backend.verify(logits, None, drafts.int(), own, q).token_ids
 
-    yield partial(run, method="standard", logits=target, sampled=True)
-    yield partial(run, method="coupled", logits=target, sampled=False)
+    unfiltered: dict[str, Any] = dict.fromkeys(["top_k", "top_p", "min_p"])
+    small_k = torch.full_like(batch.seeds, 20)
+    yield partial(run, logits=target, sampled=True)
+    yield partial(run, logits=target, sampled=False, method="coupled", **unfiltered)
     # Penalties and masks hand over fp32 logits, whatever the model's dtype.
-    yield partial(run, method="block", logits=target.float(), sampled=True)
-    yield partial(run, method="standard", logits=target.float(), sampled=False)
+    yield partial(run, logits=target.float(), sampled=True, method="block")
+    yield partial(
+        run, logits=target.float(), sampled=False, top_k=small_k, hints=Hints(max_top_k=20)
+    )

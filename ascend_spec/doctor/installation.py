@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 from ascend_spec import emulator
@@ -64,11 +65,12 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("problem", "hooks", one_line(error))
 
+    # A chip without Triton is a 310P, which has no bfloat16 either.
+    dtype = torch.bfloat16 if find_spec("triton") else torch.float16
     try:
-        choice = choose_backend(wanted, vocab, torch.bfloat16, device)
+        choice = choose_backend(wanted, vocab, dtype, device)
     except ConfigError as error:
-        yield Finding("warning", "back end", one_line(error))
+        yield Finding("warning" if wanted == "triton" else "problem", "back end", one_line(error))
         return
-    proved = "triton, whose tokens equal the torch back end's on this device"
-    detail = proved if choice.backend.name == "triton" else "torch, as Triton is not installed"
+    detail = f"{choice.backend.name}, whose tokens on this device equal the reference's"
     yield Finding("warning" if choice.warning else "ok", "back end", choice.warning or detail)

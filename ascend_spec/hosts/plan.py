@@ -13,6 +13,7 @@ from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.versions import installed
 from ascend_spec.ops.interface import Backend, Method
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
+from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options
 from ascend_spec.schedule import DraftLenSchedule
 
@@ -51,8 +52,9 @@ class Plan:
     warnings: tuple[str, ...]
 
     def start_backend(self, vllm_config: VllmConfig, device: torch.device) -> Backend:
+        if not self.own_sampler:
+            return TorchBackend()  # It will not run, so it needs no check.
         model, wanted = vllm_config.model_config, self.options.backend
-        wanted = wanted if self.own_sampler else "torch"
         choice = choose_backend(wanted, model.get_vocab_size(), model.dtype, device)
         if choice.warning:
             logger.warning("%s: %s", KEY, choice.warning)

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_spec import sample_draft, verify
+from ascend_spec import backends, sample_draft, verify
 from ascend_spec.backends import choose_backend
 from ascend_spec.ops import triton_backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.options import ConfigError
+from tests.support.device import ACCELERATOR
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
@@ -86,6 +87,7 @@ class Uncompilable(TritonBackend):
         raise RuntimeError("ub overflow")
 
 
+@pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
     assert choose_backend("auto", 500, torch.bfloat16, CPU).backend.name == "torch"
     assert choose_backend("triton", 500, torch.bfloat16, CPU).backend.name == "triton"
@@ -93,16 +95,38 @@ def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
 
 @pytest.mark.parametrize(
     ("faulty", "cause"),
-    [(Miscompiled, "where the torch back end gives"), (Uncompilable, "overflow")],
+    [(Miscompiled, "where the CPU gives"), (Uncompilable, "overflow")],
 )
 def test_faulty_kernels_are_refused_when_asked_for(monkeypatch, faulty, cause):
     monkeypatch.setattr(triton_backend, "TritonBackend", faulty)
     with pytest.raises(ConfigError, match=f"start-up check.*{cause}.*Set backend to"):
-        choose_backend("triton", 500, torch.float32, CPU)
+        choose_backend("triton", 500, torch.float32, ACCELERATOR or CPU)
 
 
-def test_auto_falls_back_with_a_warning(monkeypatch):
+@pytest.fixture
+def device(monkeypatch):
+    """A CPU that is taken for an accelerator, on which the kernels do not compile."""
     monkeypatch.setattr(triton_backend, "TritonBackend", Uncompilable)
-    choice = choose_backend("auto", 500, torch.float32, torch.device("meta"))
+    monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
+    return torch.device("cpu", 0)
+
+
+def test_auto_falls_back_with_a_warning(device):
+    choice = choose_backend("auto", 500, torch.float32, device)
     assert choice.backend.name == "torch"
     assert "ub overflow" in choice.warning
+
+
+@pytest.mark.parametrize(
+    ("wanted", "first"), [("auto", "ub overflow.* Also, "), ("torch", "spec: ")]
+)
+def test_a_torch_back_end_that_errs_on_the_device_never_serves(monkeypatch, device, wanted, first):
+    trial_calls = backends.trial_calls
+
+    def wrong_on_the_device(vocab, dtype, on):
+        for call in trial_calls(vocab, dtype, on):
+            yield lambda backend, call=call: call(backend) + (on == device)
+
+    monkeypatch.setattr(backends, "trial_calls", wrong_on_the_device)
+    with pytest.raises(ConfigError, match=f"{first}the torch back end failed.*ASCEND_SPEC=0"):
+        choose_backend(wanted, 500, torch.float32, device)
