@@ -75,11 +75,18 @@ class SamplingBatch(Batch):
     def to(self, device: torch.device | str) -> "SamplingBatch":
         """The same batch on `device`, with its fast paths."""
         tensors: dict[str, Any] = {
-            name: tensor.to(device, non_blocking=tensor.is_cpu)
+            name: to_device(tensor, torch.device(device))
             for name in _TENSORS
             if (tensor := getattr(self, name)) is not None
         }
         return SamplingBatch(**tensors, method=self.method, hints=self.hints)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """An upload does not wait for the device's queued work, as it would from unpinned memory."""
+    if tensor.is_cpu and device.type not in ("cpu", "meta"):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def check_batch(batch: object) -> None:

@@ -86,12 +86,13 @@ class DraftCache:
 
     def forget(self, slots: Tensor) -> None:
         """Until the next `store`, whatever is drafted for these slots counts as not sampled."""
-        self._summaries.index_fill_(0, slots, 0)
+        self._summaries[slots] = self._summaries.new_zeros(len(slots), *self._summaries.shape[1:])
 
     def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
-        # As an index, a tensor without dimensions would be read on the host.
-        at = (slots, step.reshape(1) if isinstance(step, Tensor) else step)
-        self.logits[at], self._summaries[at] = logits, summaries
+        # One index into a contiguous view. An NPU would copy a strided view whole, out and back.
+        rows = slots * self.logits.shape[1] + step
+        self.logits.flatten(0, 1)[rows] = logits
+        self._summaries.flatten(0, 1)[rows] = summaries
         self._summaries[self.spare_slot].zero_()
 
     def distributions(self, slots: Tensor) -> DraftDistributions:

@@ -32,10 +32,12 @@ def apply_penalties(
     counts.scatter_add_(1, token_ids[:, generated], is_token[:, generated].float())
     count = counts.gather(1, token_ids)
 
-    before = logits[rows[:, None], token_ids]
+    # An NPU leaves a store through indices of unequal shape to its slow AI CPU.
+    at = (rows[:, None].expand_as(token_ids), token_ids)
+    before = logits[at]
     after = torch.where(before > 0, before / repetition, before * repetition)
     after = after - frequency * count - presence * (count > 0)
-    logits[rows[:, None], token_ids] = torch.where(stand_in >= 0, after, before)
+    logits[at] = torch.where(stand_in >= 0, after, before)
 
 
 def ban(logits: Tensor, rows: Tensor, token_ids: Tensor, active: Tensor) -> None:

@@ -82,9 +82,16 @@ def race_clocks(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0)
 
 def _mix(word: Tensor) -> Tensor:
     """MurmurHash3's finaliser. The masks make the signed shifts logical."""
-    word = (word ^ ((word >> 16) & 0xFFFF)) * MULTIPLIERS[0]
-    word = (word ^ ((word >> 13) & 0x7FFFF)) * MULTIPLIERS[1]
-    return word ^ ((word >> 16) & 0xFFFF)
+    long_shift, short_shift = _shifts(word.device)
+    word = (word ^ ((word >> long_shift) & 0xFFFF)) * MULTIPLIERS[0]
+    word = (word ^ ((word >> short_shift) & 0x7FFFF)) * MULTIPLIERS[1]
+    return word ^ ((word >> long_shift) & 0xFFFF)
+
+
+@cache
+def _shifts(device: torch.device) -> tuple[Tensor, ...]:
+    """torch_npu would upload a Python int at each shift, from memory that a graph outlives."""
+    return torch.tensor([[16], [13]], dtype=torch.int32, device=device).unbind()
 
 
 @cache

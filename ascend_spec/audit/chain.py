@@ -57,7 +57,7 @@ def save_model(folder: Path, logits: np.ndarray, poisoned: bool) -> str:
         "num_hidden_layers": 1,
         "max_position_embeddings": 512,
         "tie_word_embeddings": False,
-        "dtype": "bfloat16",
+        "dtype": "float16",  # 310P has no bfloat16.
     }
     folder.mkdir()
     save_file(

@@ -12,16 +12,13 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
 
-from ascend_spec.batch import SamplingBatch
+from ascend_spec.batch import SamplingBatch, to_device
 from ascend_spec.ops.interface import Batch, Method
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
     """Copy to the device without waiting for the work that is queued there."""
-    staged = torch.from_numpy(np.asarray(values, dtype=dtype))
-    if device.type != "cpu":
-        staged = staged.pin_memory()
-    return staged.to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.asarray(values, dtype=dtype)), device)
 
 
 class SeedSource:
@@ -97,9 +94,7 @@ class RequestBatch:
     @cached_property
     def not_allowed(self) -> Tensor:
         """[restricted, V]. The host's own mask stays behind when its request changes rows."""
-        masks = torch.ones(len(self.restricted), self._vocab, dtype=torch.bool, device=self._device)
+        masks = np.ones((len(self.restricted), self._vocab), np.bool_)
         for mask, row in zip(masks, self.restricted, strict=True):
-            mask.index_fill_(
-                0, upload(self.requests[row].params.allowed_token_ids, self._device), False
-            )
-        return masks
+            mask[self.requests[row].params.allowed_token_ids] = False
+        return upload(masks, self._device, np.bool_)

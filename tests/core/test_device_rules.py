@@ -13,6 +13,7 @@ from triton.runtime.jit import mangle_type
 
 from ascend_spec import processors, sample_draft, verify
 from ascend_spec.backends import trial_calls
+from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.interface import DraftDistributions
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
@@ -38,6 +39,12 @@ class Operators(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in SLOW_ON_INTEGERS:
             assert args[0].is_floating_point(), name
+        assert not name.startswith("index_fill"), "310P lacks it, and other chips may sync"
+        if name == "__rshift__":
+            assert isinstance(args[1], torch.Tensor), "an int would be uploaded at every call"
+        if name == "index_put_":
+            assert args[0].is_contiguous(), "the whole view would be copied out and back"
+            assert len({index.shape for index in args[1]}) == 1, "it would run on the AI CPU"
         if name.startswith("index") and isinstance(args[1], list):
             assert all(index is None or index.dtype != torch.bool for index in args[1]), name
         result = func(*args, **(kwargs or {}))
@@ -65,6 +72,10 @@ def operators():
             scores, rows, rows, processors.completes_prefix(history, drafts, rows, history)
         )
         processors.temper_and_filter(logits, batch.temperature, scores[:, :3])
+        cache = DraftCache(4, 3, vocab, dtype, logits.device)
+        cache.forget(rows)
+        for step in (1, rows[0]):
+            cache.store(rows, step, logits[:, 0], scores[:, :3])
     return recorded.seen
 
 
@@ -101,7 +112,8 @@ class Signatures(TritonBackend):
         self.seen = set()
 
     def _launch(self, kernel, items, args):
-        assert set(kernel.kwargs["do_not_specialize"]) == {
+        options = getattr(kernel, "kwargs", None) or vars(kernel)  # Interpreted, or compiled.
+        assert set(options["do_not_specialize"]) == {
             name for name in kernel.arg_names if not name.isupper()
         }
         kinds = [
