@@ -12,7 +12,7 @@ from torch import Tensor
 from ascend_spec.ops.interface import FLOAT32_MAX
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend.rows import RowParams, weights
-from ascend_spec.ops.torch_backend.tiles import chunks, joined, per_tile, read_tiles
+from ascend_spec.ops.torch_backend.tiles import by_chunk, per_tile, read_tiles
 
 _PATTERNS = 1 << 16
 _HISTOGRAM_FROM_VOCAB = 1 << 13
@@ -28,19 +28,19 @@ def apply(
     logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
+
+    def in_best_tiles(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        return _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
+
+    def on_all_levels(rows: slice) -> tuple[Tensor, Tensor]:
+        return _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], logits.shape[1])
+
     max_top_k = params.hints.max_top_k
     if params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
-        by_tile = [
-            _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
-            for rows in chunks(len(logits), logits, max_top_k * max(max_top_k, TILE))
-        ]
-        cut, total, masses = map(joined, zip(*by_tile, strict=True))
+        width = max_top_k * max(max_top_k, TILE)
+        cut, total, masses = by_chunk(in_best_tiles, len(logits), logits, width)
         return cut, total, masses
-    by_row = [
-        _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], logits.shape[1])
-        for rows in chunks(len(logits), logits)
-    ]
-    cut, total = map(joined, zip(*by_row, strict=True))
+    cut, total = by_chunk(on_all_levels, len(logits), logits)
     return cut, total, None
 
 
@@ -94,11 +94,13 @@ def _apply_in_best_tiles(
 
 def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:
     """How many logits reach `least`. A tile's count is exact in the logits' own dtype."""
-    least, counts = least.to(logits.dtype), []
-    for rows in chunks(len(logits), logits):
+    least = least.to(logits.dtype)
+
+    def count(rows: slice) -> list[Tensor]:
         reaching = torch.ge(logits[rows], least[rows], out=torch.empty_like(logits[rows]))
-        counts.append(per_tile(torch.sum, reaching))
-    return joined(counts).float()
+        return [per_tile(torch.sum, reaching)]
+
+    return by_chunk(count, len(logits), logits)[0].float()
 
 
 def _all_levels(logits: Tensor) -> tuple[Tensor, Tensor]:

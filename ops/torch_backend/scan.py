@@ -19,19 +19,21 @@ class Scan:
         """The kept mass of each tile in some rows, or in all."""
         if self.tile_masses is not None:
             return self.tile_masses if rows is None else self.tile_masses[rows]
-        parts = []
-        for chunk in tiles.chunks(len(temperature), logits):
+
+        def masses(chunk: slice) -> list[Tensor]:
             at = chunk if rows is None else rows[chunk]
             own = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
             peak, cut, _ = self.summary[at].split(1, dim=1)
-            parts.append(tiles.per_tile(torch.sum, weights(own, peak, temperature[chunk], cut)))
-        return tiles.joined(parts)
+            return [tiles.per_tile(torch.sum, weights(own, peak, temperature[chunk], cut))]
+
+        return tiles.by_chunk(masses, len(temperature), logits)[0]
 
 
 def scan(logits: Tensor, params: RowParams) -> Scan:
     if params.top_k is None and params.top_p is None and not params.hints.all_greedy:
-        parts = [_weigh(logits[rows], params[rows]) for rows in tiles.chunks(len(logits), logits)]
-        tile_peaks, masses = map(tiles.joined, zip(*parts, strict=True))
+        tile_peaks, masses = tiles.by_chunk(
+            lambda rows: _weigh(logits[rows], params[rows]), len(logits), logits
+        )
         peak = tile_peaks.amax(1, keepdim=True)
         summary = [peak, filters.min_p_cut(peak, params), masses.sum(1, keepdim=True)]
         return Scan(tiles.argmax(logits, tile_peaks), torch.cat(summary, dim=1), masses)

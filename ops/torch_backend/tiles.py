@@ -25,8 +25,24 @@ def chunks(rows: int, logits: Tensor, width: int | None = None) -> Iterator[slic
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+def by_chunk(
+    work: Callable[[slice], Sequence[Tensor]], rows: int, logits: Tensor, width: int | None = None
+) -> Sequence[Tensor]:
+    """`work`'s results for all rows.
+
+    Each chunk's are copied out at once. Kept until the end, they would pin the freed temporaries
+    around them in a CPU's heap, which then grows with the batch.
+    """
+    first, *others = chunks(rows, logits, width)
+    if not others:
+        return work(first)
+    results: list[Tensor] = []
+    for chunk in (first, *others):
+        parts = work(chunk)
+        results = results or [part.new_empty(rows, *part.shape[1:]) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[chunk] = part
+    return results
 
 
 def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
@@ -38,7 +54,7 @@ def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
         parts.append(reduce(values[:, : whole * TILE].view(rows, whole, TILE), -1))
     if vocab % TILE:
         parts.append(reduce(values[:, None, whole * TILE :], -1))
-    return joined(parts, dim=1)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def peaks(logits: Tensor) -> Tensor:
@@ -46,8 +62,9 @@ def peaks(logits: Tensor) -> Tensor:
     if not suit_cpu(logits):
         return per_tile(torch.amax, logits).float()
     # A CPU reduces 16-bit floats slowly, and keeps a chunk's copy in its cache.
-    parts = [per_tile(torch.amax, logits[rows].float()) for rows in chunks(len(logits), logits)]
-    return joined(parts)
+    return by_chunk(lambda rows: [per_tile(torch.amax, logits[rows].float())], len(logits), logits)[
+        0
+    ]
 
 
 def token_ids(tiles: Tensor, vocab: int) -> Tensor:
