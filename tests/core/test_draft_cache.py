@@ -28,6 +28,19 @@ def test_a_full_cache_takes_from_an_idle_request():
     assert cache.find(["b"]) == [cache.spare_slot]
 
 
+@pytest.mark.parametrize("as_step", [int, torch.tensor])
+def test_each_slot_and_step_keeps_its_own_row_until_it_is_forgotten(as_step):
+    cache, slots = DraftCache(4, 2, 3, torch.float32, torch.device("cpu")), torch.tensor([3, 0, 1])
+    logits = torch.arange(1.0, 19.0).view(3, 2, 3)
+    for step in range(2):
+        cache.store(slots, as_step(step), logits[:, step], -logits[:, step])
+    cache.forget(slots[:1])
+    q = cache.distributions(slots)
+    assert q.logits[slots].equal(logits)
+    assert q.summaries[slots[1:]].equal(-logits[1:])
+    assert not q.summaries[slots[0]].any()
+
+
 @pytest.mark.parametrize("method", ["standard", "block"])
 def test_the_output_is_exact_with_a_slot_and_without_but_not_with_anothers(method):
     trials, backend, p = 20_000, TorchBackend(), logs(0.1, 0.6, 0.3)

@@ -5,6 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.torch_backend.rows import RowParams
+from ascend_spec.ops.torch_backend.scan import scan
 from tests.support.reference import distribution
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, logs, make_batch
@@ -61,6 +64,20 @@ def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, peak):
     head = float(distribution(logits[0])[logits[0] > peak - 6].sum())
     for top_p, kept in ((head + 1e-5, 9001), (head - 1e-5, 250)):
         assert summarised(backend, logits, top_p=top_p).count_nonzero() == kept
+
+
+@pytest.mark.parametrize("kind", ROW_KINDS)
+@pytest.mark.parametrize("top_p", [1.0, 0.813])
+def test_a_small_top_k_leaves_each_tile_its_mass(kind, top_p):
+    """Draws race these masses, which the torch back end builds from the k values alone."""
+    logits, top_k = make_rows(kind, 3, 9001, seed=0).bfloat16(), [1, 6, 17]
+    batch = make_batch(3, temperature=2.0, top_k=top_k, top_p=top_p)
+    found = scan(logits, RowParams.of(batch))
+    shares = (found.tile_masses / found.summary[:, 2:]).double()
+    for row, k, actual in zip(logits, top_k, shares, strict=True):
+        tiles = distribution(row, 2.0, k, top_p).split(TILE)
+        expected = torch.stack([tile.sum() for tile in tiles])
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-9)
 
 
 def test_top_p_applies_to_what_top_k_kept(backend):
