@@ -7,8 +7,8 @@ from ascend_spec.ops import noise
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, DraftDistributions, Fault, VerifyResult
 from ascend_spec.ops.torch_backend import rules
 from ascend_spec.ops.torch_backend.draws import draw
+from ascend_spec.ops.torch_backend.rejection import Rejection
 from ascend_spec.ops.torch_backend.rows import RowParams
-from ascend_spec.ops.torch_backend.sampled import Rejection
 from ascend_spec.ops.torch_backend.scan import scan
 
 

@@ -34,8 +34,8 @@ def draw(
         return weights(values, peak, temperature, cut).masked_fill_(barred, 0)
 
     if left_out is not None:
-        own = left_out.clamp(0, vocab - 1) // TILE
-        masses = masses.scatter(1, own, weigh_tile(own).sum(1, keepdim=True))
+        its_tile = left_out.clamp(0, vocab - 1) // TILE
+        masses = masses.scatter(1, its_tile, weigh_tile(its_tile).sum(1, keepdim=True))
     return _race(masses, weigh_tile, clocks)
 
 
@@ -49,11 +49,11 @@ def _race(tile_masses: Tensor, weigh_tile: Callable[[Tensor], Tensor], clocks: T
     if tile_masses.shape[1] == 1:
         tile = torch.zeros_like(tile_masses, dtype=torch.int64)
     else:
-        tile = _first_to_ring(tile_masses, clocks[:, TILE:])[:, None]
-    lane = _first_to_ring(weigh_tile(tile), clocks[:, :TILE])
+        tile = _race_winner(tile_masses, clocks[:, TILE:])[:, None]
+    lane = _race_winner(weigh_tile(tile), clocks[:, :TILE])
     return torch.where(tile_masses.amax(1) > 0, tile[:, 0] * TILE + lane, -1)
 
 
-def _first_to_ring(mass: Tensor, clocks: Tensor) -> Tensor:
+def _race_winner(mass: Tensor, clocks: Tensor) -> Tensor:
     # The mask keeps an entry without mass from tying with one whose score underflowed.
     return torch.where(mass > 0, mass / clocks, -1.0).argmax(1)

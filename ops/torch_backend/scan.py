@@ -22,9 +22,9 @@ class Scan:
 
         def masses(chunk: slice) -> list[Tensor]:
             at = chunk if rows is None else rows[chunk]
-            own = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
+            values = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
             peak, cut, _ = self.summary[at].split(1, dim=1)
-            return [tiles.per_tile(torch.sum, weights(own, peak, temperature[chunk], cut))]
+            return [tiles.per_tile(torch.sum, weights(values, peak, temperature[chunk], cut))]
 
         return tiles.by_chunk(masses, len(temperature), logits)[0]
 

@@ -4,9 +4,9 @@ No vector is int64, nothing is gathered, sorted or summed cumulatively, and a gr
 dimension, no larger than the number of cores. Kernels stay short and shallow, because the time
 that the NPU's compiler takes to order their memory accesses grows very steeply with both.
 
-    scan -> filter -> pick -> residual -> redraw -> finish
+    scan -> filter -> pick -> residual -> recovered_tokens -> finish
 
-A batch without filters skips `filter`, one without sampled drafts `residual` and `redraw`, and a
+A batch without filters skips `filter`, one without sampled drafts the two before `finish`, and a
 greedy one runs only the first and the last.
 """
 

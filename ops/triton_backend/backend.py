@@ -12,7 +12,7 @@ from ascend_spec.ops.triton_backend import common
 from ascend_spec.ops.triton_backend.filter import filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
 from ascend_spec.ops.triton_backend.pick import pick_kernel
-from ascend_spec.ops.triton_backend.residual import redraw_kernel, residual_kernel
+from ascend_spec.ops.triton_backend.recovery import recovered_tokens_kernel, residual_kernel
 from ascend_spec.ops.triton_backend.scan import scan_kernel
 
 # A row's tiles are one vector. At twice this width the filter overflows a 910B core's buffer.
@@ -78,7 +78,7 @@ class TritonBackend:
             )
             self._write_records(args)
             self._launch(residual_kernel, spans, args)
-            self._launch(redraw_kernel, size, args)
+            self._launch(recovered_tokens_kernel, size, args)
         return self._finish(args)
 
     def _write_records(self, args: dict[str, Any]) -> None:

@@ -76,16 +76,16 @@ def finish_kernel(
         top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
         valid = parameters_valid(temperature, position, top_k, top_p, min_p, max_top_k, flags)
         fault = tl.where(valid & (count > 0), 0, _BAD_PARAMETER)
-        own_drafts, own_records = drafts + request * (width - 1), row_at(records, start, RECORD)
+        its_drafts, its_records = drafts + request * (width - 1), row_at(records, start, RECORD)
         num_drafts = 0
         for step in range(count - 1):
-            num_drafts += ((num_drafts == step) & (tl.load(own_drafts + step) >= 0)).to(tl.int32)
+            num_drafts += ((num_drafts == step) & (tl.load(its_drafts + step) >= 0)).to(tl.int32)
 
         # Greedy and coupled requests keep drafts for as long as they equal the target's own pick.
         greedy = temperature < GREEDY_BELOW
         by_picks = greedy | has(flags, COUPLED)
         accepted = count_accepted(
-            own_records, tl.where(by_picks | (fault != 0), 0, num_drafts), flags
+            its_records, tl.where(by_picks | (fault != 0), 0, num_drafts), flags
         )
         last = -1
         for step in range(tl.where(fault == 0, num_drafts + 1, 0)):
@@ -94,19 +94,19 @@ def finish_kernel(
                 source, peaks = row_at(logits, row, row_stride), row_at(tile_peaks, row, num_tiles)
                 peak, token = _best_token(source, peaks, vocab, num_tiles, TILES)
             else:
-                peak = tl.load(own_records + step * RECORD + PEAK)
-                token = tl.load(own_records + step * RECORD + TOKEN).to(tl.int32)
+                peak = tl.load(its_records + step * RECORD + PEAK)
+                token = tl.load(its_records + step * RECORD + TOKEN).to(tl.int32)
             fault = tl.where(is_nan(peak), _NAN, fault)
             last = tl.where(step == accepted, token, last)
             if (by_picks & (step == accepted)) & (step < num_drafts):
-                accepted += (token == tl.load(own_drafts + step)).to(tl.int32)
+                accepted += (token == tl.load(its_drafts + step)).to(tl.int32)
 
         fault = tl.where((fault == 0) & (last < 0), _ALL_MASKED, fault)
         accepted = tl.where(fault == 0, accepted, 0)
         for step in range(width):
             emitted = tl.where((step == accepted) & (fault == 0), last, -1)
             if step < accepted:
-                emitted = tl.load(own_drafts + step)
+                emitted = tl.load(its_drafts + step)
             tl.store(token_ids + request * width + step, emitted.to(tl.int64))
         tl.store(num_accepted + request, accepted.to(tl.int64))
         tl.store(failed + request, (fault != 0).to(tl.int8))

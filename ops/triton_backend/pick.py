@@ -47,6 +47,82 @@ def _put(record: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
     return tl.where(tl.arange(0, RECORD) == field, value, record)
 
 
+@triton.jit
+def _summarise(
+    tile_peaks: tl.tensor,
+    tile_masses: tl.tensor,
+    num_tiles: tl.tensor,
+    record: tl.tensor,
+    temperature: tl.tensor,
+    flags: tl.tensor,
+    TILES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row's peak, its cut, and each tile's kept mass relative to that peak."""
+    peaks = load_padded(tile_peaks, 0, num_tiles, -INF, TILES)
+    masses = load_padded(tile_masses, 0, num_tiles, 0.0, TILES)
+    peak = row_peak(peaks)
+    # The scan weighs a tile against its own peak. The filter has already rescaled its masses.
+    masses *= tl.where(has(flags, FILTERED), 1.0, weights(peaks, peak, temperature))
+    return peak, tl.where(has(flags, FILTERED), tl.load(record + CUT), -INF), masses
+
+
+@triton.jit
+def _q_of_draft(
+    draft_logit: tl.tensor, summary: tl.tensor, temperature: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The draft's probability under q, which is 1 if it was not sampled; then q's summary."""
+    peak, cut, total = tl.load(summary + PEAK), tl.load(summary + CUT), tl.load(summary + TOTAL)
+    q = kept_weights(tl.load(draft_logit).to(tl.float32), peak, cut, temperature) * (1 / total)
+    return tl.where(total > 0, q, 1.0), peak, cut, total
+
+
+@triton.jit
+def _weigh_draft(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    draft: tl.tensor,
+    peak: tl.tensor,
+    cut: tl.tensor,
+    temperature: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The target's mass at the draft, and in the rest of the draft's tile."""
+    first = tl.minimum(tl.maximum(draft, 0), vocab - 1) // TILE * TILE
+    tile = kept_weights(load_padded(row, first, vocab, -INF, TILE), peak, cut, temperature)
+    is_draft = first + tl.arange(0, TILE) == draft
+    return tl.sum(tl.where(is_draft, tile, 0.0), 0), tl.sum(tl.where(is_draft, 0.0, tile), 0)
+
+
+@triton.jit
+def _noise_of(
+    seed: tl.tensor, position: tl.tensor, step: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The key of a row's draw, and its first counter."""
+    key0, key1 = make_key(seed, position + tl.where(has(flags, COUPLED), step, 0))
+    counter = DRAFT_STREAM + step.to(tl.int32) * PER_STEP
+    counter = tl.where(has(flags, DRAFTING), counter, RECOVER_STREAM)
+    return key0, key1, tl.where(has(flags, COUPLED), COUPLED_STREAM, counter)
+
+
+@triton.jit
+def _draw_in_tile(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    first: tl.tensor,
+    left_out: tl.tensor,
+    peak: tl.tensor,
+    cut: tl.tensor,
+    temperature: tl.tensor,
+    key0: tl.tensor,
+    key1: tl.tensor,
+    counter: tl.tensor,
+) -> tl.tensor:
+    tile = kept_weights(load_padded(row, first, vocab, -INF, TILE), peak, cut, temperature)
+    tile = tl.where(first + tl.arange(0, TILE) == left_out, 0.0, tile)
+    token = first + race(tile, key0, key1, counter, TILE)
+    # If only the draft had mass, it is the token: rounding alone can have rejected it.
+    return tl.where(tl.max(tile, 0) > 0, token, left_out)
+
+
 @kernel
 def pick_kernel(
     logits: tl.tensor,
@@ -74,19 +150,22 @@ def pick_kernel(
     flags: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, TILE)
     for item in range(tl.program_id(0), size * width, tl.num_programs(0)):
         request, step = item // width, item % width
         start, count = rows_of(request, bounds, width, num_rows, flags)
         if step < count:
             row = start + step
-            source, own_record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+            source, destination = row_at(logits, row, row_stride), row_at(records, row, RECORD)
             temperature = tl.load(temperatures + request)
-            peaks = load_padded(row_at(tile_peaks, row, num_tiles), 0, num_tiles, -INF, TILES)
-            masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-            peak = row_peak(peaks)
-            masses *= tl.where(has(flags, FILTERED), 1.0, weights(peaks, peak, temperature))
-            cut = tl.where(has(flags, FILTERED), tl.load(own_record + CUT), -INF)
+            peak, cut, masses = _summarise(
+                row_at(tile_peaks, row, num_tiles),
+                row_at(tile_masses, row, num_tiles),
+                num_tiles,
+                destination,
+                temperature,
+                flags,
+                TILES,
+            )
             sampled = (temperature >= GREEDY_BELOW) & (peak > -INF)
             total = tl.where(sampled, tl.sum(masses, 0), 0.0)
 
@@ -98,41 +177,31 @@ def pick_kernel(
             q_total = 0.0
             if has(flags, HAS_Q) & (draft >= 0):
                 q_row = tl.load(q_slots + request) * q_depth + step
-                summary = row_at(q_summaries, q_row, 3)
-                q_peak, q_cut = tl.load(summary + PEAK), tl.load(summary + CUT)
-                q_total = tl.load(summary + TOTAL)
-                logit = tl.load(row_at(q_logits, q_row, vocab) + in_range).to(tl.float32)
-                q = kept_weights(logit, q_peak, q_cut, temperature) * (1 / q_total)
-                record = _put(record, Q_OF_DRAFT, tl.where(q_total > 0, q, 1.0))
+                q, q_peak, q_cut, q_total = _q_of_draft(
+                    row_at(q_logits, q_row, vocab) + in_range,
+                    row_at(q_summaries, q_row, 3),
+                    temperature,
+                )
+                record = _put(record, Q_OF_DRAFT, q)
                 record = _put(_put(record, Q_SUMMARY + PEAK, q_peak), Q_SUMMARY + CUT, q_cut)
 
-            # A draft that was not sampled leaves p without that token as the residual.
-            coupled = has(flags, COUPLED)
-            left_out = tl.where((coupled | (q_total > 0)) | (draft != in_range), -1, draft)
-            first = in_range // TILE * TILE
-            values = load_padded(source, first, vocab, -INF, TILE)
-            near = kept_weights(values, peak, cut, temperature)
-            p = tl.sum(tl.where(first + lanes == draft, near, 0.0), 0) * (1 / total)
-            rest = tl.sum(tl.where(first + lanes == draft, 0.0, near), 0)
+            # After a draft that was not sampled, the recovered token comes from p without it.
+            keeps_draft = (has(flags, COUPLED) | (q_total > 0)) | (draft != in_range)
+            left_out = tl.where(keeps_draft, -1, draft)
+            at_draft, rest = _weigh_draft(source, vocab, draft, peak, cut, temperature)
             masses = tl.where(tl.arange(0, TILES) == (left_out + TILE) // TILE - 1, rest, masses)
 
-            ahead = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
-            position = tl.load(positions + request) + tl.where(coupled, ahead, 0)
-            key0, key1 = make_key(tl.load(seeds + request), position)
-            counter = DRAFT_STREAM + ahead.to(tl.int32) * PER_STEP
-            counter = tl.where(has(flags, DRAFTING), counter, RECOVER_STREAM)
-            counter = tl.where(coupled, COUPLED_STREAM, counter)
+            draft_step = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
+            seed, position = tl.load(seeds + request), tl.load(positions + request)
+            key0, key1, counter = _noise_of(seed, position, draft_step, flags)
             first = race(masses, key0, key1, counter + TILE, TILES) * TILE
-            values = load_padded(source, first, vocab, -INF, TILE)
-            near = kept_weights(values, peak, cut, temperature)
-            near = tl.where(first + lanes == left_out, 0.0, near)
-            token = first + race(near, key0, key1, counter, TILE)
-            # Only the draft had mass, and rounding alone can reject it.
-            token = tl.where(tl.max(near, 0) > 0, token, left_out)
+            token = _draw_in_tile(
+                source, vocab, first, left_out, peak, cut, temperature, key0, key1, counter
+            )
 
             record = _put(_put(_put(record, PEAK, peak), CUT, cut), TOTAL, total)
             record = _put(record, Q_SUMMARY + TOTAL, tl.where(sampled, q_total, 0.0))
-            record = _put(record, P_OF_DRAFT, tl.where(sampled, p, 0.0))
+            record = _put(record, P_OF_DRAFT, tl.where(sampled, at_draft * (1 / total), 0.0))
             record = _put(record, UNIFORM, uniforms(key0, key1, step + ACCEPT_STREAM))
             record = _put(record, TOKEN, tl.where(sampled, token, -1).to(tl.float32))
-            tl.store(own_record + tl.arange(0, RECORD), _put(record, SURPLUS, -1.0))
+            tl.store(destination + tl.arange(0, RECORD), _put(record, SURPLUS, -1.0))

@@ -1,4 +1,4 @@
-"""For sampled drafts: max(w p - q, 0) by tile, then a token from it in the place of p's."""
+"""Recovered tokens after sampled drafts: max(w p - q, 0) by tile, then a draw from it."""
 
 import triton
 import triton.language as tl
@@ -85,7 +85,7 @@ def residual_kernel(
 
 
 @kernel
-def redraw_kernel(
+def recovered_tokens_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,
     vocab: tl.tensor,

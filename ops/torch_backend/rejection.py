@@ -44,7 +44,7 @@ class Rejection:
                 survival = chain.gather(1, num_accepted[:, None])[:, 0]
             else:
                 num_accepted = rules.standard(p, q, uniforms)
-        return num_accepted, self._recover(num_accepted, survival, key)
+        return num_accepted, self._recovered_tokens(num_accepted, survival, key)
 
     def _draft_probabilities(self) -> tuple[Tensor, Tensor]:
         """p and q of each draft token, as [B, K]."""
@@ -79,12 +79,15 @@ class Rejection:
         # A row with no mass ends the block, so that the request fails if it gets there.
         return torch.where(self.summaries[:, 1:, 2] > 0, surplus, chain[:, 1:])
 
-    def _recover(self, index: Tensor, survival: Tensor, key: Tensor) -> Tensor:
+    def _recovered_tokens(self, index: Tensor, survival: Tensor, key: Tensor) -> Tensor:
         """One draw per request from max(w p - q, 0) at `index`; the bonus token has q = 0."""
         vocab = self.logits.shape[1]
         clocks = noise.race_clocks(key, noise.Stream.RECOVER, vocab)
         if self.q is None:
-            row, rejected = (own.gather(1, index[:, None]) for own in (self.rows, self.drafts))
+            row, rejected = (
+                self.rows.gather(1, index[:, None]),
+                self.drafts.gather(1, index[:, None]),
+            )
             token = draw(
                 self.logits, self.found, row[:, 0], self.params.temperature, clocks, rejected
             )

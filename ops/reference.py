@@ -1,0 +1,61 @@
+"""Speculative sampling for one request, dense and slow. The back ends must give its tokens.
+
+Row i of `p` is the target's distribution after i drafts. Row i of `q` is the one that draft i was
+drawn from: one-hot for a draft that was not sampled. Greedy is a one-hot `p`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ascend_spec.ops.interface import Method
+from ascend_spec.ops.noise import TILE, Stream, keys, race_clocks, uniforms
+
+
+def draft(q: Tensor, step: int, seed: int, position: int, method: Method) -> int:
+    if method == "coupled":  # The noise with which the target will draw that position.
+        return draw(q, seed, position + step, Stream.COUPLED)
+    return draw(q, seed, position, Stream.DRAFT, step)
+
+
+def verify(
+    p: Tensor, q: Tensor, drafts: list[int], seed: int, position: int, method: Method
+) -> list[int]:
+    """p [K + 1, V] and q [K, V] -> the accepted drafts, and one more token."""
+    depth = len(drafts)
+    if method == "coupled":  # The target draws by itself, until it differs from a draft.
+        picks = [draw(row, seed, position + i, Stream.COUPLED) for i, row in enumerate(p)]
+        kept = next((i for i in range(depth) if picks[i] != drafts[i]), depth)
+        return picks[: kept + 1]
+
+    u = uniforms(_key(seed, position), Stream.ACCEPT, depth)[0]
+    ratio = [float(p[i, x] / q[i, x]) if q[i, x] else 0.0 for i, x in enumerate(drafts)]
+    q = pad(q, (0, 0, 0, 1))  # No draft follows the last, so the bonus token comes from p.
+    w = [1.0] * (depth + 1)
+    if method == "standard":  # Keep each draft with probability min(1, p / q).
+        kept = next((i for i in range(depth) if u[i] >= ratio[i]), depth)
+    else:  # Block: keep the longest prefix that passes, with probability s / (s + 1 - w).
+        kept = 0
+        for i in range(1, depth + 1):
+            w[i] = min(1.0, w[i - 1] * ratio[i - 1])
+            s = (w[i] * p[i] - q[i]).clamp(min=0).sum(0)
+            kept = i if u[i - 1] * (s + 1 - w[i]) < s else kept
+    return [*drafts[:kept], recovered_token(w[kept], p[kept], q[kept], seed, position)]
+
+
+def recovered_token(w: float, p: Tensor, q: Tensor, seed: int, position: int) -> int:
+    """Drawn from max(w p - q, 0), the mass that accepted drafts do not supply."""
+    residual = (w * p - q).clamp(min=0)
+    return draw(residual if residual.any() else p, seed, position, Stream.RECOVER)
+
+
+def draw(mass: Tensor, seed: int, position: int, stream: Stream, step: int = 0) -> int:
+    """argmax(mass / Exp(1)) falls in proportion to mass: first among tiles, then within one."""
+    clocks, tiles = race_clocks(_key(seed, position), stream, len(mass), step)[0], mass.split(TILE)
+    masses = torch.stack([tile.sum(0) for tile in tiles])
+    winner = int((masses / clocks[TILE:]).argmax()) if len(tiles) > 1 else 0
+    return winner * TILE + int((tiles[winner] / clocks[: len(tiles[winner])]).argmax())
+
+
+def _key(seed: int, position: int) -> Tensor:
+    return keys(torch.tensor([seed]), torch.tensor([position]))
