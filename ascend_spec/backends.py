@@ -15,7 +15,7 @@ from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import OFF_SWITCH, ConfigError
 
 _DRAFTS = 2
-# A request for each path: greedy, plain, the walk, the search, and NaN.
+# A request for each path: greedy, unfiltered, a small top-k, a large top-k, and one for NaN.
 _REQUESTS: dict[str, list[float]] = {
     "temperature": [0.0, 1.0, 0.7, 1.0, 1.0],
     "top_k": [0, 0, 20, 300, 0],
@@ -30,29 +30,50 @@ class Choice:
     warning: str | None = None
 
 
-def choose_backend(wanted: str, vocab: int, dtype: torch.dtype, device: torch.device) -> Choice:
-    """`auto` is Triton on an accelerator that has it, if its kernels pass their check there."""
+def choose_backend(
+    wanted: str,
+    vocab: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    has_nan: bool = True,
+    on_any_rank: Callable[[str | None], str | None] = lambda failure: failure,
+) -> Choice:
+    """`auto` is Triton on an accelerator that has it, if its kernels pass their check there.
+
+    Args:
+        has_nan: whether the device's arithmetic has NaN. If not, the check leaves NaN out.
+        on_any_rank: from this rank's failure, or None, to that of any rank that samples the same
+            requests. Back ends may round a near-tie differently, so all must choose the same one.
+    """
     if wanted != "triton" and not _is_accelerator(device):
         return Choice(TorchBackend())
-    expected = _trial_tokens(TorchBackend(), vocab, dtype, torch.device("cpu"))
+
+    def trial_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
+        return [call(backend).tolist() for call in trial_calls(vocab, dtype, on, has_nan)]
+
+    expected = trial_tokens(TorchBackend(), torch.device("cpu"))
 
     def failure_of(make: Callable[[], Backend]) -> str | None:
         """Also compiles every variant that serving this model can need."""
         try:
-            found = _trial_tokens(make(), vocab, dtype, device)
+            found = trial_tokens(make(), device)
         except Exception as error:  # A compiler or a device can fail in any way.
             return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-        wrong = (pair for pair in zip(found, expected, strict=True) if pair[0] != pair[1])
-        return next((f"tokens {own}, where the CPU gives {right}" for own, right in wrong), None)
+        for tokens, right in zip(found, expected, strict=True):
+            if tokens != right:
+                return f"tokens {tokens}, where the CPU gives {right}"
+        return None
 
     problem = None
-    if wanted == "triton" or (wanted == "auto" and find_spec("triton")):
-        if not (cause := failure_of(partial(_triton_backend, device))):
+    lacks_triton = on_any_rank(None if find_spec("triton") else "no Triton")
+    if wanted == "triton" or (wanted == "auto" and not lacks_triton):
+        if not (cause := on_any_rank(failure_of(partial(_triton_backend, device)))):
             return Choice(_triton_backend(device))
         problem = f"the Triton kernels failed their start-up check on {device.type} ({cause})."
         if wanted == "triton":
             raise ConfigError(f'{problem} Set backend to "auto" or "torch".')
-    if cause := failure_of(TorchBackend):
+    if cause := on_any_rank(failure_of(TorchBackend)):
         raise ConfigError(
             f"{problem + ' Also, ' if problem else ''}the torch back end failed its start-up "
             f"check on {device.type} ({cause}). Set {OFF_SWITCH}=0 to run the stock host."
@@ -71,21 +92,16 @@ def _triton_backend(device: torch.device) -> Backend:
     return TritonBackend(device)
 
 
-def _trial_tokens(
-    backend: Backend, vocab: int, dtype: torch.dtype, device: torch.device
-) -> list[list[list[int]]]:
-    return [call(backend).tolist() for call in trial_calls(vocab, dtype, device)]
-
-
 def trial_calls(
-    vocab: int, dtype: torch.dtype, device: torch.device
+    vocab: int, dtype: torch.dtype, device: torch.device, has_nan: bool = True
 ) -> Iterator[Callable[[Backend], Tensor]]:
     size, generator = len(_REQUESTS["temperature"]), torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         ranks = torch.rand(size, _DRAFTS + 1, vocab, generator=generator).argsort(2) + 1
         target = -2 * ranks.log()
         draft = target[:, :_DRAFTS] + torch.randn(size, _DRAFTS, vocab, generator=generator)
-        target[-1, 1, -1] = torch.nan
+        if has_nan:
+            target[-1, 1, -1] = torch.nan
         batch: Batch = SamplingBatch(
             seeds=torch.arange(size) * 3**33,
             positions=torch.arange(size),
@@ -94,11 +110,11 @@ def trial_calls(
     target, draft = target.to(device, dtype).flatten(0, 1), draft.to(device, dtype)
 
     def run(backend: Backend, logits: Tensor, sampled: bool, **changes: Any) -> Tensor:
-        own = replace(batch, **changes)
-        steps = [backend.sample_draft(draft[:, step], own, step) for step in range(_DRAFTS)]
+        changed = replace(batch, **changes)
+        steps = [backend.sample_draft(draft[:, step], changed, step) for step in range(_DRAFTS)]
         drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
         q = DraftDistributions(draft, summaries, batch.positions) if sampled else None
-        return backend.verify(logits, None, drafts.int(), own, q).token_ids
+        return backend.verify(logits, None, drafts.int(), changed, q).token_ids
 
     unfiltered: dict[str, Any] = dict.fromkeys(["top_k", "top_p", "min_p"])
     small_k = torch.full_like(batch.seeds, 20)

@@ -2,7 +2,9 @@
 
 from typing import Any, get_args
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from ascend_spec.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_values
@@ -24,6 +26,16 @@ class SamplingBatch(Batch):
         top_k, top_p, min_p: 0, 1.0 and 0.0 switch a filter off for a request.
         method: "standard", "block" or "coupled", for drafting and verifying alike.
         hints: for host adapters, which vouch for the values themselves.
+
+    Example:
+        >>> batch = SamplingBatch(
+        ...     temperature=torch.tensor([0.7, 0.0]),
+        ...     seeds=torch.tensor([7, 8]),
+        ...     positions=torch.tensor([12, 40]),
+        ...     top_p=torch.tensor([0.9, 1.0]),
+        ... )
+        >>> len(batch)
+        2
     """
 
     def __init__(
@@ -87,6 +99,10 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type not in ("cpu", "meta"):
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
+    return to_device(torch.from_numpy(np.asarray(values, dtype=dtype)), device)
 
 
 def check_batch(batch: object) -> None:

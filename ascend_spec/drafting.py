@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch, check_batch
 from ascend_spec.checks import INDEX_DTYPES, check_int, check_logits, check_tensor, check_values
-from ascend_spec.ops.interface import Backend, DraftDistributions
+from ascend_spec.ops.interface import Backend, Batch, DraftDistributions
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
 
@@ -29,6 +29,12 @@ def sample_draft(
 
     Returns:
         [B] int64 token ids; -1 for a row that holds NaN or only -inf.
+
+    Example:
+        >>> zero = torch.tensor([0])
+        >>> batch = SamplingBatch(temperature=torch.tensor([1.0]), seeds=zero, positions=zero)
+        >>> sample_draft(torch.tensor([[-torch.inf, 0.0, -torch.inf]]), batch, step=0)
+        tensor([1])
     """
     check_batch(batch)
     size, device = len(batch), batch.temperature.device
@@ -43,7 +49,14 @@ def sample_draft(
         check_int("step", step, 0, MAX_DRAFTS - 1)
     if size == 0:
         return batch.seeds.clone()
-    return (backend or TorchBackend()).sample_draft(draft_logits.detach(), batch, step)[0]
+    return draw_draft(draft_logits.detach(), batch, step, backend or TorchBackend())[0]
+
+
+def draw_draft(
+    logits: Tensor, batch: Batch, step: int | Tensor, backend: Backend
+) -> tuple[Tensor, Tensor]:
+    """`sample_draft` after its checks, with the summaries of q. Serving enters here."""
+    return backend.sample_draft(logits, batch, step)
 
 
 class DraftCache:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch, check_batch
 from ascend_spec.checks import INDEX_DTYPES, check_logits, check_tensor, check_values
-from ascend_spec.ops.interface import Backend, DraftDistributions, VerifyResult
+from ascend_spec.ops.interface import Backend, Batch, DraftDistributions, VerifyResult
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
 
@@ -30,6 +30,19 @@ def verify(
         draft_logits: [B, K, V], as given to `sample_draft`; None for deterministic drafts.
         cu_num_logits: [B + 1]; a request's rows are contiguous, with its bonus row last.
         backend: the torch back end by default.
+
+    Returns:
+        A `VerifyResult`. `token_ids` [B, K + 1] holds each request's accepted drafts, then one
+        recovered or bonus token, then -1. `num_accepted` [B] counts those drafts. Where `failed`
+        [B] is set, the row holds only -1 and `fault` [B] gives the `Fault`.
+
+    Example:
+        >>> zero = torch.tensor([0])
+        >>> greedy = SamplingBatch(temperature=torch.tensor([0.0]), seeds=zero, positions=zero)
+        >>> target_logits = torch.eye(4)[None, [2, 1, 3]]  # The target would say 2, 1, 3.
+        >>> result = verify(target_logits, torch.tensor([[2, 0]]), greedy)
+        >>> result.token_ids, result.num_accepted
+        (tensor([[ 2,  1, -1]]), tensor([1]))
     """
     check_batch(batch)
     size, device = len(batch), batch.temperature.device
@@ -54,12 +67,28 @@ def verify(
 
     backend = backend or TorchBackend()
     q = None
-    needs_q = max_drafts and batch.method != "coupled" and not batch.hints.all_greedy
-    if draft_logits is not None and needs_q:
+    if draft_logits is not None and _reads_q(draft_token_ids, batch):
         draft_logits = draft_logits.detach()
         slots = torch.arange(size, device=device)
         q = DraftDistributions(draft_logits, backend.summarise(draft_logits, batch), slots)
-    return backend.verify(target_logits.detach(), cu_num_logits, draft_token_ids, batch, q)
+    return verify_rows(target_logits.detach(), cu_num_logits, draft_token_ids, batch, q, backend)
+
+
+def verify_rows(
+    logits: Tensor,  # [rows, V]
+    cu_num_logits: Tensor | None,
+    draft_token_ids: Tensor,
+    batch: Batch,
+    q: DraftDistributions | None,
+    backend: Backend,
+) -> VerifyResult:
+    """`verify` after its checks. Serving enters here, with the q that drafting kept."""
+    q = q if _reads_q(draft_token_ids, batch) else None
+    return backend.verify(logits, cu_num_logits, draft_token_ids, batch, q)
+
+
+def _reads_q(draft_token_ids: Tensor, batch: Batch) -> bool:
+    return draft_token_ids.shape[1] > 0 and batch.method != "coupled" and not batch.hints.all_greedy
 
 
 def _check_row_bounds(cu_num_logits: Tensor, num_rows: int, draft_token_ids: Tensor) -> None:

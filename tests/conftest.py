@@ -11,6 +11,8 @@ from tests.support.device import ACCELERATOR, OnAccelerator
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1"
 )
+# Engine tests state their settings, so that they hold on a device too. This keeps them honest.
+os.environ["ASCEND_SPEC_HOST_DEFAULTS"] = "1"
 if not ACCELERATOR:
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -16,7 +16,7 @@ import psutil
 from tests.checkpoints import LETTERS, POISON, checkpoint
 from tests.support.engine import speculating
 from tests.support.oracle import Oracle
-from tests.support.server import serve
+from tests.support.server import SMALL_AND_EAGER, serve
 
 # The long ones outgrow a KV block, and the cache is too small for all of them.
 PROMPTS = ["abc", "dd", ("ponm" * 32)[:124], ("jbob" * 32)[:126]]
@@ -30,7 +30,7 @@ def poisoned_server(log_file, *flags, env=None):
     """Its model gives NaN on `POISON`, which the grammar and the seeds keep from other requests."""
     config = speculating("eagle3", draft_sample_method="probabilistic")["speculative_config"]
     flags += ("--speculative-config", json.dumps(config), "--dtype", "float32")
-    flags += ("--max-model-len", "256", "--num-gpu-blocks-override", "8")
+    flags += ("--max-model-len", "256", "--num-gpu-blocks-override", "8", *SMALL_AND_EAGER)
     with serve(checkpoint("poisoned"), *flags, log_file=log_file, env=env) as server:
         yield server
 

@@ -31,6 +31,7 @@ class Findings:
     smallest_visible_bias: float = 1.0
     notes: list[str] = field(default_factory=list)
     complete: bool = False
+    emulated: bool = False
 
     @property
     def verdict(self) -> str:
@@ -49,6 +50,7 @@ class Findings:
         checks = [f"{own.outcome:8}{own.name}: {printable(own.detail)}" for own in self.checks]
         closing = [
             *self.notes,
+            *(["The device was emulated, so this says nothing about an NPU."] * self.emulated),
             f"The smallest bias that this run could have seen is {self.smallest_visible_bias:.3f}.",
             f"Verdict: {self.verdict}.",
         ]

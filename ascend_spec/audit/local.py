@@ -88,7 +88,8 @@ def _engine(speculative: dict[str, Any], additional: dict[str, Any]) -> Iterator
 def _describe(llm: LLM) -> str:
     def names(worker: Any) -> str:
         sampler = worker.model_runner.rejection_sampler
-        backend = f", {sampler.backend.name} back end" if hasattr(sampler, "backend") else ""
+        verifier = getattr(sampler, "verifier", None)
+        backend = f", {verifier.backend.name} back end" if verifier else ""
         return f"Sampler: {type(sampler).__name__}{backend}, on {worker.device.type}."
 
     return str(llm.collective_rpc(names)[0])

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ascend_spec import emulator
 from ascend_spec.audit.evidence import Evidence
 from ascend_spec.audit.findings import Check, Findings, Frequency
 from ascend_spec.tools import ToolError
@@ -37,7 +38,9 @@ _PLAIN_SAMPLING = {
 
 
 def audit_server(findings: Findings, client: Client, tokens: int, concurrency: int) -> None:
-    if "vllm:spec_decode_num_drafts" not in client.metrics():
+    metrics = client.metrics()
+    findings.emulated = emulator.METRIC in metrics
+    if "vllm:spec_decode_num_drafts" not in metrics:
         raise ToolError(f"{client.address} does not speculate, so there is no verifier to audit.")
     findings.subject = f"Server: {client.address}, model {client.model}."
     findings.notes.append(LIMITS)

@@ -31,7 +31,9 @@ def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict
         inputs = (work.logits, work.drafts, work.params, work.batch.method, work.q)
         calls["host"] = standalone.host_sampler(*inputs)
         for backend in backends:
-            calls[f"{backend.name} in the sampler class"] = standalone.own_sampler(*inputs, backend)
+            calls[f"{backend.name} in the sampler class"] = standalone.plugin_sampler(
+                *inputs, backend
+            )
     return calls
 
 

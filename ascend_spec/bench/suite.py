@@ -15,7 +15,8 @@ from ascend_spec import emulator
 from ascend_spec.backends import choose_backend
 from ascend_spec.bench import run
 from ascend_spec.bench.workloads import CASES, make_workload
-from ascend_spec.hosts.versions import adapter_name, installed
+from ascend_spec.hosts.device import device_has_nan
+from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
 
@@ -72,7 +73,8 @@ class Suite:
 
     def _backends(self, dtype: torch.dtype) -> list[Backend]:
         if self.device.type != "cpu":
-            choice = choose_backend("auto", self.vocab, dtype, self.device)
+            has_nan = self.device.type != "npu" or device_has_nan()
+            choice = choose_backend("auto", self.vocab, dtype, self.device, has_nan=has_nan)
             self.notes += [choice.warning] if choice.warning else []
             return [TorchBackend(), *([choice.backend] if choice.backend.name != "torch" else [])]
         self.notes.append("These are CPU timings, and say nothing about an NPU.")

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from ascend_spec import emulator
 from ascend_spec.audit.findings import Findings
 from ascend_spec.cli.common import (
     FAILED,
@@ -68,11 +69,11 @@ def _audit(args: argparse.Namespace, findings: Findings) -> None:
         from ascend_spec.audit.remote import audit_server
         from ascend_spec.tools.client import Client
 
-        audit_server(
-            findings, Client(args.url, args.timeout, args.model), args.tokens, args.concurrency
-        )
+        client = Client(args.url, args.timeout, args.model)
+        audit_server(findings, client, args.tokens, args.concurrency)
         return
     use_npu_or_emulator(args)
+    findings.emulated = emulator.is_active()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The audit looks at the worker's sampler.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     with stdout_to_stderr():

@@ -91,9 +91,21 @@ def has_npu() -> bool:
     return any(Path("/dev").glob("davinci[0-9]*")) and find_spec("torch_npu") is not None
 
 
+def missing_device() -> str | None:
+    """Where torch_npu is installed a device is meant, and the emulator would hide its absence."""
+    if emulator.is_active() or has_npu() or find_spec("torch_npu") is None:
+        return None
+    return (
+        "torch_npu is installed, but there is no /dev/davinci* device. Mount the NPUs into this "
+        "container, or run the command under `ascend-spec emulate`."
+    )
+
+
 def use_npu_or_emulator(args: argparse.Namespace) -> None:
     """Returns only in a process that has a device; otherwise it starts again, emulated."""
     if not has_host():
         raise ToolError("this needs vLLM and vllm-ascend. Without an NPU, run scripts/setup.sh.")
+    if problem := missing_device():
+        raise ToolError(problem)
     if not (has_npu() or emulator.is_active()):
         emulator.execute([sys.executable, "-m", "ascend_spec.cli", *args.argv])

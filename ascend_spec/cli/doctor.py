@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from ascend_spec import emulator
 from ascend_spec.cli.common import (
     FAILED,
     add_command,
     json_object,
+    missing_device,
     print_json,
     stdout_to_stderr,
     use_npu_or_emulator,
@@ -49,10 +51,11 @@ def run(args: argparse.Namespace) -> int:
             findings.append(finding)  # One by one, so that an interruption keeps them.
     finally:
         if args.json:
-            print_json({"format_version": FORMAT_VERSION, "findings": list(map(asdict, findings))})
+            header = {"format_version": FORMAT_VERSION, "emulated": emulator.is_active()}
+            print_json({**header, "findings": list(map(asdict, findings))})
         else:
-            for own in findings:
-                print(f"{own.outcome:9}{own.topic}: {printable(own.detail)}")
+            for finding in findings:
+                print(f"{finding.outcome:9}{finding.topic}: {printable(finding.detail)}")
     return FAILED if any(own.outcome == "problem" for own in findings) else 0
 
 
@@ -60,10 +63,14 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     from ascend_spec.doctor.installation import check_activation, check_on_device, check_versions
 
     versions, vocab = check_versions(), DEFAULT_VOCAB
-    if versions.outcome == "ok":
+    no_device = missing_device()
+    if versions.outcome == "ok" and not no_device:
         use_npu_or_emulator(args)
     yield versions
     yield from check_activation(args.additional_config)
+    if no_device:  # Importing the host would fail, and say less.
+        yield Finding("problem", "device", no_device)
+        return
     with stdout_to_stderr():
         try:
             if args.model:

@@ -9,8 +9,8 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.doctor import Finding
-from ascend_spec.hosts.hooks import require_hooks
-from ascend_spec.hosts.versions import adapter_name, installed
+from ascend_spec.hosts.host_check import load
+from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options, switched_off
 from ascend_spec.tools import one_line
 
@@ -22,10 +22,8 @@ def check_versions() -> Finding:
         adapter_name()
     except ConfigError as error:
         return Finding("problem", "versions", one_line(error))
-    found = {name: installed(name) for name in _PACKAGES}
-    return Finding(
-        "ok", "versions", ", ".join(f"{name} {own}" for name, own in found.items() if own)
-    )
+    found = [f"{name} {release}" for name in _PACKAGES if (release := installed(name))]
+    return Finding("ok", "versions", ", ".join(found))
 
 
 def check_activation(additional: dict[str, Any]) -> Iterator[Finding]:
@@ -49,6 +47,7 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
     import torch
 
     from ascend_spec.backends import choose_backend
+    from ascend_spec.hosts.device import device_has_nan
 
     if emulator.is_active():
         device, wanted = torch.device("cpu"), "triton" if installed("triton") else "torch"
@@ -57,18 +56,23 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
         npu, device, wanted = import_module("torch_npu").npu, torch.device("npu"), "auto"
         yield Finding("ok", "device", f"{npu.device_count()} x {npu.get_device_name(0)}")
 
-    hooks = import_module(f"ascend_spec.hosts.{adapter_name()}.hooks").HOOKS
     try:
         import_module("vllm_ascend.utils").adapt_patch(is_global_patch=True)
-        require_hooks(hooks)
-        yield Finding("ok", "hooks", f"all {len(hooks)} host classes have what the plugin extends")
+        import_module("vllm_ascend.worker.worker")
+        for module in ("config", "scheduler", "worker", "runner"):
+            load(f"ascend_spec.hosts.{adapter_name()}.{module}")
+        yield Finding(
+            "ok", "hooks", "the host has the methods and arguments that the plugin extends"
+        )
     except ConfigError as error:
         yield Finding("problem", "hooks", one_line(error))
 
     # A chip without Triton is a 310P, which has no bfloat16 either.
     dtype = torch.bfloat16 if find_spec("triton") else torch.float16
+    if not (has_nan := device_has_nan()):
+        yield Finding("warning", "NaN guard", "it is off, because this device does not produce NaN")
     try:
-        choice = choose_backend(wanted, vocab, dtype, device)
+        choice = choose_backend(wanted, vocab, dtype, device, has_nan=has_nan)
     except ConfigError as error:
         yield Finding("warning" if wanted == "triton" else "problem", "back end", one_line(error))
         return

@@ -1,6 +1,7 @@
 """Engine settings that suit a CPU. Each applies only where the user gave none."""
 
 import functools
+import os
 from typing import Any
 
 from ascend_spec.emulator import METRIC
@@ -10,6 +11,7 @@ KV_CACHE_BYTES = 2 << 30
 MAX_BATCHED_TOKENS = 512
 MAX_SEQUENCES = 32
 FIT_TO_KV_CACHE = -1
+KEEP_HOST_DEFAULTS = "ASCEND_SPEC_HOST_DEFAULTS"
 
 edits = ImportEdits()
 
@@ -20,7 +22,9 @@ def _with_defaults(module: Any) -> None:
 
     @functools.wraps(create)
     def create_with_defaults(args: Any, *positional: Any, **keywords: Any) -> Any:
-        _fill_in(args)
+        if os.environ.get(KEEP_HOST_DEFAULTS) != "1":
+            _suit_a_cpu(args)
+        _avoid_device_operators(args)
         return create(args, *positional, **keywords)
 
     module.EngineArgs.create_engine_config = create_with_defaults
@@ -43,7 +47,7 @@ def _labelled_as_emulated(module: Any) -> None:
     module.Gauge(METRIC, "The device is a CPU stand-in.", multiprocess_mode="max").set(1)
 
 
-def _fill_in(args: Any) -> None:
+def _suit_a_cpu(args: Any) -> None:
     if args.dtype == "auto":
         args.dtype = "float32"  # Most CPUs have no 16-bit arithmetic.
     if args.kv_cache_memory_bytes is None:
@@ -60,7 +64,9 @@ def _fill_in(args: Any) -> None:
     if all(setting is None for setting in (*asked, args.cudagraph_capture_sizes)):
         args.enforce_eager = True
 
-    # These fusions and the graph compiler emit operators that exist on the device alone.
+
+def _avoid_device_operators(args: Any) -> None:
+    """These fusions and the graph compiler emit operators that exist on the device alone."""
     fusions = ("fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add", "enable_npugraph_ex")
     additional = {"enable_cpu_binding": False, **(args.additional_config or {})}
     additional["ascend_compilation_config"] = {

@@ -11,20 +11,20 @@ import torch
 from ascend_spec.emulator import graphs, host_kernels, moe_ops, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
 
-edits, stable_edits, newest_edits = ImportEdits(), ImportEdits(), ImportEdits()
+edits, edits_0_23, edits_0_35 = ImportEdits(), ImportEdits(), ImportEdits()
 
 
 def install() -> None:
     try:
-        stable = version("vllm-ascend").startswith("0.23.")
+        is_0_23 = version("vllm-ascend").startswith("0.23.")
     except PackageNotFoundError:
         return
     edits.install()
-    _install_for_stable() if stable else _install_for_newest()
+    _install_for_0_23() if is_0_23 else _install_for_0_35()
 
 
-def _install_for_stable() -> None:
-    stable_edits.install()
+def _install_for_0_23() -> None:
+    edits_0_23.install()
     vars(torch.ops._C_ascend).update(
         npu_copy_and_expand_eagle_inputs=host_kernels.copy_and_expand_eagle_inputs,
         moe_gating_top_k=moe_ops.moe_gating_top_k,
@@ -37,8 +37,8 @@ def _install_for_stable() -> None:
             sys.modules[name] = ModuleType(name)
 
 
-def _install_for_newest() -> None:
-    newest_edits.install()
+def _install_for_0_35() -> None:
+    edits_0_35.install()
     triton_ascend.edits.install()
     runtime.stand_in_for_the_accelerator()
     for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
@@ -55,7 +55,7 @@ def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
-@stable_edits.after("vllm.triton_utils.importing")
+@edits_0_23.after("vllm.triton_utils.importing")
 def _without_triton(module: Any) -> None:
     """The host then takes its PyTorch paths, also on a machine with a GPU."""
     module.HAS_TRITON = False
@@ -97,29 +97,29 @@ def _worker_on_cpu(module: Any) -> None:
     runtime.keep_new_tensors_on_cpu()
 
 
-@stable_edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
-@stable_edits.after("vllm_ascend.ops.linear_op")
+@edits_0_23.after("vllm_ascend.ops.fused_moe.token_dispatcher")
+@edits_0_23.after("vllm_ascend.ops.linear_op")
 def _layers_on_cpu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
 
-@stable_edits.after("vllm_ascend.sample.sampler")
+@edits_0_23.after("vllm_ascend.sample.sampler")
 def _filters_by_sorting(module: Any) -> None:
     """The host's own path for chips that lack the CANN operator."""
     module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
 
 
-@stable_edits.after("vllm_ascend.worker.block_table")
+@edits_0_23.after("vllm_ascend.worker.block_table")
 def _slot_mapping_on_cpu(module: Any) -> None:
     module._compute_slot_mapping_kernel = host_kernels.SlotMappingKernel()
 
 
-@newest_edits.after("vllm_ascend.ops.rotary_embedding")
+@edits_0_35.after("vllm_ascend.ops.rotary_embedding")
 def _rotation_in_torch(module: Any) -> None:
     module.rope_forward_triton = graphs.kernel(host_kernels.rotate)
 
 
-@newest_edits.after("vllm_ascend.worker.v2.block_table")
+@edits_0_35.after("vllm_ascend.worker.v2.block_table")
 def _slot_mappings_in_torch(module: Any) -> None:
     module.AscendBlockTables.compute_slot_mappings = graphs.kernel(
         host_kernels.compute_slot_mappings

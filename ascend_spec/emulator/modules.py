@@ -60,6 +60,8 @@ class ImportEdits:
             sys.meta_path.insert(0, _finder)
         for name, edit in self._edits:
             _finder.edits[name].append(edit)
+            if name in sys.modules:  # vllm-ascend 0.35 imports Triton before torch loads us.
+                edit(sys.modules[name])
 
 
 class _EditingFinder(MetaPathFinder):

@@ -37,7 +37,7 @@ def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _own_function(function: Callable[..., Any]) -> Callable[..., Any]:
+def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo refuses to find one function under two of the names that it knows."""
     return lambda *args, **kwargs: function(*args, **kwargs)
 
@@ -100,9 +100,10 @@ def install() -> None:
         ),
     )
     add_module("torch_npu.npu.memory", NPUPluggableAllocator=object, MemPool=object)
+    add_module("torch_npu.npu.utils", _erase_stream=do_nothing, is_support_inf_nan=returning(True))
     vars(torch)["npu"] = npu
     vars(torch.version)["cann"] = None
-    torch.accelerator.synchronize = _own_function(do_nothing)
+    torch.accelerator.synchronize = _distinct(do_nothing)
 
     # Both give a copy, as they do on a device.
     for name in ("npu", "pin_memory"):
@@ -110,12 +111,12 @@ def install() -> None:
 
 
 def stand_in_for_the_accelerator() -> None:
-    """The newest host reaches its device through `torch.accelerator`, and relies on real copies."""
+    """0.35 reaches its device through `torch.accelerator`, and relies on real copies."""
     npu = sys.modules["torch_npu.npu"]
     move: Callable[..., torch.Tensor] = torch.Tensor.to
     for name in dir(torch.accelerator):
         if name in vars(npu) and not name.startswith("_") and name != "is_available":
-            setattr(torch.accelerator, name, _own_function(getattr(npu, name)))
+            setattr(torch.accelerator, name, _distinct(getattr(npu, name)))
     vars(torch.accelerator).update(
         get_memory_info=npu.mem_get_info,
         current_device_index=returning(0),
@@ -138,7 +139,6 @@ def stand_in_for_the_accelerator() -> None:
     }.items():
         setattr(torch.Tensor, name, method)
     add_module("torch_npu._inductor")
-    add_module("torch_npu.npu.utils", _erase_stream=do_nothing)
 
 
 def keep_new_tensors_on_cpu() -> None:

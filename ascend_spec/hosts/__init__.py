@@ -1,38 +1,39 @@
 """Adapters for the releases of vllm-ascend, and the entry point that vLLM calls."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
+
+PLATFORM_HOOKS = ("apply_config_platform_defaults", "check_and_update_config")
 
 
 def register() -> None:
     """Hook the platform's first and last word on the config; all else follows from that config.
 
-    vLLM calls this in every process, possibly before the host has applied its own patches,
-    so it imports nothing that those patch.
+    vLLM calls this in every process, possibly before the host has applied its patches, so it
+    imports nothing that those patch. It also runs with the plugin off, and so must never raise.
     """
     from vllm.platforms import current_platform
 
     platform = type(current_platform)
-    if "hooked_by_ascend_spec" in vars(platform):
-        return
-    platform.hooked_by_ascend_spec = True
-    host_defaults = platform.apply_config_platform_defaults.__func__
-    host_update = platform.check_and_update_config.__func__
+    if "hooked_by_ascend_spec" not in vars(platform):
+        setattr(platform, "hooked_by_ascend_spec", True)  # noqa: B010
+        for name in PLATFORM_HOOKS:
+            if stock := getattr(platform, name, None):
+                setattr(platform, name, classmethod(_hook(name, stock)))
 
-    @functools.wraps(host_defaults)
-    def apply_config_platform_defaults(cls: type, vllm_config: Any) -> None:
+
+def _hook(name: str, stock: Callable[[Any], None]) -> Callable[[type, Any], None]:
+    @functools.wraps(getattr(stock, "__func__", stock))
+    def hook(platform: type, vllm_config: Any) -> None:
         from ascend_spec.hosts import activation
 
-        activation.before_host(vllm_config)
-        host_defaults(cls, vllm_config)
-
-    @functools.wraps(host_update)
-    def check_and_update_config(cls: type, vllm_config: Any) -> None:
-        from ascend_spec.hosts import activation
-
+        activation.set_options_aside(vllm_config)
+        if name == "apply_config_platform_defaults":
+            activation.before_host(vllm_config)
+        stock(vllm_config)
         # The host goes first: it sets other things only while the worker class is still "auto".
-        host_update(cls, vllm_config)
-        activation.after_host(vllm_config)
+        if name == "check_and_update_config":
+            activation.after_host(vllm_config)
 
-    platform.apply_config_platform_defaults = classmethod(apply_config_platform_defaults)
-    platform.check_and_update_config = classmethod(check_and_update_config)
+    return hook

@@ -1,37 +1,58 @@
-"""Decides whether the plugin serves a config, and through which adapter.
+"""Decides whether the plugin serves a config, plans for it, and routes it through an adapter.
 
-vLLM repeats both steps for copies of the config, so they must be idempotent.
+vLLM repeats each step for copies of the config, so they must be idempotent.
 """
 
-from importlib import import_module
-from types import ModuleType
-
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from ascend_spec.hosts import PLATFORM_HOOKS
+from ascend_spec.hosts.host_check import load, refuse_drift
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.versions import adapter_name, takes_foreign_options
+from ascend_spec.hosts.patching import extension_name, write
+from ascend_spec.hosts.plan import Plan
+from ascend_spec.hosts.releases import adapter_name, takes_foreign_options
+from ascend_spec.hosts.storage import recall, store
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, switched_off
 
 
-def before_host(vllm_config: VllmConfig) -> None:
+def set_options_aside(vllm_config: VllmConfig) -> None:
+    """Also when switched off, so that a rollback needs no change to the command."""
     additional = vllm_config.additional_config
-    # Also when switched off, so that a rollback needs no change to the command.
     if isinstance(additional, dict) and KEY in additional and not takes_foreign_options():
-        vllm_config.additional_config = dict(additional)
-        setattr(vllm_config, KEY, vllm_config.additional_config.pop(KEY))
+        others = {name: value for name, value in additional.items() if name != KEY}
+        write(vllm_config, additional_config=others)
+        store(vllm_config, KEY, additional[KEY])
+
+
+def before_host(vllm_config: VllmConfig) -> None:
     if adapter := _adapter(vllm_config):
-        adapter.before_host(vllm_config)
+        load(f"{adapter}.config").before_host(vllm_config)
 
 
 def after_host(vllm_config: VllmConfig) -> None:
-    if adapter := _adapter(vllm_config):
-        adapter.after_host(vllm_config)
+    if not (adapter := _adapter(vllm_config)):
+        return
+    missing = [name for name in PLATFORM_HOOKS if not hasattr(type(current_platform), name)]
+    refuse_drift(f"lacks {type(current_platform).__name__}.{name}" for name in missing)
+    load(f"{adapter}.scheduler")  # Here, so that a misfit shows before the weights load.
+    if Plan.of(vllm_config) is None:
+        load(f"{adapter}.plan").make_plan(vllm_config).store_in(vllm_config)
+    load(f"{adapter}.config").after_host(vllm_config)
+
+    parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+    chosen = scheduler.scheduler_cls
+    if not isinstance(chosen, str):
+        cls = scheduler.get_scheduler_cls()
+        chosen = f"{cls.__module__}.{cls.__qualname__}"
+    write(scheduler, scheduler_cls=extension_name(f"{adapter}.scheduler", chosen))
+    write(parallel, worker_cls=extension_name(f"{adapter}.worker", parallel.worker_cls))
 
 
-def _adapter(vllm_config: VllmConfig) -> ModuleType | None:
-    additional = vllm_config.additional_config
-    has_options = hasattr(vllm_config, KEY) or (isinstance(additional, dict) and KEY in additional)
+def _adapter(vllm_config: VllmConfig) -> str | None:
+    """The adapter's package, or None for the stock host."""
+    has_options = recall(vllm_config, KEY) is not None
     if vllm_config.model_config is None or not (vllm_config.speculative_config or has_options):
         return None
     if switched_off():
@@ -44,4 +65,11 @@ def _adapter(vllm_config: VllmConfig) -> ModuleType | None:
                 "vllm-ascend, run under `ascend-spec emulate`, or remove the options."
             )
         return None
-    return import_module(f"{__package__}.{adapter_name()}.config")
+    adapter = adapter_name()
+    if adapter == "v1" and envs.VLLM_USE_V2_MODEL_RUNNER:
+        cause = "on this release it extends the V1 runner alone, and VLLM_USE_V2_MODEL_RUNNER is 1"
+        if has_options:
+            raise ConfigError(f"its options are set, but {cause}. Unset that, or remove them.")
+        logger.warning_once("ascend_spec is off, because %s: this is the stock host.", cause)
+        return None
+    return f"{__package__}.{adapter}"

@@ -3,55 +3,65 @@
 import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pkgutil import resolve_name
 from typing import Any
 
 from prometheus_client import Counter
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.v1.engine import EngineCoreOutput
 
-from ascend_spec.hosts.faults import CAUSES
+from ascend_spec.hosts.channel import CAUSES, take_at_front_end
+from ascend_spec.hosts.patching import Stock, override, wrap, write
 from ascend_spec.options import KEY
+
+
+class FailureReason(str):
+    """The stop reason of a request that the sampler failed."""
 
 
 @functools.cache
 def extend_front_end(error_class: type[Exception]) -> None:
-    _raise_on_failed_requests(error_class)
-    _count_faults()
+    for wrapper in (_ReportReader(), _FailureRaiser(error_class)):
+        wrap(resolve_name(wrapper.HOST), wrapper)
 
 
-def _raise_on_failed_requests(error_class: type[Exception]) -> None:
+class _ReportReader:
+    HOST = "vllm.v1.engine.output_processor:OutputProcessor"
+
+    def __init__(self) -> None:
+        failed = Counter(f"{KEY}:failed_requests", "Requests that the sampler ended.", ["cause"])
+        self._failed = {fault: failed.labels(fault.name.lower()) for fault in CAUSES}
+        self._nan_drafts = Counter(f"{KEY}:nan_drafts", "Drafts that held NaN.")
+
+    @override
+    def process_outputs(
+        self, stock: Stock, host: Any, engine_core_outputs: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        output: EngineCoreOutput
+        for output in engine_core_outputs:
+            if report := take_at_front_end(output):
+                self._nan_drafts.inc(report.nan_drafts)
+                if fault := report.faults.get(output.request_id):
+                    self._failed[fault].inc()
+                    write(output, stop_reason=FailureReason(output.stop_reason))
+        return stock(host, engine_core_outputs, *args, **kwargs)
+
+
+class _FailureRaiser:
     """Without this a stream that fails before its first token ends as if it had succeeded."""
-    from vllm.v1.engine.async_llm import AsyncLLM
 
-    generate = AsyncLLM.generate
+    HOST = "vllm.v1.engine.async_llm:AsyncLLM"
 
-    @functools.wraps(generate)
-    async def generate_or_raise(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        async with aclosing(generate(*args, **kwargs)) as results:
+    def __init__(self, error_class: type[Exception]) -> None:
+        self._error_class = error_class
+
+    @override
+    async def generate(self, stock: Stock, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        result: RequestOutput
+        output: CompletionOutput
+        async with aclosing(stock(*args, **kwargs)) as results:
             async for result in results:
                 for output in result.outputs:
-                    if output.finish_reason == "error" and str(output.stop_reason).startswith(KEY):
-                        raise error_class(output.stop_reason)
+                    if isinstance(output.stop_reason, FailureReason):
+                        raise self._error_class(str(output.stop_reason))
                 yield result
-
-    AsyncLLM.generate = generate_or_raise
-
-
-def _count_faults() -> None:
-    from vllm.v1.engine.output_processor import OutputProcessor
-
-    failed = Counter(f"{KEY}:failed_requests", "Requests that the sampler ended.", ["cause"])
-    by_reason = {f"{KEY}: {text}": failed.labels(own.name.lower()) for own, text in CAUSES.items()}
-    nan_drafts = Counter(f"{KEY}:nan_drafts", "Drafts that held NaN.")
-    process = OutputProcessor.process_outputs
-
-    @functools.wraps(process)
-    def count_and_process(
-        self: Any, engine_core_outputs: list[Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        for output in engine_core_outputs:
-            if output.num_nans_in_logits < 0:
-                nan_drafts.inc(-output.num_nans_in_logits)
-            if not output.new_token_ids and output.stop_reason in by_reason:
-                by_reason[output.stop_reason].inc()
-        return process(self, engine_core_outputs, *args, **kwargs)
-
-    OutputProcessor.process_outputs = count_and_process

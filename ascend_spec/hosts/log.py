@@ -30,11 +30,11 @@ class RateLimit:
 
 
 @contextmanager
-def muted(logger_name: str, text: str) -> Iterator[None]:
-    """Drop a message of the host's that the plugin makes untrue."""
+def muted(logger_name: str, function: str) -> Iterator[None]:
+    """Drop the warnings of one function of the host's, which the plugin makes untrue."""
 
     def keep(record: logging.LogRecord) -> bool:
-        return text not in str(record.msg)
+        return (record.funcName, record.levelno) != (function, logging.WARNING)
 
     source = logging.getLogger(logger_name)
     source.addFilter(keep)

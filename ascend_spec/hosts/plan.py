@@ -1,139 +1,125 @@
-"""What the plugin does for one engine. Every process derives it from vLLM's config alone."""
+"""What the plugin does for one engine: decided once, and carried to each process in the config."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-import torch
 from vllm.config import VllmConfig
 
-from ascend_spec.backends import choose_backend
 from ascend_spec.checks import MAX_ROWS
-from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.versions import installed
-from ascend_spec.ops.interface import Backend, Method
+from ascend_spec.hosts.releases import installed
+from ascend_spec.hosts.storage import recall, store
+from ascend_spec.ops.interface import Method
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
-from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options
 from ascend_spec.schedule import DraftLenSchedule
 
-if TYPE_CHECKING:
-    Mixin = Any  # The base is a host class that is known only at run time.
-else:
-    Mixin = object
-
-
-def given_options(vllm_config: VllmConfig) -> Any:
-    return vllm_config.additional_config.get(KEY, getattr(vllm_config, KEY, {}))
-
-
-def options_of(vllm_config: VllmConfig) -> Options:
-    return Options.parse(given_options(vllm_config))
-
-
-def checked_schedule(vllm_config: VllmConfig) -> DraftLenSchedule | None:
-    schedule, limit = options_of(vllm_config).draft_len_schedule, vllm_config.num_speculative_tokens
-    if schedule is not None and vllm_config.speculative_config is None:
-        raise ConfigError("draft_len_schedule needs a drafter. Add --speculative-config.")
-    if schedule is not None and schedule.longest > limit:
-        raise ConfigError(
-            f"draft_len_schedule asks for {schedule.longest} drafts, but num_speculative_tokens "
-            f"is {limit}. Raise that, or shorten the schedule."
-        )
-    return schedule
+_PLAN_KEY = f"{KEY}_plan"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    options: Options
     method: Method
-    own_sampler: bool
+    backend: str
+    on_nan: str
+    schedule: DraftLenSchedule | None
+    extends_drafter: bool
+    drafter_sp: bool
     sampled_drafts: bool
-    warnings: tuple[str, ...]
+    serves_sampling: bool = True  # If not, the host's sampler is kept.
+    sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
+    warnings: tuple[str, ...] = ()
 
-    def start_backend(self, vllm_config: VllmConfig, device: torch.device) -> Backend:
-        if not self.own_sampler:
-            return TorchBackend()  # It will not run, so it needs no check.
-        model, wanted = vllm_config.model_config, self.options.backend
-        choice = choose_backend(wanted, model.get_vocab_size(), model.dtype, device)
-        if choice.warning:
-            logger.warning("%s: %s", KEY, choice.warning)
-        return choice.backend
+    @classmethod
+    def of(cls, vllm_config: VllmConfig) -> Any:
+        """The stored plan; None if the plugin does not serve this config."""
+        if (stored := recall(vllm_config, _PLAN_KEY)) is None:
+            return None
+        schedule = stored["plan"]["schedule"]
+        return cls(**{**stored["plan"], "schedule": schedule and DraftLenSchedule(**schedule)})
 
-    def announce(
-        self, drafter: object, traits: Sequence[str], sampler: object, backend: Backend
-    ) -> None:
-        for warning in self.warnings:
-            logger.warning("%s: %s", KEY, warning)
-        logger.info(
-            "%s %s on vllm-ascend %s: proposer=%s, sampler=%s, backend=%s",
-            KEY,
-            installed("ascend-spec"),
-            installed("vllm-ascend"),
-            "none" if drafter is None else f"{type(drafter).__name__} ({', '.join(traits)})",
-            f"{type(sampler).__name__} ({self.method})" if self.own_sampler else "the host's",
-            backend.name if self.own_sampler else "the host's",
-        )
+    def store_in(self, vllm_config: VllmConfig) -> None:
+        """As plain data, which vLLM can hash. The version keeps apart what two releases compile."""
+        store(vllm_config, _PLAN_KEY, {"version": installed("ascend-spec"), "plan": asdict(self)})
+
+    def warning(self, message: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, message))
+
+    def keeping_host_sampler(self, feature: str) -> "Plan":
+        if self.sampler_option:
+            raise ConfigError(
+                f"option {self.sampler_option} needs the plugin's sampler, but {feature} needs the "
+                "host's. Remove one of the two."
+            )
+        plan = replace(self, serves_sampling=False, sampled_drafts=False)
+        return plan.warning(f"keeping the host's sampler, because only it does {feature}.")
+
+
+def given_options(vllm_config: VllmConfig) -> Any:
+    given = recall(vllm_config, KEY)
+    return {} if given is None else given
+
+
+def options_of(vllm_config: VllmConfig) -> Options:
+    options, limit = Options.parse(given_options(vllm_config)), vllm_config.num_speculative_tokens
+    if (schedule := options.draft_len_schedule) is not None:
+        if vllm_config.speculative_config is None:
+            raise ConfigError("draft_len_schedule needs a drafter. Add --speculative-config.")
+        if schedule.longest > limit:
+            raise ConfigError(
+                f"draft_len_schedule asks for {schedule.longest} drafts, but "
+                f"num_speculative_tokens is {limit}. Raise that, or shorten the schedule."
+            )
+    return options
 
 
 def plan_for(
     vllm_config: VllmConfig,
     *,
+    extends_drafter: bool,
+    drafter_sp: bool,
     host_only: str | None,  # A feature in use that only the host's sampler has.
     block_by: str | None,  # The host's option that asks for block verification.
     obstacle: str | None,  # What keeps the plugin from sampling the drafts.
 ) -> Plan:
+    """The part of the decision that is the same on every host."""
     options, given = options_of(vllm_config), given_options(vllm_config)
-    speculative, method, warnings = vllm_config.speculative_config, options.verification, []
+    speculative = vllm_config.speculative_config
     _check_limits(vllm_config)
+    asks_to_sample = speculative is not None and speculative.draft_sample_method == "probabilistic"
+    plan = Plan(
+        method=options.verification,
+        backend=options.backend,
+        on_nan=options.on_nan,
+        schedule=options.draft_len_schedule,
+        extends_drafter=extends_drafter,
+        drafter_sp=drafter_sp,
+        sampled_drafts=asks_to_sample and not obstacle,
+        sampler_option=next((name for name in ("verification", "backend") if name in given), None),
+    )
     if host_only:
-        warnings.append(yield_to_host(vllm_config, host_only))
-    elif block_by:
+        return plan.keeping_host_sampler(host_only)
+    if block_by:
         if given.get("verification", "block") != "block":
             raise ConfigError(
-                f'{block_by} means verification="block", but verification is "{method}". '
+                f'{block_by} means verification="block", but verification is "{plan.method}". '
                 "Remove one of the two."
             )
-        method = "block"
-
-    sampled = speculative is not None and speculative.draft_sample_method == "probabilistic"
-    if sampled and obstacle and not host_only:
-        warnings.append(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
-    elif speculative is not None and method != "standard" and not (sampled or obstacle):
-        warnings.append(
-            f'verification="{method}" accepts more with draft_sample_method="probabilistic".'
+        plan = replace(plan, method="block")
+    if asks_to_sample and obstacle:
+        return plan.warning(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
+    if speculative is not None and plan.method != "standard" and not (asks_to_sample or obstacle):
+        return plan.warning(
+            f'verification="{plan.method}" accepts more with draft_sample_method="probabilistic".'
         )
-    return Plan(
-        options=options,
-        method=method,
-        own_sampler=not host_only,
-        sampled_drafts=sampled and not (obstacle or host_only),
-        warnings=tuple(warnings),
-    )
-
-
-def yield_to_host(vllm_config: VllmConfig, feature: str) -> str:
-    """The warning for keeping the host's sampler, unless an option rules that out."""
-    if asked := [
-        name for name in ("verification", "backend") if name in given_options(vllm_config)
-    ]:
-        raise ConfigError(
-            f"option {asked[0]} needs the plugin's sampler, but {feature} needs the host's. "
-            "Remove one of the two."
-        )
-    return f"keeping the host's sampler, because only it does {feature}."
+    return plan
 
 
 def _check_limits(vllm_config: VllmConfig) -> None:
-    depth = vllm_config.num_speculative_tokens
+    depth, size = vllm_config.num_speculative_tokens, vllm_config.scheduler_config.max_num_seqs
     for name, value, limit in (
         ("num_speculative_tokens", depth, MAX_DRAFTS),
         ("the vocabulary", vllm_config.model_config.get_vocab_size(), MAX_VOCAB),
-        (
-            "max_num_seqs x (K + 1)",
-            vllm_config.scheduler_config.max_num_seqs * (depth + 1),
-            MAX_ROWS,
-        ),
+        ("max_num_seqs x (K + 1)", size * (depth + 1), MAX_ROWS),
     ):
         if value > limit:
             raise ConfigError(

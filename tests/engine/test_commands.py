@@ -10,7 +10,7 @@ import pytest
 from ascend_spec import emulator
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
-from tests.support.host import STABLE, extended_on_newest, on_stable
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
 
 BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
 emulated = pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
@@ -33,7 +33,7 @@ def outcomes(report):
     return {check["name"]: check["outcome"] for check in report["checks"]}
 
 
-@on_stable
+@on_0_23
 def test_audit_passes_the_plugin():
     sampled = json.dumps(
         {"method": "eagle3", "model": "unused", "draft_sample_method": "probabilistic"}
@@ -43,7 +43,7 @@ def test_audit_passes_the_plugin():
     assert "SpecRejectionSampler" in report["subject"]
 
 
-@on_stable
+@on_0_23
 def test_audit_catches_the_stock_hosts_block_verify():
     code, report, _ = command(
         "audit", "--additional-config", BLOCK_VERIFY, "--seconds", "4", ASCEND_SPEC="0"
@@ -55,7 +55,7 @@ def test_audit_catches_the_stock_hosts_block_verify():
     )
 
 
-@extended_on_newest
+@extended_on_0_35
 @emulated
 def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
@@ -69,7 +69,7 @@ def test_bench_counts_stay_within_the_kernels_budget():
         assert own["launches"] == launches < host["launches"]
         assert whole < own["bytes_loaded"] < loaded * whole
         assert 0 < own["peak_temporary_bytes"] < 0.1 * whole
-        assert ("host" in result["milliseconds"]) == STABLE
+        assert ("host" in result["milliseconds"]) == IS_0_23
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def installed(tmp_path):
     return tmp_path / "site"
 
 
-@on_stable
+@on_0_23
 @emulated
 def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path):
     config = json.dumps(speculating("eagle3")["speculative_config"])
@@ -95,6 +95,7 @@ def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path)
         program=[installed / "bin" / "ascend-spec"],
         cwd=tmp_path,
         PYTHONPATH=str(installed),
+        ASCEND_SPEC_HOST_DEFAULTS="0",
     )
     assert (code, report["total_num_output_tokens"], report["emulated"]) == (0, 16 * 8, True)
     assert (

@@ -4,9 +4,9 @@ import pytest
 
 from tests.checkpoints import LETTERS
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, extended_on_newest, on_stable
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
 
-COUNT = 64 if STABLE else 4
+COUNT = 64 if IS_0_23 else 4
 PROMPTS = [LETTERS[seed % 16 :] + "ab" for seed in range(COUNT)]
 PARAMS = [
     {
@@ -34,10 +34,10 @@ def without_speculation():
 @pytest.mark.parametrize(
     ("method", "settings", "batch"),
     [
-        pytest.param("ngram", {}, 32, marks=extended_on_newest),
+        pytest.param("ngram", {}, 32, marks=extended_on_0_35),
         ("draft_model", {"draft_sample_method": "probabilistic"}, 32),
         pytest.param(
-            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_stable
+            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_0_23
         ),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_seed_gives_the_same_tokens_on_every_host(without_speculation, oracle)
     assert without_speculation[:4] == expected
 
 
-@on_stable
+@on_0_23
 def test_standard_verification_makes_no_such_promise():
     assert (
         count_equal(completions("standard"), completions("standard", **speculating("ngram"))) < 32

@@ -7,14 +7,14 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, on_stable
+from tests.support.host import IS_0_23, on_0_23
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
 DRAFTERS = [
     pytest.param(("ngram", {}), id="ngram"),
     pytest.param(("draft_model", {"async_scheduling": False}), id="draft_model, sync"),
-    pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_stable),
-    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_stable),
+    pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_0_23),
+    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_0_23),
     pytest.param(("eagle3", {}), id="eagle3"),
     pytest.param(("mtp", {}), id="mtp"),
 ]
@@ -82,7 +82,7 @@ EDITS = [
 
 
 def test_penalties_masks_and_bias_see_the_drafts(engine, oracle):
-    prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + STABLE]
+    prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + IS_0_23]
     cases = [(prompt, edit, params) for prompt in prompts for edit, params in EDITS]
     expected = [oracle.greedy(prompt, edit=edit(**params)) for prompt, edit, params in cases]
     assert not any(own == oracle.greedy(case[0]) for own, case in zip(expected, cases, strict=True))

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import STABLE, extended_on_newest, on_stable
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
 
-pytestmark = extended_on_newest
+pytestmark = extended_on_0_35
 
 COMPILED = with_graphs("FULL_AND_PIECEWISE", [4, 8])
 WITH_SP = {
@@ -43,7 +43,7 @@ def fail_to_load_the_drafter(worker):
 
 @pytest.mark.parametrize(
     ("method", "args"),
-    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_stable)],
+    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_0_23)],
     ids=["draft_model", "mtp with SP"],
 )
 def test_only_the_target_is_compiled(oracle, method, args):
@@ -52,7 +52,7 @@ def test_only_the_target_is_compiled(oracle, method, args):
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert set(engine.on_workers(compiles)) == {1}
         assert all(engine.on_workers(probes.replays))
-        if STABLE:
+        if IS_0_23:
             before = engine.on_workers(target_config)
             assert before[0][0]
             assert "VLLM_COMPILE" in before[0][2]

@@ -9,12 +9,12 @@ from ascend_spec import emulator
 from ascend_spec.cli import main
 from tests.checkpoints import POISON
 from tests.soak import poisoned_server, soak
-from tests.support.host import STABLE, on_stable
+from tests.support.host import IS_0_23, on_0_23
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--data-parallel-size", "2", "--api-server-count", "1"] if STABLE else []
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1"] if IS_0_23 else []
     with poisoned_server(tmp_path_factory.mktemp("serve") / "log", *flags) as server:
         yield server
 
@@ -33,7 +33,7 @@ def test_nan_is_an_error(server, stream, params):
 
 
 def test_a_short_soak(server, oracle):
-    soak(server, oracle, 240 if STABLE else 56)
+    soak(server, oracle, 240 if IS_0_23 else 56)
     assert "failed: the target model's logits held NaN" in server.log_file.read_text()
 
 
@@ -50,7 +50,7 @@ def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
     assert not report["notes"]
 
 
-@on_stable
+@on_0_23
 def test_audit_passes_a_live_server(server, capsys):
     assert main(["audit", "--url", server.url, "--tokens", "2000", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["frequencies"][0]["trials"] > 1900

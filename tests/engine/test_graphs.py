@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import extended_on_newest, on_stable
+from tests.support.host import extended_on_0_35, on_0_23
 
-pytestmark = extended_on_newest
+pytestmark = extended_on_0_35
 
 # The batch shrinks from 4 requests to 1, so most steps are padded to the one captured size.
 PROMPTS = ["abc", "ponm", "dd", "hello"]
@@ -43,7 +43,7 @@ def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     assert all_replays > target_replays > 5
 
 
-@on_stable
+@on_0_23
 def test_a_stale_input_would_be_caught(eager):
     with Engine(
         **speculating("eagle3", 2, draft_sample_method="probabilistic"),

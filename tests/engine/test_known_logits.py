@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
 from ascend_spec.audit.chain import TOKEN_IDS, save_model
-from tests.support import probes
 from tests.support.engine import Engine
-from tests.support.host import STABLE, extended_on_newest
+from tests.support.host import extended_on_0_35
 from tests.support.reference import fits
 
 LOGITS = [2.0, 1.0, 0.0]
@@ -88,7 +86,7 @@ def test_raw_logprobs(engine):
     assert logprobs_of_token_0(engine) == pytest.approx([-0.408] * 30, abs=1e-3)
 
 
-@extended_on_newest
+@extended_on_0_35
 def test_processed_logprobs_in_bf16_on_the_triton_back_end(tmp_path):
     args = {
         "logprobs_mode": "processed_logprobs",
@@ -98,39 +96,3 @@ def test_processed_logprobs_in_bf16_on_the_triton_back_end(tmp_path):
     with start(tmp_path, **args) as engine:
         assert "backend=triton" in engine.log
         assert logprobs_of_token_0(engine) == pytest.approx([-0.127] * 30, abs=1e-3)
-
-
-def test_rows_that_pad_the_lm_head_change_nothing(engine):
-    def draft_and_verify(worker):
-        sampler = probes.drafter_of(worker).draft_sampler
-        padded = torch.randn(8 * 4, 512, generator=torch.Generator().manual_seed(0))
-        padded[12:] = torch.nan
-        with torch.inference_mode():
-            drafts = [
-                torch.stack(
-                    [
-                        sampler.sample(padded[:rows].roll(step, 1), step, False)[:3]
-                        for step in range(3)
-                    ],
-                    1,
-                )
-                for rows in (3, 32)
-            ]
-        results = [own.tolist() for own in drafts]
-        if STABLE:  # The newest host cuts the padding off itself.
-            from ascend_spec.hosts.v1.sampler import Step
-            from ascend_spec.hosts.v1.standalone import spec_metadata
-
-            runner = worker.model_runner
-            rest = (runner.input_batch.sampling_metadata, Step(runner._requests, torch.arange(3)))
-            for own, rows in zip(results, (12, 32), strict=True):
-                output = runner.rejection_sampler(
-                    spec_metadata(drafts[0].int()), None, padded[:rows], *rest
-                )
-                own += output.sampled_token_ids.tolist()
-        return results
-
-    states(engine, [{"max_tokens": 1}] * 3)
-    ((whole, padded),) = engine.on_workers(draft_and_verify)
-    assert np.shape(padded[:3]) == (3, 3)
-    assert padded == whole

@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import on_stable
+from tests.support.host import on_0_23
 from tests.support.oracle import Oracle
 
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
@@ -26,7 +26,7 @@ def run(method, drafter, **args):
         return tokens, engine.on_workers(probes.recorded, "drafts")[0], engine.log
 
 
-@on_stable
+@on_0_23
 @pytest.mark.parametrize(
     ("drafter", "announced"),
     [(("eagle", "eagle"), "SP off"), (("draft_model", "moe_drafter"), "SP on")],

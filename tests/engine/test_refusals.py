@@ -3,8 +3,8 @@
 import pytest
 
 from tests.checkpoints import checkpoint
-from tests.support.engine import Engine, EngineError, speculating, with_graphs
-from tests.support.host import on_newest, on_stable
+from tests.support.engine import Engine, EngineError, engine_args, speculating, with_graphs
+from tests.support.host import on_0_23, on_0_35
 
 SCHEDULE = {"draft_len_schedule": {"2": 3}}
 ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
@@ -12,12 +12,12 @@ BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
 BY_BATCH = {"num_speculative_tokens_per_batch_size": [(1, 4, 2)]}
 
 
-def stable(*case):
-    return pytest.param(*case, marks=on_stable)
+def only_0_23(*case):
+    return pytest.param(*case, marks=on_0_23)
 
 
-def newest(*case):
-    return pytest.param(*case, marks=on_newest)
+def only_0_35(*case):
+    return pytest.param(*case, marks=on_0_35)
 
 
 @pytest.mark.parametrize(
@@ -31,28 +31,28 @@ def newest(*case):
             {"additional_config": ENTROPY},
         ),
         ("num_speculative_tokens may be 255 at most", {}, {"drafts": 256}, {"max_num_seqs": 1}),
-        stable(
+        only_0_23(
             "FULL_DECODE_ONLY.* Use FULL_AND_PIECEWISE",
             SCHEDULE,
             {},
             with_graphs("FULL_DECODE_ONLY", [4]),
         ),
-        stable(
+        only_0_23(
             "data parallelism.* Run independent servers", SCHEDULE, {}, {"data_parallel_size": 2}
         ),
-        stable("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
-        stable("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
-        stable(
+        only_0_23("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
+        only_0_23("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
+        only_0_23(
             "enable_block_verify means",
             {"verification": "coupled"},
             {},
             {"additional_config": BLOCK},
         ),
-        newest(
+        only_0_35(
             '"block" means', {"verification": "coupled"}, {"rejection_sample_method": "block"}, {}
         ),
-        newest("are both set", SCHEDULE, BY_BATCH, {}),
-        newest("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
+        only_0_35("are both set", SCHEDULE, BY_BATCH, {}),
+        only_0_35("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -61,9 +61,8 @@ def test_refusal(message, options, settings, args):
         from vllm import EngineArgs
 
         additional = {**args.get("additional_config", {}), "ascend_spec": options}
-        EngineArgs(
-            **{**speculating("eagle3", **settings), **args, "additional_config": additional}
-        ).create_engine_config()
+        stated = engine_args(**speculating("eagle3", **settings), **args)
+        EngineArgs(**{**stated, "additional_config": additional}).create_engine_config()
         raise AssertionError("accepted")
 
     checkpoint("target")
@@ -74,8 +73,10 @@ def test_refusal(message, options, settings, args):
 @pytest.mark.parametrize(
     ("settings", "args", "said"),
     [
-        stable({}, {"additional_config": BLOCK}, "that figure came from bias"),
-        newest({"rejection_sample_method": "block"}, {}, "accepts more with draft_sample_method"),
+        only_0_23({}, {"additional_config": BLOCK}, "that figure came from bias"),
+        only_0_35(
+            {"rejection_sample_method": "block"}, {}, "accepts more with draft_sample_method"
+        ),
     ],
 )
 def test_the_hosts_own_way_to_ask_for_block_verification(settings, args, said):

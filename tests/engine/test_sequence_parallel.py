@@ -4,14 +4,14 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import STABLE, extended_on_newest, on_newest, on_stable
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
 
 # A dense target itself slices only steps of more than 1,000 tokens.
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
 LONG_PROMPT = "ponm" * 260 + "a"
 TP2 = {
     "tensor_parallel_size": 2,
-    "additional_config": {"enable_flashcomm1": STABLE},
+    "additional_config": {"enable_flashcomm1": IS_0_23},
     "max_model_len": 2048,
     "max_num_batched_tokens": 2048,
 }
@@ -26,15 +26,20 @@ def run(method, drafter_sp, **args):
     ) as engine:
         engine.on_workers(probes.record_drafts)
         engine.on_workers(probes.record_drafter_rows)
-        params = [{"temperature": 0}, {"max_tokens": 9}, {"seed": 3, "max_tokens": 15}]
+        params = [{"temperature": 0}, {"seed": 2, "max_tokens": 9}, {"seed": 3, "max_tokens": 15}]
         tokens = engine.tokens(PROMPTS, params) + engine.tokens([LONG_PROMPT], temperature=0)
+        drafts = engine.on_workers(probes.recorded, "drafts")[0]
+        rows, acceptance = (
+            engine.on_workers(probes.recorded, "drafter_rows")[0],
+            engine.acceptance(),
+        )
+        engine.generate(PROMPTS, max_tokens=9)  # Without seeds, on which the ranks must agree.
         first, second = engine.on_workers(probes.recorded, "drafts")
         assert first == second, "the ranks drafted different tokens"
-        rows = engine.on_workers(probes.recorded, "drafter_rows")[0]
-        return tokens, first, engine.acceptance(), rows
+        return tokens, drafts, acceptance, rows
 
 
-@on_stable
+@on_0_23
 @pytest.mark.parametrize("method", ["eagle3", "mtp"])
 def test_drafts_equal_those_without_it(oracle, method):
     *sliced, sliced_rows = run(method, "on")
@@ -49,21 +54,21 @@ def test_drafts_equal_those_without_it(oracle, method):
     assert any(tokens % 2 for tokens, _ in sliced_rows)
 
 
-@on_newest
+@on_0_35
 @pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
-def test_the_newest_hosts_drafters_are_left_to_split_for_themselves(oracle, method):
+def test_the_drafters_of_0_35_are_left_to_split_for_themselves(oracle, method):
     tokens, _, acceptance, rows = run(method, "auto")
     assert tokens[0] == oracle.greedy(PROMPTS[0])
     assert acceptance[0] > 0.5
     assert all(own == tokens for tokens, own in rows)
 
 
-@extended_on_newest
+@extended_on_0_35
 def test_spawned_workers_find_the_plugin(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(
         **speculating("draft_model"),
-        options={"drafter_sp": "on" if STABLE else "auto"},
+        options={"drafter_sp": "on" if IS_0_23 else "auto"},
         env=spawning,
         **TP2,
     ) as engine:

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.host import on_stable
-from tests.support.server import serve
+from tests.support.host import on_0_23
+from tests.support.server import SMALL_AND_EAGER, serve
 
-pytestmark = on_stable  # The newest host is served with a tiny model, in test_faults_over_http.
+pytestmark = on_0_23  # 0.35 is served with a tiny model, in test_faults_over_http.
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 QUESTION = "Name three rivers in Europe."
@@ -33,7 +33,9 @@ def server(tmp_path_factory):
         "--structured-outputs-config",
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
-    with serve(TARGET, *flags, log_file=tmp_path_factory.mktemp("serve") / "log") as server:
+    with serve(
+        TARGET, *SMALL_AND_EAGER, *flags, log_file=tmp_path_factory.mktemp("serve") / "log"
+    ) as server:
         yield server
 
 

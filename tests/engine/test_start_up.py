@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import STABLE, extended_on_newest, on_newest, on_stable
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
 
 
 def plugin_classes(engine):
@@ -27,7 +27,7 @@ def test_the_off_switch_leaves_the_stock_host():
     with Engine(**speculating("eagle3"), options={"bad": 1}, env={"ASCEND_SPEC": "0"}) as engine:
         assert not plugin_classes(engine)
         assert "ascend_spec is off" in engine.log
-        assert refuses_min_p(engine) == STABLE
+        assert refuses_min_p(engine) == IS_0_23
 
 
 def test_an_engine_that_does_not_speculate_is_untouched():
@@ -37,7 +37,7 @@ def test_an_engine_that_does_not_speculate_is_untouched():
         assert "checkpoint shards" in engine.log
 
 
-@extended_on_newest
+@extended_on_0_35
 def test_the_users_worker_is_extended():
     with Engine(**speculating("ngram"), worker_cls="tests.support.workers.OwnWorker") as engine:
         assert plugin_classes(engine)
@@ -64,10 +64,10 @@ EXTENDED = pytest.mark.extended
         delegated(
             "enable_reduce_sample",
             EXTENDED,
-            on_stable,
+            on_0_23,
             additional_config={"enable_reduce_sample": True},
         ),
-        delegated("enable_trace_replay", EXTENDED, on_newest, enable_trace_replay=True),
+        delegated("enable_trace_replay", EXTENDED, on_0_35, enable_trace_replay=True),
     ],
 )
 def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, settings, args):
@@ -75,25 +75,14 @@ def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, sett
         assert f"keeping the host's sampler, because only it does {feature}" in engine.log
         assert not any(".sampler." in name for name in plugin_classes(engine))
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
-        # The stable host's sampler would ignore it.
-        assert refuses_min_p(engine) == STABLE
+        # 0.23's sampler would ignore it.
+        assert refuses_min_p(engine) == IS_0_23
 
 
 def another_release():
-    from ascend_spec.hosts import versions
+    from ascend_spec.hosts import releases
 
-    versions.version = lambda distribution: "0.24.1"
-
-
-def a_build_without_a_hook():
-    if STABLE:
-        from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
-
-        del AscendSpecDecodeBaseProposer.maybe_pad_and_reduce
-    else:
-        from vllm.v1.worker.gpu.sample.states import SamplingStates
-
-        del SamplingStates.masks_logits
+    releases.version = lambda distribution: "0.24.1"
 
 
 @pytest.mark.parametrize(
@@ -101,12 +90,8 @@ def a_build_without_a_hook():
     [
         ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
         ({"before": another_release}, r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0"),
-        (
-            {"before": a_build_without_a_hook},
-            r"lacks \S+(pad_and_reduce|masks_logits).* set ASCEND_SPEC=0",
-        ),
     ],
-    ids=["option", "version", "hook"],
+    ids=["option", "version"],
 )
 def test_refusals_come_before_the_weights(args, message):
     with pytest.raises(EngineError, match=f"ascend_spec: .*{message}") as refusal:

@@ -39,23 +39,31 @@ def with_graphs(mode, sizes):
     return {"compilation_config": {"cudagraph_mode": mode, "cudagraph_capture_sizes": sizes}}
 
 
+def engine_args(*, options=None, **args):
+    """With a value for every setting that tests rely on and whose default differs by device."""
+    if options is not None:
+        args["additional_config"] = {
+            **args.get("additional_config", {}),
+            "ascend_spec": options,
+        }
+    return {
+        "model": checkpoint("target"),
+        "dtype": "float32",
+        "max_model_len": 256,
+        "kv_cache_memory_bytes": 64 << 20,
+        "max_num_seqs": 32,
+        "max_num_batched_tokens": 512,
+        "enforce_eager": "compilation_config" not in args,
+        "disable_log_stats": False,
+        **args,
+    }
+
+
 class Engine:
     """`options` are the plugin's, `before` runs ahead of the engine, and the rest is vLLM's."""
 
     def __init__(self, *, options=None, env=None, before=None, **args):
-        if options is not None:
-            args["additional_config"] = {
-                **args.get("additional_config", {}),
-                "ascend_spec": options,
-            }
-        args = {
-            "model": checkpoint("target"),
-            "dtype": "float32",
-            "max_model_len": 256,
-            "kv_cache_memory_bytes": 64 << 20,
-            "disable_log_stats": False,
-            **args,
-        }
+        args = engine_args(options=options, **args)
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",

@@ -3,11 +3,15 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.support.host import STABLE
+from tests.support.host import IS_0_23
 
 
 def drafter_of(worker):
-    return worker.model_runner.drafter if STABLE else worker.model_runner.speculator
+    return worker.model_runner.drafter if IS_0_23 else worker.model_runner.speculator
+
+
+def verifier_of(worker):
+    return worker.model_runner.rejection_sampler.verifier
 
 
 def recorded(worker, name):
@@ -27,7 +31,7 @@ def before(owner, name, watch):
 
 def record_drafts(worker):
     """Keep the drafts of every step, made with NaN in the rows that the step does not fill."""
-    drafter, name = drafter_of(worker), "_propose" if STABLE else "propose"
+    drafter, name = drafter_of(worker), "_propose" if IS_0_23 else "propose"
     propose, worker.drafts = getattr(drafter, name), []
 
     def recording(*args, **kwargs):
@@ -77,8 +81,8 @@ def record_steps(worker):
 
 
 def mask_rows_for(logit_rows, max_drafts):
-    """The newest host pads each request's mask to the longest draft, and reads its real rows."""
-    return logit_rows if STABLE else max_drafts + 1
+    """0.35 pads each request's mask to the longest draft, and reads its real rows."""
+    return logit_rows if IS_0_23 else max_drafts + 1
 
 
 def replays(worker):
@@ -95,15 +99,15 @@ def replays(worker):
 
 def move_the_draft_seeds(worker):
     """The fault of a rebound input: a captured drafter goes on reading the old tensor."""
-    buffers = drafter_of(worker).draft_sampler._buffers
+    buffers = verifier_of(worker).draft_sampler._buffers
     buffers["seeds"] = buffers["seeds"].clone()
 
 
 def bias_the_sampler(worker):
     """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
-    backend = worker.model_runner.rejection_sampler.backend
+    backend = verifier_of(worker).backend
     verify = backend.verify
-    backend.verify = lambda logits, *rest: verify(logits * (1.3 if STABLE else 2), *rest)
+    backend.verify = lambda logits, *rest: verify(logits * (1.3 if IS_0_23 else 2), *rest)
 
 
 def set_embedding(worker, token, value):

@@ -14,6 +14,9 @@ import openai
 import requests
 
 START_TIMEOUT_S = 400
+SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "512"]
+SMALL += ["--kv-cache-memory-bytes", str(256 << 20)]
+SMALL_AND_EAGER = [*SMALL, "--enforce-eager"]
 
 
 def free_port():

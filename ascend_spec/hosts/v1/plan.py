@@ -1,6 +1,5 @@
 """Reads the user's config into a plan, and refuses what cannot work on this host."""
 
-from dataclasses import replace
 from importlib.metadata import entry_points
 
 from vllm.config import SpeculativeConfig, VllmConfig
@@ -16,33 +15,33 @@ _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
 
 def make_plan(vllm_config: VllmConfig) -> Plan:
     speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
-    drafter_uses_sp(vllm_config)
     host_only = _host_only_feature(vllm_config)
     block = additional.get("rejection_sampler_config", {}).get("enable_block_verify")
     plan = plan_for(
         vllm_config,
+        extends_drafter=_extends_drafter(speculative),
+        drafter_sp=_drafter_uses_sp(vllm_config),
         host_only=host_only,
         block_by="enable_block_verify" if block else None,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
     )
-    warnings = list(plan.warnings)
     if host_only and speculative and speculative.draft_sample_method == "probabilistic":
-        warnings.append(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
+        plan = plan.warning(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
     if block and not host_only:
-        warnings.append(
+        plan = plan.warning(
             'enable_block_verify runs as verification="block", which is lossless. Expect a lower '
             "acceptance rate than the stock host reports with it: that figure came from bias."
         )
     if additional.get("enable_async_exponential") and not host_only:
-        warnings.append("enable_async_exponential is off: the plugin's sampler has its own noise.")
-    if plan.options.draft_len_schedule is not None:
+        plan = plan.warning("enable_async_exponential is off: the plugin draws its own noise.")
+    if plan.schedule is not None:
         _check_schedule_can_work(vllm_config)
         if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            warnings.append("steps with fewer drafts than the most run as piecewise graphs.")
-    return replace(plan, warnings=tuple(warnings))
+            plan = plan.warning("steps with fewer drafts than the most run as piecewise graphs.")
+    return plan
 
 
-def extends_drafter(speculative: SpeculativeConfig | None) -> bool:
+def _extends_drafter(speculative: SpeculativeConfig | None) -> bool:
     return (
         speculative is not None
         and speculative.method in _EXTENDED_METHODS
@@ -50,9 +49,9 @@ def extends_drafter(speculative: SpeculativeConfig | None) -> bool:
     )
 
 
-def drafter_uses_sp(vllm_config: VllmConfig) -> bool:
+def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
     speculative, choice = vllm_config.speculative_config, options_of(vllm_config).drafter_sp
-    if not extends_drafter(speculative):
+    if not _extends_drafter(speculative):
         if choice != "auto":
             raise ConfigError(
                 f'drafter_sp="{choice}" applies to {", ".join(_EXTENDED_METHODS)} drafters, '
@@ -97,7 +96,7 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
 
 def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     speculative = vllm_config.speculative_config
-    if not extends_drafter(speculative):
+    if not _extends_drafter(speculative):
         return f"the host's {speculative.method} drafter"
     if speculative.parallel_drafting:
         return "parallel_drafting"

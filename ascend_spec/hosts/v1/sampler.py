@@ -1,121 +1,148 @@
-"""The host's rejection sampler class, on top of the plugin's verification."""
+"""The host's rejection sampler class, on top of the plugin's step."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.metadata import SamplingMetadata
+from vllm.v1.sample.rejection_sampler import RejectionSampler
 from vllm.v1.sample.sampler import Sampler
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
-from ascend_spec.hosts.faults import nan_rows
-from ascend_spec.hosts.requests import RequestBatch, upload
-from ascend_spec.hosts.v1.logit_edits import LogitEdits
-from ascend_spec.ops.interface import Backend, Batch, DraftDistributions
-from ascend_spec.processors import temper_and_filter
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """What the plugin needs to know beyond the host's metadata."""
-
-    requests: RequestBatch
-    positions: Tensor  # [B]: where each request's first new token stands
-    q: DraftDistributions | None = None
-    nan_rows: Tensor | None = None  # Found before a grammar's mask could overwrite them.
-
-
-@dataclass
-class GuardedOutput(SamplerOutput):
-    num_accepted: Tensor
-    fault: Tensor
+from ascend_spec.backends import choose_backend
+from ascend_spec.batch import upload
+from ascend_spec.hosts.device import device_has_nan
+from ascend_spec.hosts.v1.requests import requests_in
+from ascend_spec.step.drafts import distributions_from
+from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.requests import RequestBatch
+from ascend_spec.step.verifier import StepInputs, StepResult, Verifier
 
 
 class SpecRejectionSampler(AscendRejectionSampler):
-    """Samples steps without drafts too, so that no neighbour can change a seeded request."""
+    """A drop-in for the host's class. The engine, which knows its requests, calls `step`."""
 
-    def __init__(self, sampler: Sampler, backend: Backend, logprobs_mode: str) -> None:
-        super().__init__(sampler)
-        self.backend = backend
-        self.logprobs_mode = logprobs_mode
+    def __init__(
+        self,
+        sampler: Sampler,
+        spec_config: Any = None,
+        device: torch.device | None = None,
+        *,
+        verifier: Verifier | None = None,
+        logprobs_mode: str | None = None,
+    ) -> None:
+        if spec_config is not None and spec_config.rejection_sample_method != "standard":
+            raise ValueError('spec_config must have rejection_sample_method="standard"')
+        RejectionSampler.__init__(self, sampler)  # The Ascend class would need an engine's config.
+        self.verifier, self.logprobs_mode = verifier, logprobs_mode or sampler.logprobs_mode
 
     def forward(
         self,
-        metadata: SpecDecodeMetadata | None,
-        draft_probs: None,
-        logits: Tensor,
+        metadata: SpecDecodeMetadata,
+        draft_probs: Tensor | None,  # [drafts, V]; None for drafts that were not sampled
+        logits: Tensor,  # [drafts + B, V]
         sampling_metadata: SamplingMetadata,
-        step: Step,
-    ) -> GuardedOutput:
-        batch = step.requests.at(step.positions)
-        row_counts = np.array(metadata.num_draft_tokens if metadata else [0] * len(batch)) + 1
-        raw = logits[: row_counts.sum()]  # LM-head TP pads the rows.
-        drafts, cu_num_logits = _pad_drafts(metadata, row_counts, logits.device)
+    ) -> SamplerOutput:
+        """Returns [B, K + 1] int32 tokens, padded with -1; a request that fails has only -1."""
+        device, vocab = logits.device, logits.shape[1]
+        layout = RowLayout(np.add(metadata.num_draft_tokens, 1), device)
+        is_bonus = np.isin(np.arange(layout.num_rows), layout.starts + layout.counts - 1)
+        bonus_logits = logits[metadata.bonus_logits_indices]
+        rows = logits.new_zeros(layout.num_rows, vocab)
+        rows[upload(np.flatnonzero(~is_bonus), device)] = logits[metadata.target_logits_indices]
+        rows[upload(np.flatnonzero(is_bonus)[: len(bonus_logits)], device)] = bonus_logits
 
-        edited, has_nan = raw, step.nan_rows
-        edits = LogitEdits(step.requests, sampling_metadata, row_counts, drafts, step.positions)
-        if edits.needed:
-            has_nan = nan_rows(raw) if has_nan is None else has_nan
-            edits.apply(edited := raw.to(torch.float32, copy=True))
-        if has_nan is not None:
-            edited[:, 0].masked_fill_(has_nan[: len(raw)], torch.nan)
+        requests = requests_in(sampling_metadata, layout.size, device)
+        batch = RequestBatch(requests, "standard", vocab, device)
+        positions = upload([len(request.output_token_ids) for request in requests], device)
+        q = None
+        if draft_probs is not None and layout.width > 1:
+            temperature = batch.at(positions).temperature
+            q = distributions_from(layout.drafts_by_request(draft_probs), temperature)
+        result = self._verify(metadata, rows, sampling_metadata, batch, positions, layout, q=q)
 
-        result = self.backend.verify(edited, cu_num_logits, drafts, batch, step.q)
         token_ids = result.token_ids.int()
-        # The engine hangs on a request with no token; the scheduler withholds this filler.
-        token_ids[:, 0].clamp_(min=0)
-        logprobs = None
-        if sampling_metadata.max_num_logprobs is not None or sampling_metadata.logprob_token_ids:
-            source = edited if self.logprobs_mode.startswith("processed") else raw
-            logprobs = self._logprobs(source, row_counts, token_ids, batch, sampling_metadata)
-        return GuardedOutput(token_ids, logprobs, result.num_accepted, result.fault)
+        # The step has drawn the bonus token as the stock sampler would. Any other keeps its say.
+        if getattr(type(self.sampler), "forward", None) is not Sampler.forward:
+            plain = replace(sampling_metadata, max_num_logprobs=None, logprob_token_ids=None)
+            bonus = self.sampler(bonus_logits, plain, predict_bonus_token=True).sampled_token_ids
+            last = upload(layout.counts[:, None] - 1, device)
+            reached = token_ids.gather(1, last) >= 0
+            token_ids.scatter_(1, last, torch.where(reached, bonus.view(-1, 1), -1).int())
+        token_ids.masked_fill_(result.faults[:, None] != 0, -1)
+        return self._output(token_ids, result, layout, sampling_metadata)
 
-    def _logprobs(
+    def step(
         self,
+        metadata: SpecDecodeMetadata | None,
         logits: Tensor,
-        row_counts: np.ndarray,
-        token_ids: Tensor,
-        batch: Batch,
         sampling_metadata: SamplingMetadata,
-    ) -> LogprobsTensors:
-        """One row for each entry of `token_ids`; the host drops those of the padding."""
-        size, width = token_ids.shape
-        if len(logits) != size * width:
-            steps = np.minimum(np.arange(width), row_counts[:, None] - 1)
-            rows = (row_counts.cumsum() - row_counts)[:, None] + steps
-            logits = logits[upload(rows.ravel(), logits.device)]
-        if self.logprobs_mode.startswith("processed") and not batch.hints.all_greedy:
-            logits = logits.reshape(size, width, -1)
-            cuts = self.backend.summarise(logits, batch)[..., 1]
-            logits = temper_and_filter(logits, batch.temperature, cuts).flatten(0, 1)
-        if self.logprobs_mode.endswith("logits"):
-            scores = logits.float()
-        else:
-            scores = self.sampler.compute_logprobs(logits)
+        requests: RequestBatch,
+        positions: Tensor,
+        **inputs: Any,
+    ) -> tuple[SamplerOutput, Tensor]:
+        """The tokens, and each request's fault. `inputs` are further `StepInputs`."""
+        num_drafts = metadata.num_draft_tokens if metadata else [0] * len(positions)
+        layout = RowLayout(np.add(num_drafts, 1), logits.device)
+        result = self._verify(
+            metadata, logits, sampling_metadata, requests, positions, layout, **inputs
+        )
+        return self._output(
+            result.token_ids.int(), result, layout, sampling_metadata
+        ), result.faults
 
+    def _verify(
+        self,
+        metadata: SpecDecodeMetadata | None,
+        logits: Tensor,
+        sampling: SamplingMetadata,
+        requests: RequestBatch,
+        positions: Tensor,
+        layout: RowLayout,
+        **inputs: Any,
+    ) -> StepResult:
+        drafts = metadata.draft_token_ids if metadata else logits.new_empty(0, dtype=torch.int32)
+        wants_logprobs = sampling.max_num_logprobs is not None or sampling.logprob_token_ids
+        verifier = self.verifier or _default_verifier(logits.shape[1], logits.dtype, logits.device)
+        return verifier.run(
+            StepInputs(
+                requests=requests,
+                layout=layout,
+                logits=logits,
+                drafts=layout.drafts_by_request(drafts),
+                positions=positions,
+                logprobs_mode=self.logprobs_mode if wants_logprobs else None,
+                **inputs,
+            )
+        )
+
+    def _output(
+        self, token_ids: Tensor, result: StepResult, layout: RowLayout, sampling: SamplingMetadata
+    ) -> SamplerOutput:
+        if result.logprob_logits is None:
+            return SamplerOutput(token_ids, None)
+        # One row for each entry of `token_ids`; the host drops those of the padding.
+        logits = layout.by_request(result.logprob_logits).flatten(0, 1)
+        as_logits = self.logprobs_mode.endswith("logits")
+        scores = logits.float() if as_logits else self.sampler.compute_logprobs(logits)
         chosen = token_ids.flatten().long().clamp_(min=0)
-        if wanted := sampling_metadata.logprob_token_ids:
-            by_row = {
-                owner * width + step: ids for owner, ids in wanted.items() for step in range(width)
-            }
-            return self.sampler.gather_specific_token_logprobs(scores, by_row, chosen)
-        return self.sampler.gather_logprobs(scores, sampling_metadata.max_num_logprobs, chosen)
+        logprobs: LogprobsTensors
+        if wanted := sampling.logprob_token_ids:
+            steps = range(layout.width)
+            by_row = {row * len(steps) + step: ids for row, ids in wanted.items() for step in steps}
+            logprobs = self.sampler.gather_specific_token_logprobs(scores, by_row, chosen)
+        else:
+            count = scores.shape[1] if sampling.max_num_logprobs < 0 else sampling.max_num_logprobs
+            logprobs = self.sampler.gather_logprobs(scores, count, chosen)
+        return SamplerOutput(token_ids, logprobs)
 
 
-def _pad_drafts(
-    metadata: SpecDecodeMetadata | None, row_counts: np.ndarray, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """The host's flat drafts as [B, K], and the row bounds if the counts are ragged."""
-    size, max_drafts = len(row_counts), int(row_counts.max()) - 1
-    if metadata is None:
-        return torch.empty(size, 0, dtype=torch.int32, device=device), None
-    flat = metadata.draft_token_ids
-    if len(flat) == size * max_drafts:
-        return flat.view(size, max_drafts), None
-    bounds = np.concatenate([[0], row_counts.cumsum()])
-    # Entries past a request's own drafts are its neighbour's; the bounds rule them out.
-    index = (bounds[:-1] - np.arange(size))[:, None] + np.arange(max_drafts)
-    return flat[upload(index.clip(max=len(flat) - 1), device)], upload(bounds, device)
+@cache
+def _default_verifier(vocab: int, dtype: torch.dtype, device: torch.device) -> Verifier:
+    has_nan = device.type != "npu" or device_has_nan()
+    return Verifier(choose_backend("auto", vocab, dtype, device, has_nan=has_nan).backend)

@@ -1,37 +1,36 @@
 """Varies the draft length with the batch size, which this host cannot do itself."""
 
-from functools import cached_property
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.request import Request
 
-from ascend_spec.hosts.hooks import resolve_extension
-from ascend_spec.hosts.plan import options_of
+from ascend_spec.hosts.channel import add_orders
+from ascend_spec.hosts.patching import override, resolve_extension, write
 from ascend_spec.hosts.scheduler import FaultScheduler
-from ascend_spec.schedule import DraftLenSchedule
 
 
 class DraftLenScheduler(FaultScheduler):
     _draft_len: int | None = None
 
-    @cached_property
-    def _schedule(self) -> DraftLenSchedule | None:
-        return options_of(self.vllm_config).draft_len_schedule
-
+    @override
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
-        if self._schedule is None or not (scheduled := scheduler_output.num_scheduled_tokens):
+        scheduled = scheduler_output.num_scheduled_tokens
+        if self._plan.schedule is None or not scheduled:
             return
-        # The runner drafts this many at the end of the step.
-        scheduler_output.draft_len = self._draft_len = self._schedule.draft_len(len(scheduled))
+        self._draft_len = self._plan.schedule.draft_len(len(scheduled))
+        add_orders(scheduler_output, draft_len=self._draft_len)
         # Under asynchronous scheduling these are placeholders, in a list that requests share.
+        request: Request
         for request in map(self.requests.get, scheduled):
-            request.spec_token_ids = request.spec_token_ids[: self._draft_len]
+            write(request, spec_token_ids=request.spec_token_ids[: self._draft_len])
 
+    @override
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
         if self._draft_len is not None:
-            shortened = [own[: self._draft_len] for own in draft_token_ids.draft_token_ids]
+            shortened = [drafts[: self._draft_len] for drafts in draft_token_ids.draft_token_ids]
             draft_token_ids = DraftTokenIds(draft_token_ids.req_ids, shortened)
         super().update_draft_token_ids(draft_token_ids)
 

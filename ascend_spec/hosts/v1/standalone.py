@@ -15,8 +15,10 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
-from ascend_spec.hosts.requests import Request, RequestBatch
+from ascend_spec.hosts.requests import describe
 from ascend_spec.ops.interface import Backend, DraftDistributions, Method
+from ascend_spec.step.requests import RequestBatch
+from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = False
 
@@ -37,7 +39,7 @@ def host_sampler(
     return lambda: sampler(spec, None, logits, sampling).sampled_token_ids
 
 
-def own_sampler(
+def plugin_sampler(
     logits: Tensor,
     drafts: Tensor,
     params: list[dict[str, Any]],
@@ -46,16 +48,14 @@ def own_sampler(
     backend: Backend,
 ) -> Callable[[], Tensor]:
     plain = _plain_sampler()
-    from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, Step
+    from ascend_spec.hosts.v1.sampler import SpecRejectionSampler
 
-    sampler = SpecRejectionSampler(plain, backend, "raw_logprobs")
-    requests = [
-        Request(str(row), SamplingParams(**own), row, 0, []) for row, own in enumerate(params)
-    ]
+    sampler = SpecRejectionSampler(plain, verifier=Verifier(backend))
+    requests = [describe(str(row), SamplingParams(**kw), row) for row, kw in enumerate(params)]
     batch = RequestBatch(requests, method, logits.shape[1], logits.device)
-    step = Step(batch, torch.arange(len(params), device=logits.device), q)
+    positions = torch.arange(len(params), device=logits.device)
     spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
-    return lambda: sampler(spec, None, logits, sampling, step).sampled_token_ids
+    return lambda: sampler.step(spec, logits, sampling, batch, positions, q=q)[0].sampled_token_ids
 
 
 def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
@@ -78,7 +78,7 @@ def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingM
     device, greedy = logits.device, params[0]["temperature"] == 0
 
     def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        values = [own[name] for own in params if name in own]
+        values = [request[name] for request in params if name in request]
         return torch.tensor(values, dtype=dtype, device=device) if values else None
 
     no_penalty = torch.zeros(len(params), device=device)
@@ -89,9 +89,9 @@ def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingM
         top_p=column("top_p"),
         top_k=column("top_k", torch.int32),
         generators={
-            row: torch.Generator(device).manual_seed(own["seed"])
-            for row, own in enumerate(params)
-            if "seed" in own
+            row: torch.Generator(device).manual_seed(request["seed"])
+            for row, request in enumerate(params)
+            if "seed" in request
         },
         max_num_logprobs=None,
         no_penalties=True,

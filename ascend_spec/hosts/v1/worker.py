@@ -1,28 +1,22 @@
-"""Extends the worker that the host or the user chose."""
+"""Resolves the name that the config gives to the extended worker."""
 
 from contextlib import nullcontext
 from typing import Any
 
-from ascend_spec.hosts.hooks import adopt, require_hooks, resolve_extension
 from ascend_spec.hosts.log import muted
-from ascend_spec.hosts.plan import Mixin
-from ascend_spec.hosts.v1.hooks import HOOKS
-from ascend_spec.hosts.v1.plan import make_plan
+from ascend_spec.hosts.patching import override, resolve_extension
+from ascend_spec.hosts.plan import Plan
+from ascend_spec.hosts.worker import SpecWorker
 
 
-class SpecWorker(Mixin):
+class QuietWorker(SpecWorker):
+    @override
     def init_device(self) -> None:
-        require_hooks(HOOKS)
-        # Not at the top: the host patches what these import when it constructs the worker.
-        from ascend_spec.hosts.v1.runner import SpecRunner
-
-        plan = make_plan(self.vllm_config)
-        untrue = muted("vllm.v1.sample.logits_processor", "min_p and logit_bias")
-        with untrue if plan.own_sampler else nullcontext():
+        """Building the runner warns that min_p and logit_bias do not work with speculation."""
+        hide_outdated_warning = muted("vllm.v1.sample.logits_processor", "build_logitsprocs")
+        with hide_outdated_warning if Plan.of(self.vllm_config).serves_sampling else nullcontext():
             super().init_device()
-        adopt(self.model_runner, SpecRunner)
-        self.model_runner.attach(plan)
 
 
 def __getattr__(name: str) -> Any:
-    return resolve_extension(name, SpecWorker)
+    return resolve_extension(name, QuietWorker)

@@ -1,41 +1,35 @@
-"""Routes an engine's worker, scheduler and front end through this adapter."""
+"""What this adapter changes while vLLM builds its config."""
 
 from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
 from vllm_ascend.ascend_config import get_ascend_config
 
 from ascend_spec.hosts.front_end import extend_front_end
-from ascend_spec.hosts.hooks import require_hooks, route_config
-from ascend_spec.hosts.plan import checked_schedule
-from ascend_spec.hosts.v2.hooks import HOOKS
-from ascend_spec.hosts.v2.plan import make_plan
+from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.plan import options_of
 from ascend_spec.options import OFF_SWITCH, ConfigError
-
-_HOST_OPTION = "num_speculative_tokens_per_batch_size"
 
 
 def before_host(vllm_config: VllmConfig) -> None:
     """The host sizes its graphs by the schedule, so that is translated first."""
-    if (schedule := checked_schedule(vllm_config)) is None:
+    if (schedule := options_of(vllm_config).draft_len_schedule) is None:
         return
     speculative, ranges = vllm_config.speculative_config, schedule.ranges()
-    if getattr(speculative, _HOST_OPTION) not in (None, ranges):
+    if speculative.num_speculative_tokens_per_batch_size not in (None, ranges):
         raise ConfigError(
-            f"draft_len_schedule and {_HOST_OPTION} are both set. Remove one of the two."
+            "draft_len_schedule and num_speculative_tokens_per_batch_size are both set. "
+            "Remove one of the two."
         )
     if vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe:
         raise ConfigError(
             "draft_len_schedule cannot work with data parallelism on a MoE model, whose ranks must "
             "draft in step. Remove it, or run independent servers."
         )
-    setattr(speculative, _HOST_OPTION, ranges)
+    write(speculative, num_speculative_tokens_per_batch_size=ranges)
 
 
 def after_host(vllm_config: VllmConfig) -> None:
-    require_hooks(hook for hook in HOOKS if not hook.in_worker)
-    make_plan(vllm_config)
     _check_scheduler_can_be_extended(vllm_config)
-    route_config(vllm_config, "ascend_spec.hosts.v2.worker", "ascend_spec.hosts.scheduler")
     extend_front_end(GenerationError)
 
 

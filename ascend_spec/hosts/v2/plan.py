@@ -24,13 +24,15 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
     asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
     return plan_for(
         vllm_config,
+        extends_drafter=_extends_drafter(speculative),
+        drafter_sp=False,
         host_only=_host_only_feature(vllm_config),
         block_by='rejection_sample_method="block"' if asks_for_block else None,
         obstacle=_sampled_draft_obstacle(vllm_config),
     )
 
 
-def extends_drafter(speculative: SpeculativeConfig | None) -> bool:
+def _extends_drafter(speculative: SpeculativeConfig | None) -> bool:
     return speculative is not None and speculative.speculator_config.speculator_class in _EXTENDED
 
 
@@ -60,7 +62,7 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
 
 def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     speculative = vllm_config.speculative_config
-    if speculative is not None and not extends_drafter(speculative):
+    if speculative is not None and not _extends_drafter(speculative):
         return f"the host's {speculative.method} drafter"
     if vllm_config.parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"

@@ -1,81 +1,117 @@
-"""Puts the plugin's sampler and speculator in the place of those that the host has built."""
+"""Puts the plugin's sampler and proposer in the place of those that the host has built."""
 
-from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from vllm import envs
-from vllm.distributed import get_tp_group
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from ascend_spec.hosts.draft_sampler import DraftSampler
-from ascend_spec.hosts.faults import NanDrafts
-from ascend_spec.hosts.hooks import adopt
-from ascend_spec.hosts.kv_wipe import WipingRunner
-from ascend_spec.hosts.plan import Plan, yield_to_host
-from ascend_spec.hosts.requests import SeedSource
-from ascend_spec.hosts.v2.nan_guard import GuardedSampler, NanBeforeGrammar
-from ascend_spec.hosts.v2.plan import extends_drafter
-from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
-from ascend_spec.hosts.v2.speculator import SpecSpeculator
+from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.runner import BaseSpecRunner
+from ascend_spec.hosts.v2.proposer import SpecProposer
+from ascend_spec.hosts.v2.sampler import OutputWithFaults, SpecRejectionSampler
+from ascend_spec.ops.interface import Fault
+from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
 
-class SpecRunner(WipingRunner):
-    rejection_sampler: Any
+class SpecRunner(BaseSpecRunner):
+    HOST = "vllm_ascend.worker.v2.model_runner:NPUModelRunner"
+    _proposer: SpecProposer | None = None
 
-    def attach(self, plan: Plan) -> None:
-        """Takes the place of `__init__`: the host has built this runner and its speculator."""
-        self._plan = plan
-        self._backend = plan.start_backend(self.vllm_config, self.device)
-        if self.speculator is not None and extends_drafter(self.speculative_config):
-            adopt(self.speculator, SpecSpeculator)
-            self.speculator.nan_drafts = NanDrafts(self.max_num_reqs, self.device)
-            # Otherwise the host would allocate a cache of draft logits beside ours.
-            self.speculator.use_draft_logits &= not plan.sampled_drafts
+    def extended_parts(self) -> list[object]:
+        return [self, self._proposer, self.rejection_sampler]
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.sampler is None:
             return
-        plan = self._plan
-        if plan.own_sampler and type(self.sampler) is not Sampler:
-            reason = yield_to_host(self.vllm_config, "sampling for this model or device")
-            plan = replace(plan, own_sampler=False, warnings=(*plan.warnings, reason))
-        adopt(self.structured_outputs_worker, NanBeforeGrammar)
-        if plan.own_sampler:
-            self._use_own_sampler()
+        # A model or a device can bring a sampler, which is known only now.
+        if self._plan.serves_sampling and type(self.sampler) is not Sampler:
+            self._plan = self._plan.keeping_host_sampler("sampling for this model or device")
+        plan, grammar = self._plan, self.structured_outputs_worker
+        adopt(grammar, _NanBeforeGrammar)
+        if plan.sampled_drafts:
+            self._drop_host_draft_logits(self.speculator)
+        if plan.serves_sampling:
+            settings = (plan.method, self.num_speculative_steps, self._seed_source)
+            sampler = SpecRejectionSampler(
+                self.sampler, self._start_verifier(), *settings, grammar.take_nan_rows
+            )
+            write(self, rejection_sampler=sampler)
         else:
-            for sampler in filter(None, (self.sampler, self.rejection_sampler)):
-                adopt(sampler, GuardedSampler)
-                sampler.grammar = self.structured_outputs_worker
-            self.sampler.compute_nans = True  # Batch-sharded sampling then gathers the faults.
-        if get_tp_group().is_first_rank:
-            drafter, traits = self.speculator, []
-            if drafter is not None:
-                traits = [self.speculative_config.method]
-            if isinstance(drafter, SpecSpeculator) and plan.own_sampler:
-                traits.append("sampled drafts" if plan.sampled_drafts else "argmax drafts")
-            plan.announce(drafter, traits, self.rejection_sampler, self._backend)
+            for kept in filter(None, (self.sampler, self.rejection_sampler)):
+                adopt(kept, _GuardedSampler)
+                kept.look_for_nan_with(grammar)
+            if self.batch_sharder is not None:  # It then gathers the counts of NaN.
+                write(self.sampler, compute_nans=True)
+        if plan.extends_drafter:
+            self._proposer = SpecProposer(self.speculator, self._draft_sampler, self._nan_drafts)
+        self._announce(self.speculator)
 
-    def sample(self, *args: Any, **kwargs: Any) -> Any:
-        output, *counts = super().sample(*args, **kwargs)
-        # With that variable the host would take a count of NaN drafts for NaN in the target.
-        if isinstance(self.speculator, SpecSpeculator) and not envs.VLLM_RAISE_ON_LOGIT_NANS:
-            self.speculator.nan_drafts.add_to(output.num_nans)
+    @override
+    def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:
+        output: SamplerOutput
+        output, *counts = super().sample(hidden_states, input_batch, *args, **kw)
+        if (faults := _faults_in(output, input_batch)) is not None:
+            self._queue_report(faults)
+            counting = envs.VLLM_COMPUTE_NANS_IN_LOGITS
+            write(output, num_nans=(faults == Fault.NAN).int() if counting else None)
         return output, *counts
 
-    def _use_own_sampler(self) -> None:
-        drafts = None
-        if self._plan.sampled_drafts:
-            drafts = DraftSampler(self.vllm_config, self._plan, self._backend)
-            self.speculator.draft_sampler = drafts
-            # The host sizes the KV cache from this figure and from its profiling run.
-            self.model_memory_usage += drafts.cache_bytes
-        self.rejection_sampler = SpecRejectionSampler(
-            self.sampler,
-            self._backend,
-            self._plan.method,
-            self.num_speculative_steps,
-            SeedSource(self.vllm_config),
-            drafts,
-            self.structured_outputs_worker,
-        )
+    @override
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        self._report = None  # A dummy run leaves one.
+        return self._with_report(super().sample_tokens(*args, **kwargs))
+
+    def _drop_host_draft_logits(self, speculator: Any) -> None:
+        """The plugin's cache takes their place, and their memory."""
+        freed = speculator.draft_logits.values.nbytes
+        write(self, model_memory_usage=self.model_memory_usage - freed)
+        write(speculator, draft_logits=None, use_draft_logits=False)
+
+
+def _faults_in(output: Any, batch: InputBatch) -> Tensor | None:
+    if isinstance(output, OutputWithFaults):
+        return output.faults
+    if (counts := output.num_nans) is None:
+        return None
+    if len(counts) == batch.num_reqs:  # One row each, or summed by the batch sharder.
+        return (counts > 0).int() * Fault.NAN
+    return faults_of_nan_rows(counts > 0, batch.cu_num_logits)
+
+
+class _NanBeforeGrammar(Mixin):
+    """A grammar's mask overwrites NaN."""
+
+    HOST = "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker"
+    _nan_rows: Tensor | None = None
+
+    @override
+    def apply_grammar_bitmask(self, logits: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._nan_rows = nan_rows(logits)
+        super().apply_grammar_bitmask(logits, *args, **kwargs)
+
+    def take_nan_rows(self) -> Tensor | None:
+        """None if this step had no mask."""
+        found, self._nan_rows = self._nan_rows, None
+        return found
+
+
+class _GuardedSampler(Mixin):
+    """For the host's samplers, where they are kept: each row with NaN counts one."""
+
+    HOST = "vllm.v1.worker.gpu.sample.sampler:Sampler"
+
+    def look_for_nan_with(self, grammar: _NanBeforeGrammar) -> None:
+        self._grammar = grammar
+
+    @override
+    def __call__(self, logits: Tensor, *args: Any, **kwargs: Any) -> SamplerOutput:
+        has_nan = self._grammar.take_nan_rows()
+        has_nan = nan_rows(logits) if has_nan is None else has_nan
+        output: SamplerOutput = super().__call__(logits, *args, **kwargs)
+        write(output, num_nans=has_nan.int())
+        return output

@@ -1,10 +1,10 @@
-"""The host's rejection sampler class, on top of the plugin's verification."""
+"""The host's rejection sampler class, on top of the plugin's step."""
 
-import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
@@ -12,173 +12,140 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, gather_draft_sampled
 
-from ascend_spec.hosts.draft_sampler import DraftSampler
-from ascend_spec.hosts.faults import nan_rows
-from ascend_spec.hosts.hooks import adopt
-from ascend_spec.hosts.plan import Mixin
-from ascend_spec.hosts.requests import Request, RequestBatch, SeedSource, upload
-from ascend_spec.hosts.v2.nan_guard import NanBeforeGrammar
-from ascend_spec.ops.interface import Backend, Method
-from ascend_spec.processors import temper_and_filter
+from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.requests import SeedSource
+from ascend_spec.hosts.v2.requests import RequestSlots
+from ascend_spec.ops.interface import Method
+from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.verifier import StepInputs, Verifier
+
+
+@dataclass(kw_only=True)
+class OutputWithFaults(SamplerOutput):
+    faults: Tensor
 
 
 class SpecRejectionSampler(RejectionSampler):
-    """Samples steps without drafts too, so that no neighbour can change a seeded request."""
-
     enable_adaptive_verification = False
 
     def __init__(
         self,
         sampler: Sampler,
-        backend: Backend,
+        verifier: Verifier,
         method: Method,
-        num_speculative_steps: int,
+        max_drafts: int,
         seeds: SeedSource,
-        drafts: DraftSampler | None,
-        grammar: NanBeforeGrammar,
+        take_nan_rows: Callable[[], Tensor | None],
     ) -> None:
         # The base class would need a speculative config, and a `coupled` server may have none.
-        self.sampler, self.backend, self.num_speculative_steps = (
-            sampler,
-            backend,
-            num_speculative_steps,
-        )
-        self._method, self._seeds, self._drafts, self._grammar = method, seeds, drafts, grammar
-        adopt(sampler, _DelegatingSampler)
+        self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
+        self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
+        self._take_nan_rows = take_nan_rows
         adopt(sampler.sampling_states, _UnfilteredStates)
-        sampler.delegate = self
-        self._ids = map(str, itertools.count())
-        # The host's dummy runs sample for slots that hold no request.
-        idle = Request("idle", SamplingParams(), 0)
-        self._by_slot = [idle] * sampler.sampling_states.max_num_reqs
-        self._requests: RequestBatch | None = None
+        adopt(sampler, _DelegatingSampler)
+        self.sampler.delegate_to(self)
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
-        if self._drafts is not None:
-            self._drafts.release([self._by_slot[slot].id])
-        self._by_slot[slot] = Request(next(self._ids), params, self._seeds.seed_for(params))
+        gone = self._slots.replace(slot, params)
+        if self.verifier.draft_sampler is not None:
+            self.verifier.draft_sampler.release([gone.id])
 
     def __call__(
         self, logits: Tensor, input_batch: InputBatch, draft_logits: None = None
     ) -> SamplerOutput:
-        prefill_lens = self.sampler.req_states.prefill_len.gpu
-        inputs, row_positions = gather_draft_sampled(
-            input_batch.input_ids,
-            input_batch.positions,
-            input_batch.logits_indices,
-            input_batch.expanded_idx_mapping,
-            input_batch.expanded_local_pos,
+        batch, sampler, device = input_batch, self.sampler, logits.device
+        prefill_lens = sampler.req_states.prefill_len.gpu
+        slots, row_slots = batch.idx_mapping_np, batch.expanded_idx_mapping
+        inputs, positions = gather_draft_sampled(
+            batch.input_ids,
+            batch.positions,
+            batch.logits_indices,
+            row_slots,
+            batch.expanded_local_pos,
             prefill_lens,
         )
-        requests = self._current_requests(input_batch, logits)
-        drafts, bounds, first_positions = self._by_request(input_batch, inputs, row_positions)
-        batch = requests.at(first_positions + 1)
-        edited = self._edit(logits, input_batch, inputs, row_positions)
-        q = self._drafts.distributions(requests) if self._drafts else None
-        result = self.backend.verify(edited, bounds, drafts, batch, q)
-        emitted = result.num_accepted + 1
-        if self._drafts is not None:
-            self._drafts.prepare(requests, batch.positions + emitted)
+        width = 1 if len(inputs) == batch.num_reqs else self.num_speculative_steps + 1
+        layout = RowLayout(np.diff(batch.cu_num_logits_np), device, width)
 
-        # The engine hangs on a request with no token; the scheduler withholds this filler.
-        result.token_ids[:, 0].clamp_(min=0)
-        num_sampled, logprobs = emitted.int(), None
-        if dims := self.sampler.get_logprobs_dims(input_batch.idx_mapping_np):
-            if self.sampler.logprobs_mode.startswith("processed"):
-                logits = self._processed(edited, requests, input_batch)
-            logprobs = self._get_logprobs_tensors(
-                result.token_ids,
-                num_sampled,
-                logits,
-                input_batch.cu_num_logits,
-                input_batch.cu_num_logits_np,
-                input_batch.expanded_idx_mapping,
-                dims,
+        def edit(raw: Tensor) -> Tensor:
+            """The host keeps histories on the device. It copies only if a request has an edit."""
+            return sampler.apply_sampling_params(
+                raw,
+                row_slots,
+                batch.idx_mapping,
+                slots,
+                positions,
+                inputs,
+                batch.expanded_local_pos,
+                batch.seq_lens_cpu_upper_bound.numpy(),
+                skip_top_k_top_p=True,
             )
-        num_sampled, num_rejected = get_num_sampled_and_rejected(
-            num_sampled,
-            input_batch.seq_lens,
-            input_batch.cu_num_logits,
-            input_batch.idx_mapping,
-            prefill_lens,
+
+        logprobs_dims = sampler.get_logprobs_dims(slots)
+        result = self.verifier.run(
+            StepInputs(
+                requests=self._slots.batch_of(slots.tolist(), logits.shape[1], device),
+                layout=layout,
+                logits=logits,
+                drafts=layout.by_request(inputs)[:, 1:],
+                positions=layout.by_request(positions)[:, 0] + 1,
+                nan_rows=self._take_nan_rows(),
+                edit=edit,
+                logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
+            )
         )
-        return SamplerOutput(result.token_ids, logprobs, result.fault, num_sampled, num_rejected)
-
-    def _current_requests(self, input_batch: InputBatch, logits: Tensor) -> RequestBatch:
-        requests = [self._by_slot[slot] for slot in input_batch.idx_mapping_np.tolist()]
-        if self._requests is None or self._requests.ids != [own.id for own in requests]:
-            self._requests = RequestBatch(requests, self._method, logits.shape[1], logits.device)
-        return self._requests
-
-    def _by_request(
-        self, input_batch: InputBatch, inputs: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The drafts as [B, K], the row bounds if ragged, and each first row's position."""
-        size = input_batch.num_reqs
-        width = 1 if len(inputs) == size else self.num_speculative_steps + 1
-        if len(inputs) == size * width:
-            return inputs.view(size, width)[:, 1:], None, positions[::width]
-        bounds = input_batch.cu_num_logits_np
-        # Entries past a request's own drafts are its neighbour's; the bounds rule them out.
-        rows = upload(
-            (bounds[:-1, None] + np.arange(width)).clip(max=len(inputs) - 1), inputs.device
+        emitted = result.num_accepted.int() + 1
+        logprobs = logprobs_dims and self._get_logprobs_tensors(
+            result.token_ids,
+            emitted,
+            result.logprob_logits,
+            batch.cu_num_logits,
+            batch.cu_num_logits_np,
+            row_slots,
+            logprobs_dims,
         )
-        return inputs[rows[:, 1:]], input_batch.cu_num_logits, positions[rows[:, 0]]
-
-    def _edit(
-        self, logits: Tensor, input_batch: InputBatch, inputs: Tensor, positions: Tensor
-    ) -> Tensor:
-        """The host's penalties, bias and masks, on an fp32 copy only if a request has any."""
-        edited = self.sampler.apply_sampling_params(
-            logits,
-            input_batch.expanded_idx_mapping,
-            input_batch.idx_mapping,
-            input_batch.idx_mapping_np,
-            positions,
-            inputs,
-            input_batch.expanded_local_pos,
-            input_batch.seq_lens_cpu_upper_bound.numpy(),
-            skip_top_k_top_p=True,
+        counts = get_num_sampled_and_rejected(
+            emitted, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prefill_lens
         )
-        has_nan = self._grammar.take_nan_rows()
-        if has_nan is None and edited is not logits:
-            has_nan = nan_rows(logits)
-        if has_nan is not None:
-            edited[:, 0].masked_fill_(has_nan, torch.nan)
-        return edited
-
-    def _processed(self, logits: Tensor, requests: RequestBatch, input_batch: InputBatch) -> Tensor:
-        owners = np.repeat(np.arange(input_batch.num_reqs), np.diff(input_batch.cu_num_logits_np))
-        rows = requests.repeated(upload(owners, logits.device))
-        cuts = self.backend.summarise(logits[:, None], rows)[..., 1]
-        return temper_and_filter(logits[:, None], rows.temperature, cuts)[:, 0]
+        return OutputWithFaults(result.token_ids, logprobs, None, *counts, faults=result.faults)
 
 
 class _DelegatingSampler(Mixin):
     """The host's plain sampler keeps each request's state, and leaves the drawing to us."""
 
-    delegate: SpecRejectionSampler
+    HOST = "vllm.v1.worker.gpu.sample.sampler:Sampler"
 
+    def delegate_to(self, delegate: SpecRejectionSampler) -> None:
+        self._delegate = delegate
+
+    @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
-        self.delegate.add_request(req_idx, sampling_params)
+        self._delegate.add_request(req_idx, sampling_params)
 
+    @override
     def __call__(self, logits: Tensor, input_batch: InputBatch) -> SamplerOutput:
-        return self.delegate(logits, input_batch)
+        return self._delegate(logits, input_batch)
 
 
 class _UnfilteredStates(Mixin):
     """Temperature and the filters apply inside verification, so they need no copy of the logits."""
 
+    HOST = "vllm.v1.worker.gpu.sample.states:SamplingStates"
+
+    @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
         super().add_request(req_idx, sampling_params)
         return False
 
+    @override
     def masks_logits(self, req_idx: int) -> bool:
         return False
 
-    def apply_temperature(self, *args: Any) -> None:
+    @override
+    def apply_temperature(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def apply_min_p(self, *args: Any) -> None:
+    @override
+    def apply_min_p(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -15,7 +15,9 @@ from vllm.config import VllmConfig
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
+from ascend_spec.hosts.requests import SeedSource
 from ascend_spec.ops.interface import Backend, DraftDistributions, Method
+from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = True
 _GPU = "vllm.v1.worker.gpu"
@@ -44,7 +46,7 @@ def host_sampler(
     return lambda: sampler(logits, batch, draft_logits).sampled_token_ids
 
 
-def own_sampler(
+def plugin_sampler(
     logits: Tensor,
     drafts: Tensor,
     params: list[dict[str, Any]],
@@ -53,24 +55,19 @@ def own_sampler(
     backend: Backend,
 ) -> Callable[[], Tensor]:
     plain, batch = _plain_sampler(logits, drafts), _input_batch(drafts)
-    from ascend_spec.hosts.v2.nan_guard import NanBeforeGrammar
     from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 
     # Drafting is not measured, so its results are given.
-    drafted: Any = SimpleNamespace(
-        distributions=lambda requests: q, prepare=_ignore, release=_ignore
-    )
-    seeds: Any = SimpleNamespace(seed_for=lambda own: own.seed or 0)
-    sampler = SpecRejectionSampler(
-        plain, backend, method, drafts.shape[1], seeds, drafted, NanBeforeGrammar()
-    )
+    drafted: Any = SimpleNamespace(distributions=lambda _: q, prepare=_ignore, release=_ignore)
+    verifier, depth = Verifier(backend, drafted if q else None), drafts.shape[1]
+    sampler = SpecRejectionSampler(plain, verifier, method, depth, SeedSource(0), _ignore)
     _add_requests(plain, params)
     return lambda: sampler(logits, batch).sampled_token_ids
 
 
 def _add_requests(sampler: Any, params: list[dict[str, Any]]) -> None:
-    for slot, own in enumerate(params):
-        sampler.add_request(slot, SamplingParams(**own))
+    for slot, request in enumerate(params):
+        sampler.add_request(slot, SamplingParams(**request))
     sampler.apply_staged_writes()
 
 

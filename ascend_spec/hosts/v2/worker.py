@@ -1,22 +1,9 @@
-"""Extends the worker that the host or the user chose."""
+"""Resolves the name that the config gives to the extended worker."""
 
 from typing import Any
 
-from ascend_spec.hosts.hooks import adopt, require_hooks, resolve_extension
-from ascend_spec.hosts.plan import Mixin
-from ascend_spec.hosts.v2.hooks import HOOKS
-from ascend_spec.hosts.v2.plan import make_plan
-
-
-class SpecWorker(Mixin):
-    def init_device(self) -> None:
-        super().init_device()
-        require_hooks(HOOKS)
-        # Not at the top: the host patches what this imports when it constructs the worker.
-        from ascend_spec.hosts.v2.runner import SpecRunner
-
-        adopt(self.model_runner, SpecRunner)
-        self.model_runner.attach(make_plan(self.vllm_config))
+from ascend_spec.hosts.patching import resolve_extension
+from ascend_spec.hosts.worker import SpecWorker
 
 
 def __getattr__(name: str) -> Any:

@@ -29,7 +29,7 @@ def adapter_name() -> str:
 
 
 def takes_foreign_options() -> bool:
-    """Newer hosts raise on an entry of `additional_config` that is not their own."""
+    """After 0.23 the host raises on an entry of `additional_config` that it does not know."""
     return _series(installed("vllm-ascend")) <= (0, 23)
 
 

@@ -1,0 +1,127 @@
+"""The requests of a batch, and their sampling parameters on the device."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_spec.batch import SamplingBatch, upload
+from ascend_spec.ops.interface import Batch, Method
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    has_grammar: bool = False
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()
+    min_tokens: int = 0
+    stop_token_ids: Collection[int] = ()
+    num_prompt_tokens: int = 0  # A prompt of embeddings has a length, but no ids.
+    prompt_token_ids: Sequence[int] = ()
+    output_token_ids: Sequence[int] = ()  # The host's list, which it keeps up to date.
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+class RequestBatch:
+    """Valid for as long as the same requests stand in the same order.
+
+    Under asynchronous scheduling `output_token_ids` may end in placeholders for tokens that the
+    device then rejects; `max_unconfirmed_tokens` bounds their number.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        method: Method,
+        vocab: int,
+        device: torch.device,
+        max_unconfirmed_tokens: int = 0,
+    ) -> None:
+        self.requests, self.vocab, self.device = requests, vocab, device
+        self.ids = [request.id for request in requests]
+        self.max_unconfirmed_tokens = max_unconfirmed_tokens
+        # For each kind of edit, the indices of the requests that have it.
+        numbered = list(enumerate(requests))
+        self.restricted = [i for i, request in numbered if request.allowed_token_ids is not None]
+        self.with_bad_words = [i for i, request in numbered if request.bad_words]
+        self.with_min_tokens = [i for i, request in numbered if request.min_tokens]
+        self.biased = [i for i, request in numbered if request.logit_bias]
+        self.penalised = [i for i, request in numbered if request.penalised]
+        self._batch = _sampling_batch(requests, method, vocab).to(device)
+
+    def at(self, positions: Tensor) -> Batch:
+        """The batch for a step whose first new tokens stand at `positions`."""
+        return replace(self._batch, positions=positions)
+
+    def repeated(self, indices: Tensor) -> Batch:
+        """The batch with an entry for each of `indices`."""
+        columns = vars(self._batch).items()
+        taken = {name: column[indices] for name, column in columns if isinstance(column, Tensor)}
+        return replace(self._batch, **taken)  # type: ignore[arg-type]
+
+    @cached_property
+    def not_allowed(self) -> Tensor:
+        """[restricted, V]."""
+        masks = np.ones((len(self.restricted), self.vocab), np.bool_)
+        for mask, index in zip(masks, self.restricted, strict=True):
+            mask[list(self.requests[index].allowed_token_ids or ())] = False
+        return upload(masks, self.device, np.bool_)
+
+    @cached_property
+    def prompts(self) -> Tensor:
+        """[penalised, longest prompt], padded with -1."""
+        prompts = [self.requests[index].prompt_token_ids for index in self.penalised]
+        return upload(padded(prompts), self.device)
+
+    @cached_property
+    def penalties(self) -> Tensor:
+        """[penalised, 3]: repetition, frequency and presence."""
+        rows = [
+            (request.repetition_penalty, request.frequency_penalty, request.presence_penalty)
+            for request in self.requests
+            if request.penalised
+        ]
+        return upload(rows, self.device, np.float32)
+
+
+def padded(lists: Sequence[Sequence[int]], left: bool = False, width: int = 1) -> np.ndarray:
+    """Token lists as the rows of a table, filled up with -1."""
+    table = np.full((len(lists), max(width, *map(len, lists))), -1, dtype=np.int64)
+    for row, tokens in zip(table, lists, strict=True):
+        start = len(row) - len(tokens) if left else 0
+        row[start : start + len(tokens)] = tokens
+    return table
+
+
+def _sampling_batch(requests: Sequence[Request], method: Method, vocab: int) -> SamplingBatch:
+    """vLLM admits values that int64 and fp32 cannot hold; none may fail the whole batch."""
+    cpu, limits = torch.device("cpu"), np.finfo(np.float32)
+    seeds = upload([(request.seed + 2**63) % 2**64 - 2**63 for request in requests], cpu)
+    temperatures = np.nan_to_num([request.temperature for request in requests]).clip(0, limits.max)
+    top_ks = [request.top_k if 0 < request.top_k < vocab else 0 for request in requests]
+    top_ps = [max(request.top_p, float(limits.tiny)) for request in requests]
+    return SamplingBatch(
+        temperature=upload(temperatures, cpu, np.float32),
+        seeds=seeds,
+        positions=torch.zeros_like(seeds),
+        top_k=upload(top_ks, cpu),
+        top_p=upload(top_ps, cpu, np.float32),
+        min_p=upload([request.min_p for request in requests], cpu, np.float32),
+        method=method,
+    )
