@@ -57,7 +57,7 @@ def send(server, client, expected, seed):
         (choice,) = complete(logprobs=2).choices
         assert choice.text == expected[prompt]
         assert choice.logprobs.token_logprobs == [
-            max(own.values()) for own in choice.logprobs.top_logprobs
+            max(top.values()) for top in choice.logprobs.top_logprobs
         ]
     elif kind == "cancelled":
         with complete(stream=True, max_tokens=100) as stream:
@@ -75,7 +75,9 @@ def send(server, client, expected, seed):
 
 def resident_mib(server):
     root = psutil.Process(server.process.pid)
-    return sum(own.memory_info().rss for own in (root, *root.children(recursive=True))) / 2**20
+    return (
+        sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) / 2**20
+    )
 
 
 def soak(server, oracle, requests):

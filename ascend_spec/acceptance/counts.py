@@ -78,6 +78,6 @@ class Counts:
             self.drafts + sign * other.drafts,
             self.draft_tokens + sign * other.draft_tokens,
             self.accepted + sign * other.accepted,
-            tuple(own + sign * theirs for own, theirs in positions),
+            tuple(ours + sign * theirs for ours, theirs in positions),
             outputs,
         )

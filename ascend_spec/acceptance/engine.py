@@ -58,7 +58,9 @@ class EngineSource:
                     prompt.messages, add_generation_prompt=True, return_dict=False
                 )
             else:
-                token_ids = tokenizer.encode("\n".join(own["content"] for own in prompt.messages))
+                token_ids = tokenizer.encode(
+                    "\n".join(message["content"] for message in prompt.messages)
+                )
             params = SamplingParams(**sampling)
             self._engine.add_request(
                 next(self._request_ids), {"prompt_token_ids": token_ids}, params

@@ -28,17 +28,17 @@ class Payoff:
     best_speedup: float  # Estimated.
 
 
-def compare(own: Counts, other: Report) -> Comparison:
+def compare(ours: Counts, other: Report) -> Comparison:
     """Tests the mean length and each shared position, with Bonferroni's correction."""
     theirs = other.counts
     if not theirs.drafts:
         raise ToolError(f"{other.source} holds no drafts to compare with.")
-    lengths = own.mean_length.value, theirs.mean_length.value
-    gaps = [(lengths[0] - lengths[1], math.hypot(own.mean_length_error, theirs.mean_length_error))]
-    for mine, others in zip(own.per_position, theirs.per_position, strict=False):
-        pooled = (mine + others) / (own.drafts + theirs.drafts)
-        error = math.sqrt(max(0, pooled * (1 - pooled)) * (1 / own.drafts + 1 / theirs.drafts))
-        gaps.append((mine / own.drafts - others / theirs.drafts, error))
+    lengths = ours.mean_length.value, theirs.mean_length.value
+    gaps = [(lengths[0] - lengths[1], math.hypot(ours.mean_length_error, theirs.mean_length_error))]
+    for mine, others in zip(ours.per_position, theirs.per_position, strict=False):
+        pooled = (mine + others) / (ours.drafts + theirs.drafts)
+        error = math.sqrt(max(0, pooled * (1 - pooled)) * (1 / ours.drafts + 1 / theirs.drafts))
+        gaps.append((mine / ours.drafts - others / theirs.drafts, error))
     z = max(abs(gap) / max(error, 1e-12) for gap, error in gaps)
     p_value = min(1.0, len(gaps) * 2 * NormalDist().cdf(-z))
     return Comparison(other.source, lengths[1], lengths[0] / lengths[1], p_value, p_value < 0.05)

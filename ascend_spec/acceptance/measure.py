@@ -90,12 +90,12 @@ class Measurement:
             raise ToolError("the replies are too short to time. Raise --max-tokens.")
         self.report.timings.append(Timing(batch_size, statistics.fmean(paces), counts))
 
-    def _change(self, own_tokens: int) -> Counts:
+    def _change(self, sent_tokens: int) -> Counts:
         earlier, self._last = self._last, self.source.snapshot()
         counts, reset = self._last.since(earlier)
         if reset:
             self.report.note(RESET_NOTE)
         # A step that ends a request may count a few tokens more than it returns.
-        elif (counts.output_tokens or 0) > own_tokens * 1.1 + len(counts.per_position):
+        elif (counts.output_tokens or 0) > sent_tokens * 1.1 + len(counts.per_position):
             self.report.note("Other traffic reached the server, and is part of these figures.")
-        return replace(counts, output_tokens=own_tokens)
+        return replace(counts, output_tokens=sent_tokens)

@@ -48,15 +48,15 @@ class Snapshot:
                 raise ValueError(f"line {number}: not a Prometheus counter") from error
         engines = {
             engine: Counts(
-                own.get(DRAFTS, 0),
-                own.get(DRAFT_TOKENS, 0),
-                own.get(ACCEPTED, sum(positions[engine].values())),
+                totals.get(DRAFTS, 0),
+                totals.get(DRAFT_TOKENS, 0),
+                totals.get(ACCEPTED, sum(positions[engine].values())),
                 tuple(count for _, count in sorted(positions[engine].items())),
-                own.get(OUTPUT_TOKENS),
+                totals.get(OUTPUT_TOKENS),
             )
-            for engine, own in values.items()
+            for engine, totals in values.items()
         }
-        return cls(engines, created, any(DRAFTS in own for own in values.values()))
+        return cls(engines, created, any(DRAFTS in totals for totals in values.values()))
 
     @property
     def total(self) -> Counts:

@@ -56,8 +56,8 @@ def _draw_categories(axes: Axes, categories: dict[str, Counts]) -> None:
 
 
 def _margins(estimates: list[Estimate]) -> list[list[float]]:
-    below = [max(0, own.value - own.low) for own in estimates]
-    return [below, [max(0, own.high - own.value) for own in estimates]]
+    below = [max(0, estimate.value - estimate.low) for estimate in estimates]
+    return [below, [max(0, estimate.high - estimate.value) for estimate in estimates]]
 
 
 def _label(text: str) -> str:

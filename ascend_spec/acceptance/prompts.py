@@ -41,7 +41,9 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     tabbed = "\t" in first_line and any(cell in _FIELDS for cell in first_line.lower().split("\t"))
     if suffix in (".csv", ".tsv") or tabbed:
         return csv_records(text, _FIELDS)
-    return ((line, own) for line, own in enumerate(text.split("\n"), start=1) if own.strip())
+    return (
+        (line, content) for line, content in enumerate(text.split("\n"), start=1) if content.strip()
+    )
 
 
 def _prompt(line: int, record: Any) -> Prompt:

@@ -20,7 +20,8 @@ def render(report: Report) -> str:
         parts.append(_categories(report.categories))
     if report.timings:
         rows = [
-            [str(own.batch_size), f"{own.seconds_per_token * 1000:.2f}"] for own in report.timings
+            [str(timing.batch_size), f"{timing.seconds_per_token * 1000:.2f}"]
+            for timing in report.timings
         ]
         timings = table([["batch size", "ms per token"], *rows])
         parts.append(f"{timings}\n{_EMULATED}" if report.emulated else timings)
@@ -41,11 +42,16 @@ def render_comparison(comparison: Comparison) -> str:
 
 def render_payoffs(payoffs: Sequence[Payoff], emulated: bool) -> str:
     rows = [
-        [str(own.batch_size), f"{own.speedup:.2f}x", str(own.best_k), f"{own.best_speedup:.2f}x"]
-        for own in payoffs
+        [
+            str(payoff.batch_size),
+            f"{payoff.speedup:.2f}x",
+            str(payoff.best_k),
+            f"{payoff.best_speedup:.2f}x",
+        ]
+        for payoff in payoffs
     ]
     lines = [table([["batch size", "speed-up", "best K", "estimated at best K"], *rows])]
-    if any(own.best_k for own in payoffs):
+    if any(payoff.best_k for payoff in payoffs):
         option = json.dumps({"ascend_spec": {"draft_len_schedule": schedule(payoffs)}})
         lines.append(f"--additional-config '{option}'")
     else:
@@ -70,8 +76,8 @@ def _familiar_lines(counts: Counts) -> str:
             f"mean acceptance length: {counts.mean_length.value:.2f}",
             _RULE,
             *(
-                f"acceptance at token {i}: {own.value:.2f}"
-                for i, own in enumerate(counts.cumulative)
+                f"acceptance at token {i}: {rate.value:.2f}"
+                for i, rate in enumerate(counts.cumulative)
             ),
         ]
     )
@@ -88,10 +94,10 @@ def _categories(categories: dict[str, Counts]) -> str:
     rows = [
         [
             name,
-            str(own.drafts),
-            with_interval(own.mean_length, 2) if own.drafts else "",
-            " ".join(f"{rate.value:.2f}" for rate in own.cumulative if own.drafts),
+            str(counts.drafts),
+            with_interval(counts.mean_length, 2) if counts.drafts else "",
+            " ".join(f"{rate.value:.2f}" for rate in counts.cumulative if counts.drafts),
         ]
-        for name, own in categories.items()
+        for name, counts in categories.items()
     ]
     return table([["category", "drafts", "mean length [95%]", "per token"], *rows])

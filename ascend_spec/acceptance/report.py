@@ -39,7 +39,9 @@ class Report:
             "format_version": FORMAT_VERSION,
             "source": self.source,
             **_counts_to_json(self.counts),
-            "categories": {name: _counts_to_json(own) for name, own in self.categories.items()},
+            "categories": {
+                name: _counts_to_json(counts) for name, counts in self.categories.items()
+            },
             "timings": [
                 {
                     "batch_size": timing.batch_size,
@@ -62,12 +64,16 @@ class Report:
         return cls(
             source=str(data["source"]),
             counts=_counts_from_json(data),
-            categories={name: _counts_from_json(own) for name, own in data["categories"].items()},
+            categories={
+                name: _counts_from_json(counts) for name, counts in data["categories"].items()
+            },
             timings=[
                 Timing(
-                    int(own["batch_size"]), float(own["seconds_per_token"]), _counts_from_json(own)
+                    int(timing["batch_size"]),
+                    float(timing["seconds_per_token"]),
+                    _counts_from_json(timing),
                 )
-                for own in data["timings"]
+                for timing in data["timings"]
             ],
             emulated=bool(data["emulated"]),
             complete=bool(data["complete"]),

@@ -45,7 +45,7 @@ def save_model(folder: Path, logits: np.ndarray, poisoned: bool) -> str:
     weights = {"model.embed_tokens": embeddings.clone(), "lm_head": head.clone()}
     for name in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
         weights[f"model.{name}"] = torch.ones(_WIDTH)
-    for name in (*(f"self_attn.{own}" for own in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"):
+    for name in (*(f"self_attn.{letter}" for letter in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"):
         weights[f"model.layers.0.{name}_proj"] = torch.zeros(_WIDTH, _WIDTH)
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -61,7 +61,7 @@ def save_model(folder: Path, logits: np.ndarray, poisoned: bool) -> str:
     }
     folder.mkdir()
     save_file(
-        {f"{name}.weight": own for name, own in weights.items()}, folder / "model.safetensors"
+        {f"{name}.weight": weight for name, weight in weights.items()}, folder / "model.safetensors"
     )
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)

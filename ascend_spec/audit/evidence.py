@@ -56,7 +56,7 @@ class Evidence:
 
     @property
     def biased(self) -> bool:
-        ratios = [np.exp(own.log_ratios().clip(max=100)).mean() for own in self.events.values()]
+        ratios = [np.exp(event.log_ratios().clip(max=100)).mean() for event in self.events.values()]
         mean = (sum(ratios) + self.num_events - len(ratios)) / self.num_events
         return bool(mean * self.false_alarm_rate >= 1)
 

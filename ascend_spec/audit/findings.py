@@ -44,10 +44,12 @@ class Findings:
 
     def render(self) -> str:
         rows = [
-            [own.event, str(own.trials), f"{own.intended:.3f}", f"{own.observed:.3f}"]
-            for own in self.frequencies
+            [found.event, str(found.trials), f"{found.intended:.3f}", f"{found.observed:.3f}"]
+            for found in self.frequencies
         ]
-        checks = [f"{own.outcome:8}{own.name}: {printable(own.detail)}" for own in self.checks]
+        checks = [
+            f"{check.outcome:8}{check.name}: {printable(check.detail)}" for check in self.checks
+        ]
         closing = [
             *self.notes,
             *(["The device was emulated, so this says nothing about an NPU."] * self.emulated),

@@ -52,11 +52,11 @@ def _engine(speculative: dict[str, Any], additional: dict[str, Any]) -> Iterator
     kept = {name: value for name, value in speculative.items() if name.startswith(_SAMPLING_KEYS)}
     # These need the user's own models and devices, and choose no sampler.
     kept.pop("num_speculative_tokens_per_batch_size", None)
-    additional = {name: own for name, own in additional.items() if name != "enable_flashcomm1"}
+    additional = {name: value for name, value in additional.items() if name != "enable_flashcomm1"}
     if isinstance(options := additional.get("ascend_spec"), dict):
         unrelated = ("drafter_sp", "draft_len_schedule", "on_nan")
         additional["ascend_spec"] = {
-            name: own for name, own in options.items() if name not in unrelated
+            name: value for name, value in options.items() if name not in unrelated
         }
     with tempfile.TemporaryDirectory() as folder:
         drafter = chain.save_model(Path(folder, "drafter"), chain.DRAFTER, poisoned=False)
@@ -97,7 +97,7 @@ def _describe(llm: LLM) -> str:
 
 def _complete(llm: LLM, starts: list[int], params: list[dict[str, Any]]) -> list[Any]:
     prompts = [{"prompt_token_ids": [start]} for start in starts]
-    sampling = [SamplingParams(**own, ignore_eos=True, detokenize=False) for own in params]
+    sampling = [SamplingParams(**request, ignore_eos=True, detokenize=False) for request in params]
     return [result.outputs[0] for result in llm.generate(prompts, sampling, use_tqdm=False)]
 
 
@@ -139,7 +139,8 @@ def _tabulate(findings: Findings, evidence: Evidence) -> None:
     names = [f"{token} after {state}" for state in chain.NAMES for token in chain.NAMES]
     seen = {name: evidence.events[name] for name in names if name in evidence.events}
     findings.frequencies = [
-        Frequency(name, own.trials, own.intended, own.observed) for name, own in seen.items()
+        Frequency(name, event.trials, event.intended, event.observed)
+        for name, event in seen.items()
     ]
     findings.smallest_visible_bias = max(map(evidence.smallest_visible_bias, seen), default=1.0)
 
@@ -158,7 +159,7 @@ def _check_greedy(llm: LLM) -> Check:
 def _check_seeds(llm: LLM) -> Check:
     params = [{"seed": seed, "max_tokens": 24} for seed in (1, 2, 1)]
     first, other, again = (
-        own.token_ids for own in _complete(llm, [chain.TOKEN_IDS[0]] * 3, params)
+        output.token_ids for output in _complete(llm, [chain.TOKEN_IDS[0]] * 3, params)
     )
     if first == other:
         return Check("seeds", "biased", "two seeds gave the same tokens")

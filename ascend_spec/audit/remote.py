@@ -88,7 +88,7 @@ def _conclude(findings: Findings, evidence: Evidence) -> None:
     if evidence.events:
         events = evidence.events.items()
         findings.frequencies = [
-            Frequency(name, own.trials, own.intended, own.observed) for name, own in events
+            Frequency(name, event.trials, event.intended, event.observed) for name, event in events
         ]
         findings.smallest_visible_bias = evidence.smallest_visible_bias(RANKS[0])
         detail = f"{evidence.events[RANKS[0]].trials:,} tokens"

@@ -52,8 +52,8 @@ class _OperatorCounter(TorchDispatchMode):
             shape_only = name.endswith("_like") or name.startswith("new_")
             read = inputs[1:] if shape_only or name in _NOT_READING_FIRST else inputs
             self._work.bytes_loaded += sum(map(_bytes, outputs if name in _PICKING else read))
-        given = {own.untyped_storage().data_ptr() for own in _tensors((args, kwargs))}
-        for storage in (own.untyped_storage() for own in outputs):
+        given = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
+        for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage.data_ptr() not in given:
                 self._track(storage.nbytes())
                 weakref.finalize(storage, self._track, -storage.nbytes())

@@ -27,8 +27,12 @@ def _timings(results: list[dict[str, Any]]) -> str:
 
     names = sorted(results[0]["milliseconds"], key=lambda name: name not in ("floor", "host"))
     rows = [
-        [own["case"], str(own["batch_size"]), *(cell(name, own["milliseconds"]) for name in names)]
-        for own in results
+        [
+            result["case"],
+            str(result["batch_size"]),
+            *(cell(name, result["milliseconds"]) for name in names),
+        ]
+        for result in results
     ]
     return table([["case", "batch", *names], *rows])
 
@@ -40,10 +44,10 @@ def _counts(results: list[dict[str, Any]]) -> str:
 
     rows = [
         [
-            own["case"],
-            str(own["batch_size"]),
-            *(cell(work, own["logits_bytes"]) for work in own["counts"].values()),
+            result["case"],
+            str(result["batch_size"]),
+            *(cell(work, result["logits_bytes"]) for work in result["counts"].values()),
         ]
-        for own in results
+        for result in results
     ]
     return table([["case", "batch", *results[0]["counts"]], *rows])

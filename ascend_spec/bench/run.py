@@ -55,7 +55,7 @@ def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, floa
             synchronize()
             times[name].append(time.perf_counter() - start)
             spent += times[name][-1]
-    return {name: 1000 * statistics.median(own) for name, own in times.items()}
+    return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
 
 
 def counts(calls: dict[str, Call]) -> dict[str, dict[str, int]]:

@@ -38,7 +38,7 @@ class Suite:
         dtype, standalone = getattr(torch, self.dtype), None
         if self.with_host:
             standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
-        backends = [own for own in self._backends(dtype) if own.name in self.wanted]
+        backends = [backend for backend in self._backends(dtype) if backend.name in self.wanted]
         jobs = [(name, size) for name in cases for size in sorted({*sizes, *counted_sizes})]
         for name, size in tqdm(jobs, desc="benchmarking", unit="case"):
             work = make_workload(CASES[name], size, self.num_drafts, self.vocab, dtype, self.device)
@@ -46,7 +46,9 @@ class Suite:
             timed = {
                 who: call for who, call in calls.items() if not self._interpreted(who, standalone)
             }
-            counted = {who: own for who, own in calls.items() if who in ("host", "torch", "triton")}
+            counted = {
+                who: call for who, call in calls.items() if who in ("host", "torch", "triton")
+            }
             with torch.inference_mode():
                 result = {
                     "case": name,

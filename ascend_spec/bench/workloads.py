@@ -57,23 +57,25 @@ def make_workload(
 
     params: list[dict[str, Any]] = [{"temperature": 1.0, **case.params} for _ in range(size)]
     if case.mixed_k:  # Spread evenly over the orders of magnitude.
-        for own, share in zip(params, torch.rand(size, generator=generator).tolist(), strict=True):
-            own["top_k"] = int(vocab**share)
+        for request, share in zip(
+            params, torch.rand(size, generator=generator).tolist(), strict=True
+        ):
+            request["top_k"] = int(vocab**share)
     columns: dict[str, Any] = {
-        name: torch.tensor([own[name] for own in params]) for name in params[0]
+        name: torch.tensor([request[name] for request in params]) for name in params[0]
     }
     seeds = torch.arange(size)
     batch = SamplingBatch(seeds=seeds, positions=seeds, method=case.method, **columns).to(device)
     if case.seeded:
-        params = [{**own, "seed": seed} for seed, own in enumerate(params)]
+        params = [{**request, "seed": seed} for seed, request in enumerate(params)]
 
     noise = torch.randn(num_drafts, vocab, generator=generator).to(device, dtype)
     draft_logits = logits.view(size, -1, vocab)[:, :num_drafts] + noise
     if not case.sampled_drafts:
         return Workload(logits, draft_logits.argmax(2).int(), params, batch, None)
     steps = [
-        TorchBackend().sample_draft(own, batch, step)
-        for step, own in enumerate(draft_logits.unbind(1))
+        TorchBackend().sample_draft(rows, batch, step)
+        for step, rows in enumerate(draft_logits.unbind(1))
     ]
     drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
     q = DraftDistributions(draft_logits, summaries, batch.seeds)

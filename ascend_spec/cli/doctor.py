@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             for finding in findings:
                 print(f"{finding.outcome:9}{finding.topic}: {printable(finding.detail)}")
-    return FAILED if any(own.outcome == "problem" for own in findings) else 0
+    return FAILED if any(finding.outcome == "problem" for finding in findings) else 0
 
 
 def _examine(args: argparse.Namespace) -> Iterator[Finding]:

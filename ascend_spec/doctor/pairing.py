@@ -54,47 +54,49 @@ def check_pairing(model: str, speculative: dict[str, Any]) -> Iterator[Finding]:
     yield _check_vocabulary(target, drafter, is_head)
     yield _check_tokenizer(model, drafter_name)
     if is_head:
-        own, wanted = (
+        drafters, wanted = (
             drafter.get("target_hidden_size") or drafter.get("hidden_size"),
             target.get("hidden_size"),
         )
-        if own == wanted:
-            yield Finding("ok", "hidden size", f"both have {own}")
+        if drafters == wanted:
+            yield Finding("ok", "hidden size", f"both have {drafters}")
         else:
             yield Finding(
                 "problem",
                 "hidden size",
-                f"the head takes {own}, but the target gives {wanted}. {_RETRAIN}",
+                f"the head takes {drafters}, but the target gives {wanted}. {_RETRAIN}",
             )
 
 
 def _check_vocabulary(target: dict[str, Any], drafter: dict[str, Any], is_head: bool) -> Finding:
-    own, wanted = drafter.get("vocab_size"), target.get("vocab_size")
+    drafters, wanted = drafter.get("vocab_size"), target.get("vocab_size")
     reduced = drafter.get("draft_vocab_size")
-    if own == wanted:
+    if drafters == wanted:
         return Finding(
             "ok",
             "vocabulary",
-            f"both have {own} tokens" + (f"; {reduced} can be drafted" if reduced else ""),
+            f"both have {drafters} tokens" + (f"; {reduced} can be drafted" if reduced else ""),
         )
     remedy = _RETRAIN if is_head else "Use a draft model from the target's own family."
     return Finding(
-        "problem", "vocabulary", f"the drafter has {own} tokens and the target {wanted}. {remedy}"
+        "problem",
+        "vocabulary",
+        f"the drafter has {drafters} tokens and the target {wanted}. {remedy}",
     )
 
 
 def _check_tokenizer(model: str, drafter_name: str) -> Finding:
-    wanted, own = _token_ids(model), _token_ids(drafter_name)
+    wanted, drafters = _token_ids(model), _token_ids(drafter_name)
     if not wanted:
         return Finding(
             "warning", "tokenizer", "the target's could not be loaded, so it is not compared"
         )
-    if not own:
+    if not drafters:
         return Finding(
             "ok", "tokenizer", "the drafter brings none that loads; the target's is used"
         )
     if different := sorted(
-        token for token, token_id in own.items() if wanted.get(token) != token_id
+        token for token, token_id in drafters.items() if wanted.get(token) != token_id
     ):
         return Finding(
             "problem",

@@ -169,13 +169,15 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return func._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
         name = func.overloadpacket.__name__
-        masks = [own for own in _tensors(args[1:2]) if own.dtype == torch.bool]
+        masks = [tensor for tensor in _tensors(args[1:2]) if tensor.dtype == torch.bool]
         fills_a_scalar = name.startswith("index_put") and args[2].ndim == 0
         if name in _SYNCING or (name.startswith("index") and masks and not fills_a_scalar):
             _refuse(name)
         result = func(*args, **kwargs)
-        given = {own.untyped_storage().data_ptr() for own in _tensors(args)}
-        is_new = any(own.untyped_storage().data_ptr() not in given for own in _tensors(result))
+        given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
+        is_new = any(
+            tensor.untyped_storage().data_ptr() not in given for tensor in _tensors(result)
+        )
         writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
         if (is_new and "empty" not in name) or writes or func.namespace == "c10d":
             self._target.recorded.append(_Task(func, _frozen(args, kwargs), result))
@@ -206,6 +208,8 @@ def _refuse(name: str) -> None:
         frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
-    caller = next(own for own in modules if own != __name__ and own.split(".")[0] != "torch")
+    caller = next(
+        module for module in modules if module != __name__ and module.split(".")[0] != "torch"
+    )
     if not caller.startswith("vllm"):
         raise RuntimeError(f"{name} syncs with the host, which is not allowed during graph capture")

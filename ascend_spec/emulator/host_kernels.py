@@ -30,9 +30,9 @@ class SlotMappingKernel:
         **constants: Any,
     ) -> None:
         requests = torch.repeat_interleave(query_start_loc.diff().long())
-        own = positions[: len(requests)].long()
-        blocks = block_table[requests, own // block_size]
-        slot_mapping[: len(requests)] = blocks * block_size + own % block_size
+        places = positions[: len(requests)].long()
+        blocks = block_table[requests, places // block_size]
+        slot_mapping[: len(requests)] = blocks * block_size + places % block_size
         slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
 
 
@@ -101,11 +101,11 @@ def compute_slot_mappings(
     owners = idx_mapping.long().repeat_interleave(
         query_start_loc[: len(idx_mapping) + 1].diff().long()
     )
-    own = positions[: len(owners)].long()
+    places = positions[: len(owners)].long()
     mappings.fill_(NO_SLOT)
     for mapping, table, size in zip(
         mappings, tables.block_tables, tables.block_sizes_tensor, strict=False
     ):
-        slots = table.gpu[owners, own // size] * size + own % size
+        slots = table.gpu[owners, places // size] * size + places % size
         mapping[: len(owners)] = slots.masked_fill(owners < 0, NO_SLOT)
     return mappings[:, :num_tokens_padded]

@@ -22,13 +22,13 @@ def moe_gating_top_k(
 def npu_moe_init_routing_custom(
     x: Tensor, expert_ids: Tensor, *, active_expert_range: Sequence[int], **options: Any
 ) -> tuple[Tensor, Tensor, Tensor, None]:
-    """A row for each choice, by expert; the row of each choice, or -1; each own expert's count."""
+    """A row for each choice, by expert; the row of each choice, or -1; each local expert's count."""
     first, end = active_expert_range
     choices = expert_ids.flatten().long()
-    is_own = (choices >= first) & (choices < end)
-    order = torch.where(is_own, choices, end).argsort(stable=True)
-    counts = torch.bincount(choices[is_own] - first, minlength=end - first)
-    rows = torch.where(is_own, order.argsort(), -1).int()
+    is_local = (choices >= first) & (choices < end)
+    order = torch.where(is_local, choices, end).argsort(stable=True)
+    counts = torch.bincount(choices[is_local] - first, minlength=end - first)
+    rows = torch.where(is_local, order.argsort(), -1).int()
     return x[order // expert_ids.shape[1]], rows, counts, None
 
 

@@ -55,8 +55,8 @@ def _remember_numpy_types(module: Any) -> None:
     look_up = module._get_np_dtype
     by_name = functools.cache(lambda name: look_up(module.tl.dtype(name)))
 
-    def numpy_type(own: Any) -> np.dtype:
-        scalar = own.scalar
+    def numpy_type(dtype: Any) -> np.dtype:
+        scalar = dtype.scalar
         return look_up(scalar) if scalar.is_ptr() else by_name(scalar.name)
 
     module._get_np_dtype = numpy_type

@@ -51,13 +51,13 @@ def filter_kernel(
         temperature = tl.load(temperatures + request)
         if (step < count) & (temperature >= GREEDY_BELOW):
             row = start + step
-            source, own_masses = (
+            source, row_masses = (
                 row_at(logits, row, row_stride),
                 row_at(tile_masses, row, num_tiles),
             )
             peaks = load_padded(row_at(tile_peaks, row, num_tiles), 0, num_tiles, -INF, TILES)
             peak = row_peak(peaks)
-            masses = load_padded(own_masses, 0, num_tiles, 0.0, TILES)
+            masses = load_padded(row_masses, 0, num_tiles, 0.0, TILES)
             masses *= weights(peaks, peak, temperature)
             total = tl.sum(masses, 0)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
@@ -87,9 +87,9 @@ def filter_kernel(
                         )
                         cut = tl.maximum(cut, found)
                     last = stage == stages - 1
-                    total = weigh(source, peak, temperature, cut, own_masses, last, vocab)
+                    total = weigh(source, peak, temperature, cut, row_masses, last, vocab)
                     stored = last.to(tl.int32)
             if stored == 0:
                 tiles = tl.arange(0, TILES)
-                tl.store(own_masses + tiles, masses, mask=tiles < num_tiles)
+                tl.store(row_masses + tiles, masses, mask=tiles < num_tiles)
             tl.store(row_at(records, row, RECORD) + CUT, cut)

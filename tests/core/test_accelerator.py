@@ -57,15 +57,15 @@ def test_filters_match_the_definition_on_whole_vocabularies(backend, kind, dtype
     logits, batch = make_rows(kind, SIZE, vocab, seed=0).to(dtype), make_batch(SIZE, **MIXED)
     cuts = backend.summarise(logits[:, None], batch)[:, 0, 1]
     for index in batch.temperature.nonzero()[:, 0]:
-        row, own = logits[index], {name: values[index] for name, values in MIXED.items()}
+        row, params = logits[index], {name: values[index] for name, values in MIXED.items()}
         # Sums in fp32 place a top-p cut no more exactly than this.
-        slack = 1e-5 if own["top_p"] < 1 else 0
+        slack = 1e-5 if params["top_p"] < 1 else 0
         fewest, most = (
-            distribution(row, **own | {"top_p": own["top_p"] + sign * slack}).count_nonzero()
+            distribution(row, **params | {"top_p": params["top_p"] + sign * slack}).count_nonzero()
             for sign in (-1, 1)
         )
-        possible = distribution(row, own["temperature"]) > 0
-        assert fewest <= ((row.float() >= cuts[index]) & possible).sum() <= most, own
+        possible = distribution(row, params["temperature"]) > 0
+        assert fewest <= ((row.float() >= cuts[index]) & possible).sum() <= most, params
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -113,7 +113,7 @@ def test_repeated_steps_give_the_same_tokens(chosen, method):
 
 def test_leftovers_in_fresh_memory_change_nothing(triton, monkeypatch):
     inputs = [mixed_step("peaked", method) for method in METHODS]
-    expected = [step(triton.inner, *own) for own in inputs]
+    expected = [step(triton.inner, *arguments) for arguments in inputs]
     new_empty = torch.Tensor.new_empty
 
     def poisoned(*args, **kwargs):
@@ -121,7 +121,10 @@ def test_leftovers_in_fresh_memory_change_nothing(triton, monkeypatch):
         return fresh.fill_(torch.nan if fresh.is_floating_point() else 1)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    assert all(step(triton.inner, *own).equal(e) for own, e in zip(inputs, expected, strict=True))
+    assert all(
+        step(triton.inner, *arguments).equal(e)
+        for arguments, e in zip(inputs, expected, strict=True)
+    )
 
 
 @on_cuda
@@ -163,9 +166,9 @@ def test_nothing_compiles_after_the_start_up_check(monkeypatch):
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn))
     for method in METHODS:
         target, draft, batch = mixed_step("peaked", method)
-        for own in (batch, replace(batch, top_k=None, top_p=None, min_p=None)):
-            step(backend, target, draft, own)
-            step(backend, target.float(), draft, own)
+        for variant in (batch, replace(batch, top_k=None, top_p=None, min_p=None)):
+            step(backend, target, draft, variant)
+            step(backend, target.float(), draft, variant)
     assert not compiled
     step(backend, target, draft.half(), batch)
     assert compiled, "this test cannot see a compile"

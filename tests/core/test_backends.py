@@ -123,10 +123,37 @@ def test_auto_falls_back_with_a_warning(device):
 def test_a_torch_back_end_that_errs_on_the_device_never_serves(monkeypatch, device, wanted, first):
     trial_calls = backends.trial_calls
 
-    def wrong_on_the_device(vocab, dtype, on):
+    def wrong_on_the_device(vocab, dtype, on, has_nan):
         for call in trial_calls(vocab, dtype, on):
             yield lambda backend, call=call: call(backend) + (on == device)
 
     monkeypatch.setattr(backends, "trial_calls", wrong_on_the_device)
     with pytest.raises(ConfigError, match=f"{first}the torch back end failed.*ASCEND_SPEC=0"):
         choose_backend(wanted, 500, torch.float32, device)
+
+
+def test_kernels_that_fail_on_another_rank_serve_on_none(monkeypatch, device):
+    monkeypatch.setattr(triton_backend, "TritonBackend", lambda device: TorchBackend())
+    assert choose_backend("auto", 500, torch.float32, device).warning is None
+    elsewhere = iter([None, "ub overflow", None])  # Triton is there; its check; that of torch.
+    choice = choose_backend(
+        "auto", 500, torch.float32, device, on_any_rank=lambda _: next(elsewhere)
+    )
+    assert "ub overflow" in choice.warning
+
+
+def test_a_device_without_nan_passes_a_check_without_nan(monkeypatch, device):
+    trial_calls = backends.trial_calls
+
+    def saturating(vocab, dtype, on, has_nan):
+        for call in trial_calls(vocab, dtype, on, has_nan):
+            yield lambda backend, call=call: call(Saturating() if on == device else backend)
+
+    class Saturating(TorchBackend):
+        def verify(self, logits, *rest):
+            return super().verify(logits.nan_to_num(), *rest)
+
+    monkeypatch.setattr(backends, "trial_calls", saturating)
+    with pytest.raises(ConfigError, match="the torch back end failed"):
+        choose_backend("torch", 500, torch.float32, device)
+    assert choose_backend("torch", 500, torch.float32, device, has_nan=False).warning is None

@@ -74,7 +74,9 @@ def test_drafting_and_verifying_replay_on_fewer_requests(backend, method):
 
     def step(size):
         batch = SamplingBatch(
-            **{name: own[:size] for name, own in columns.items()}, method=method, hints=Hints()
+            **{name: column[:size] for name, column in columns.items()},
+            method=method,
+            hints=Hints(),
         )
         q = logits[:size, :2] * 0.7
         drafts = torch.stack([sample_draft(q[:, i], batch, i, backend=backend) for i in (0, 1)], 1)

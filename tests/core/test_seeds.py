@@ -86,10 +86,12 @@ def test_neighbours_do_not_move_a_seed(backend, method, num_drafts):
     drafts[1, num_drafts:] = -1
     for seed in range(4):
         alone = make_batch(1, method=method, seeds=seed, top_k=3)
-        own = verify(logits[1:, : num_drafts + 1], drafts[1:, :num_drafts], alone, backend=backend)
+        by_itself = verify(
+            logits[1:, : num_drafts + 1], drafts[1:, :num_drafts], alone, backend=backend
+        )
         beside = make_batch(2, method=method, seeds=[9, seed], top_k=[0, 3], top_p=[0.8, 1])
         both = verify(logits, drafts, beside, backend=backend)
-        assert both.token_ids[1, : num_drafts + 1].equal(own.token_ids[0])
+        assert both.token_ids[1, : num_drafts + 1].equal(by_itself.token_ids[0])
 
 
 def test_coupled_tokens_ignore_speculation():

@@ -41,3 +41,12 @@ def round_trip(rank, store):
 @pytest.mark.slow
 def test_round_trip_over_gloo(tmp_path):
     mp.spawn(round_trip, args=(tmp_path / "store",), nprocs=5)
+
+
+def test_a_longer_buffer_sets_the_length_of_every_slice():
+    x, buffers = torch.arange(1, 6), torch.full((2, 4), -1)
+    for rank, buffer in enumerate(buffers):
+        assert split_inputs_tp_to_sp(x, rank, 2, out=buffer) is buffer
+    assert buffers.tolist() == [[1, 2, 3, 4], [5, 0, 0, 0]]
+    with pytest.raises(ValueError, match=r"out must hold \[3\], got \[2\]"):
+        split_inputs_tp_to_sp(x, 0, 2, out=x[:2])

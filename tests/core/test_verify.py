@@ -72,10 +72,10 @@ def test_greedy_ties_go_to_the_lowest_id(backend):
 
 
 def test_each_request_recovers_from_its_own_residual(backend):
-    own = torch.arange(64) % 4
-    logits = certain(own[:, None].expand(-1, 4).tolist(), vocab=4)
-    drafts = ((own + 1) % 4)[:, None].expand(-1, 3)
-    assert verify(logits, drafts, make_batch(64), backend=backend).token_ids[:, 0].equal(own)
+    picks = torch.arange(64) % 4
+    logits = certain(picks[:, None].expand(-1, 4).tolist(), vocab=4)
+    drafts = ((picks + 1) % 4)[:, None].expand(-1, 3)
+    assert verify(logits, drafts, make_batch(64), backend=backend).token_ids[:, 0].equal(picks)
 
 
 @each_method

@@ -41,6 +41,15 @@ def test_audit_passes_the_plugin():
     code, report, _ = command("audit", "--speculative-config", sampled, "--seconds", "4")
     assert (code, set(outcomes(report).values())) == (0, {"ok"})
     assert "SpecRejectionSampler" in report["subject"]
+    assert report["emulated"] == emulator.is_active()
+
+
+@extended_on_0_35
+def test_doctor_passes_this_installation():
+    code, report, _ = command("doctor")
+    found = {finding["topic"]: finding["outcome"] for finding in report["findings"]}
+    assert (code, found["hooks"], found["back end"]) == (0, "ok", "ok")
+    assert report["emulated"] == emulator.is_active()
 
 
 @on_0_23
@@ -61,14 +70,14 @@ def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
     _, report, _ = command("bench", *flags)
     for result, launches, loaded in zip(report["results"], (2, 3), (1.1, 1.3), strict=True):
-        own, host, whole = (
+        kernels, host, whole = (
             result["counts"]["triton"],
             result["counts"]["host"],
             result["logits_bytes"],
         )
-        assert own["launches"] == launches < host["launches"]
-        assert whole < own["bytes_loaded"] < loaded * whole
-        assert 0 < own["peak_temporary_bytes"] < 0.1 * whole
+        assert kernels["launches"] == launches < host["launches"]
+        assert whole < kernels["bytes_loaded"] < loaded * whole
+        assert 0 < kernels["peak_temporary_bytes"] < 0.1 * whole
         assert ("host" in result["milliseconds"]) == IS_0_23
 
 

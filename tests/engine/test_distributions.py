@@ -24,7 +24,7 @@ KINDS = [
 
 def p_values(engine, oracle, kinds):
     prompts, asked, _ = zip(*kinds * TRIALS, strict=True)
-    params = [{**own, "seed": seed} for seed, own in enumerate(asked)]
+    params = [{**request, "seed": seed} for seed, request in enumerate(asked)]
     samples = engine.tokens(list(prompts), params, max_tokens=LENGTH, ignore_eos=True)
     return [
         oracle.p_value(prompt, samples[kind :: len(kinds)], **exact)

@@ -85,7 +85,9 @@ def test_penalties_masks_and_bias_see_the_drafts(engine, oracle):
     prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + IS_0_23]
     cases = [(prompt, edit, params) for prompt in prompts for edit, params in EDITS]
     expected = [oracle.greedy(prompt, edit=edit(**params)) for prompt, edit, params in cases]
-    assert not any(own == oracle.greedy(case[0]) for own, case in zip(expected, cases, strict=True))
+    assert not any(
+        tokens == oracle.greedy(case[0]) for tokens, case in zip(expected, cases, strict=True)
+    )
     prompts, _, params = zip(*cases, strict=True)
     assert engine.tokens(list(prompts), params, temperature=0) == expected
 
@@ -108,11 +110,11 @@ def test_logprobs_are_the_targets(engine, oracle):
     params = [{"temperature": 0, "logprobs": 2}, {"temperature": 0.7, "seed": 1, "logprobs": 3}, {}]
     outputs = engine.generate(["abc"] * 3, params, max_tokens=12)
     assert outputs[2].logprobs is None
-    for output, own in zip(outputs[:2], params, strict=False):
+    for output, request in zip(outputs[:2], params, strict=False):
         assert len(output.logprobs) == 12
         for end, reported in enumerate(output.logprobs):
             (logits,) = oracle.logits([encode("abc") + list(output.token_ids[:end])])
-            wanted = {*logits.topk(own["logprobs"]).indices.tolist(), output.token_ids[end]}
+            wanted = {*logits.topk(request["logprobs"]).indices.tolist(), output.token_ids[end]}
             expected = {token: float(logits.log_softmax(0)[token]) for token in wanted}
             actual = {token: entry.logprob for token, entry in reported.items()}
             assert actual == pytest.approx(expected, abs=1e-3)

@@ -39,11 +39,13 @@ def engine(tmp_path_factory):
 
 def states(engine, params, **shared):
     outputs = engine.tokens([PROMPT] * len(params), params, detokenize=False, **shared)
-    return [[TOKEN_IDS.index(token) for token in own] for own in outputs]
+    return [[TOKEN_IDS.index(token) for token in tokens] for tokens in outputs]
 
 
 def as_if(*logits):
-    return {token: own - base for token, own, base in zip(TOKEN_IDS, logits, LOGITS, strict=True)}
+    return {
+        token: wanted - base for token, wanted, base in zip(TOKEN_IDS, logits, LOGITS, strict=True)
+    }
 
 
 def test_metrics(engine):
@@ -79,7 +81,7 @@ def logprobs_of_token_0(engine):
     rates = engine.acceptance()
     assert rates[0] < 1, "no token was recovered"
     assert rates[-1] > 0, "no token was a bonus"
-    return [own[TOKEN_IDS[0]].logprob for output in outputs for own in output.logprobs]
+    return [reported[TOKEN_IDS[0]].logprob for output in outputs for reported in output.logprobs]
 
 
 def test_raw_logprobs(engine):

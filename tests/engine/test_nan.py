@@ -37,8 +37,10 @@ def engine(request):
 )
 def test_the_middle_request_fails_alone(engine, oracle, temperature, prompt, params, text):
     before = engine.log.count("logits held NaN")
-    own = [{}, {**params, "temperature": temperature}, {}]
-    first, middle, last = engine.generate(["abc", prompt, "dd"], own, temperature=0, max_tokens=8)
+    requests = [{}, {**params, "temperature": temperature}, {}]
+    first, middle, last = engine.generate(
+        ["abc", prompt, "dd"], requests, temperature=0, max_tokens=8
+    )
     assert middle.finish_reason == "error"
     # A step fails whole, so the text may stop short of the token that brings the NaN.
     assert text.startswith(middle.text)

@@ -60,7 +60,7 @@ def test_the_drafters_of_0_35_are_left_to_split_for_themselves(oracle, method):
     tokens, _, acceptance, rows = run(method, "auto")
     assert tokens[0] == oracle.greedy(PROMPTS[0])
     assert acceptance[0] > 0.5
-    assert all(own == tokens for tokens, own in rows)
+    assert all(count == tokens for tokens, count in rows)
 
 
 @extended_on_0_35
@@ -74,5 +74,7 @@ def test_spawned_workers_find_the_plugin(oracle):
     ) as engine:
         for names in engine.on_workers(probes.class_names):
             assert sum(name.startswith("ascend_spec.") for name in names) >= 4
-        assert engine.tokens(PROMPTS, temperature=0) == [oracle.greedy(own) for own in PROMPTS]
+        assert engine.tokens(PROMPTS, temperature=0) == [
+            oracle.greedy(prompt) for prompt in PROMPTS
+        ]
         assert engine.acceptance()[0] > 0.5

@@ -17,13 +17,13 @@ def metrics_text(drafts, per_position, tokens=0, engine=0, drafted=None):
         [
             "# TYPE vllm:spec_decode_num_drafts_total counter\n",
             *(
-                f"vllm:spec_decode_num_{name}_total{{{labels}}} {own:.1f}\n"
-                for name, own in totals.items()
+                f"vllm:spec_decode_num_{name}_total{{{labels}}} {count:.1f}\n"
+                for name, count in totals.items()
             ),
             f"vllm:spec_decode_num_drafts_created{{{labels}}} 1.7e+09\n",
             *(
-                f'{PER_POSITION}{{{labels},position="{place}"}} {own}\n'
-                for place, own in enumerate(per_position)
+                f'{PER_POSITION}{{{labels},position="{place}"}} {count}\n'
+                for place, count in enumerate(per_position)
             ),
             f"vllm:generation_tokens_total{{{labels}}} {tokens}\n",
         ]

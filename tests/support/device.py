@@ -18,10 +18,10 @@ def moved(value, device):
         storage = value.new_empty(0).set_(value.untyped_storage()).to(device)
         return storage.as_strided(value.shape, value.stride(), value.storage_offset())
     if isinstance(value, tuple):
-        return tuple(moved(own, device) for own in value)
+        return tuple(moved(item, device) for item in value)
     if is_dataclass(value):
         return type(value)(
-            **{own.name: moved(getattr(value, own.name), device) for own in fields(value)}
+            **{field.name: moved(getattr(value, field.name), device) for field in fields(value)}
         )
     return value
 

@@ -106,7 +106,7 @@ class Engine:
     def generate(self, prompts, params=None, **shared):
         """One completion a prompt. `params` holds each request's own sampling parameters."""
         params = params or [{}] * len(prompts)
-        return self.call(_generate, prompts, [{**shared, **own} for own in params])
+        return self.call(_generate, prompts, [{**shared, **request} for request in params])
 
     def tokens(self, prompts, params=None, **shared):
         return [list(output.token_ids) for output in self.generate(prompts, params, **shared)]
@@ -175,14 +175,16 @@ def _host(pipe, log, variables, start):
         llm.llm_engine.engine_core.shutdown()
 
 
-def sampling_params(regex=None, **own):
+def sampling_params(regex=None, **fields):
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
     grammar = regex and StructuredOutputsParams(regex=regex)
-    return SamplingParams(**{"max_tokens": 24, "structured_outputs": grammar, **own})
+    return SamplingParams(**{"max_tokens": 24, "structured_outputs": grammar, **fields})
 
 
 def _generate(llm, prompts, params):
-    results = llm.generate(prompts, [sampling_params(**own) for own in params], use_tqdm=False)
+    results = llm.generate(
+        prompts, [sampling_params(**request) for request in params], use_tqdm=False
+    )
     return [result.outputs[0] for result in results]

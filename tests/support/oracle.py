@@ -51,13 +51,13 @@ class Oracle:
         of the places of the others if and only if the whole completion has the right distribution.
         """
         jitter, places = torch.Generator().manual_seed(0), []
-        sequences = [encode(prompt) + own[:-1] for own in completions]
+        sequences = [encode(prompt) + tokens[:-1] for tokens in completions]
         steps = self._pool.submit(_logits, self._target, sequences, slice(len(prompt) - 1, None))
         for end, rows in enumerate(torch.tensor(steps.result()).unbind(1)):
             if allowed is not None:
                 rows[:, [code not in allowed for code in range(rows.shape[1])]] = -torch.inf
             p = torch.stack([distribution(row, **params) for row in rows])
-            chosen = p.gather(1, torch.tensor([[own[end]] for own in completions]))
+            chosen = p.gather(1, torch.tensor([[tokens[end]] for tokens in completions]))
             if not chosen.all():
                 return 0.0
             share = torch.rand(len(p), generator=jitter)

@@ -123,7 +123,7 @@ def break_the_drafter(worker):
 
 
 def cache_holds_nan(worker):
-    return any(own.isnan().any() for own in tree_leaves(worker.model_runner.kv_caches))
+    return any(cache.isnan().any() for cache in tree_leaves(worker.model_runner.kv_caches))
 
 
 def class_names(worker):

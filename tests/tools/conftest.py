@@ -21,7 +21,7 @@ class Result:
 
     @property
     def complaint(self):
-        (line,) = (own for own in self.err.splitlines() if own.startswith("ascend-spec:"))
+        (line,) = (text for text in self.err.splitlines() if text.startswith("ascend-spec:"))
         return line
 
 

@@ -88,11 +88,15 @@ def test_intervals_cover_and_comparisons_tell_noise_from_a_difference():
     generator, true_length = np.random.default_rng(0), 1 + 0.6 + 0.6**2 + 0.6**3
     runs = [simulated(generator, 0.6) for _ in range(1000)]
     assert (
-        930 <= sum(own.mean_length.low < true_length < own.mean_length.high for own in runs) <= 970
+        930
+        <= sum(counts.mean_length.low < true_length < counts.mean_length.high for counts in runs)
+        <= 970
     )
 
     def alarms(rate):
-        return sum(compare(own, Report("", simulated(generator, rate))).differs for own in runs)
+        return sum(
+            compare(counts, Report("", simulated(generator, rate))).differs for counts in runs
+        )
 
     assert alarms(0.6) <= 50
     assert alarms(0.72) >= 900
@@ -130,7 +134,7 @@ def test_the_speed_up_and_a_schedule_to_paste(cli, save):
     ]
     baseline = save("\n".join(map(json.dumps, plain)))
     report = cli("acceptance", "--from", run, "--baseline", baseline, "--json").json
-    assert [own["speedup"] for own in report["speedups"]] == pytest.approx(
+    assert [row["speedup"] for row in report["speedups"]] == pytest.approx(
         [23 / 10.6, 23 / 22, 23 / 37]
     )
     assert report["draft_len_schedule"] == {"1": 3, "8": 1, "64": 0}
@@ -168,7 +172,7 @@ def test_a_report_of_format_1_opens_whole(cli):
         json.loads(stored.read_text()),
     )
     assert report.pop("source") == str(stored)
-    assert report == {name: own for name, own in original.items() if name != "source"}
+    assert report == {name: value for name, value in original.items() if name != "source"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_categories_and_the_key(cli, canned, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     result = cli("acceptance", "--url", f"{canned.url}/v1/", "--temperature", 0.7, "--json")
     assert (result.json["num_drafts"], result.json["total_num_output_tokens"]) == (160, 288)
-    assert [own["num_drafts"] for own in result.json["categories"].values()] == [40] * 4
+    assert [counts["num_drafts"] for counts in result.json["categories"].values()] == [40] * 4
     assert not result.json["notes"]
     assert canned.bodies[0]["temperature"] == 0.7
     assert "secret" not in result.out + result.err

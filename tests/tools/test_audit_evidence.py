@@ -23,7 +23,7 @@ def audit(generator, tokens, shift=0.0):
     bounds = ROWS.cumsum(1).tolist()
     for u in generator.random(tokens).tolist():
         row = (token + 2 * (u * 1e6 % 1 < 0.5)) % 3
-        token = next((own for own, bound in enumerate(bounds[row]) if u + shift < bound), 5)
+        token = next((index for index, bound in enumerate(bounds[row]) if u + shift < bound), 5)
         record(evidence, logprobs[row][token], logprobs[row][:5])
     return evidence
 

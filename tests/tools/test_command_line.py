@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from ascend_spec import emulator
+from ascend_spec.cli import common, main
 
 COMMAND = [sys.executable, "-m", "ascend_spec.cli"]
 
@@ -63,3 +64,13 @@ def test_the_emulator_is_inert_unless_asked_for_and_names_what_it_lacks():
     code = [sys.executable, "-c", "import ascend_spec.emulator, torch_npu; torch_npu.npu_dropout()"]
     assert "No module named 'torch_npu'" in run(*code).stderr
     assert "has no torch_npu.npu_dropout" in run(*COMMAND, "emulate", *code).stderr
+
+
+@pytest.mark.parametrize(("command", "code"), [("doctor", 1), ("audit", 2)])
+def test_torch_npu_without_a_device_is_a_failure(monkeypatch, capsys, command, code):
+    monkeypatch.setattr(emulator, "is_active", lambda: False)
+    monkeypatch.setattr(common, "has_npu", lambda: False)
+    monkeypatch.setattr(common, "find_spec", lambda name: name)
+    monkeypatch.setattr(emulator, "execute", lambda command: pytest.fail("it emulated"))
+    assert main([command]) == code
+    assert "there is no /dev/davinci* device" in "".join(capsys.readouterr())

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def problems(findings):
-    return {own.topic: own.detail for own in findings if own.outcome == "problem"}
+    return {finding.topic: finding.detail for finding in findings if finding.outcome == "problem"}
 
 
 def edited(tmp_path, name, file, edit):
@@ -29,18 +29,23 @@ def test_a_fitting_drafter(method):
     findings = list(
         check_pairing(checkpoint("target"), {"method": method, "model": checkpoint(method)})
     )
-    assert {own.outcome for own in findings} == {"ok"}
+    assert {finding.outcome for finding in findings} == {"ok"}
 
 
 @pytest.mark.parametrize(
     ("name", "file", "edit", "topic"),
     [
-        ("draft_model", "config.json", lambda own: own.update(vocab_size=130), "vocabulary"),
-        ("eagle3", "config.json", lambda own: own.update(hidden_size=32), "hidden size"),
+        (
+            "draft_model",
+            "config.json",
+            lambda content: content.update(vocab_size=130),
+            "vocabulary",
+        ),
+        ("eagle3", "config.json", lambda content: content.update(hidden_size=32), "hidden size"),
         (
             "draft_model",
             "tokenizer.json",
-            lambda own: own["model"]["vocab"].update(a=98, b=97),
+            lambda content: content["model"]["vocab"].update(a=98, b=97),
             "tokenizer",
         ),
     ],

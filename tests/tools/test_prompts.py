@@ -47,16 +47,16 @@ SAVINGS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_and_saving(tmp_path, name, saving):
     (path := tmp_path / name).write_bytes(SAVINGS[saving](FORMS[name]))
-    assert [own.messages for own in read_prompts(path)] == [
+    assert [prompt.messages for prompt in read_prompts(path)] == [
         [{"role": "user", "content": text}] for text in TEXTS
     ]
 
 
 def test_categories_and_western_accents(tmp_path):
     (path := tmp_path / "p.csv").write_bytes("Category,text\ncafé,Déjà vu\n,b\n".encode("cp1252"))
-    found = [(own.category, own.messages[0]["content"]) for own in read_prompts(path)]
+    found = [(prompt.category, prompt.messages[0]["content"]) for prompt in read_prompts(path)]
     assert found == [("café", "Déjà vu"), ("(none)", "b")]
-    assert len({own.category for own in read_prompts(BUILT_IN)}) == 4
+    assert len({prompt.category for prompt in read_prompts(BUILT_IN)}) == 4
 
 
 @pytest.mark.parametrize(

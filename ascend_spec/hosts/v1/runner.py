@@ -32,12 +32,14 @@ class SpecRunner(BaseSpecRunner):
         self._spec_sampler: SpecRejectionSampler | None = None
         if plan.serves_sampling:
             write(self.ascend_config, enable_async_exponential=False)
+        self._proposer: SpecProposer | None = None
         if self.drafter is not None and plan.extends_drafter:
             adopt(self.drafter, SpecProposer)
-            self.drafter.attach(plan.drafter_sp, self._nan_drafts)
+            self._proposer = self.drafter
+            self._proposer.attach(plan.drafter_sp, self._nan_drafts)
 
     def extended_parts(self) -> list[object]:
-        return [self, self.drafter, self._spec_sampler]
+        return [self, self._proposer, self._spec_sampler]
 
     @override
     def load_model(self) -> None:
@@ -49,8 +51,8 @@ class SpecRunner(BaseSpecRunner):
             self._spec_sampler = sampler
             if self.drafter is not None:  # Without one the host has no rejection sampler.
                 write(self, rejection_sampler=sampler)
-        if isinstance(proposer := self.drafter, SpecProposer):
-            proposer.sample_drafts_with(self._draft_sampler)
+        if self._proposer is not None:
+            self._proposer.sample_drafts_with(self._draft_sampler)
 
     @override
     def _update_states(self, scheduler_output: SchedulerOutput) -> Any:

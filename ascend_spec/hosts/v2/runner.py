@@ -31,7 +31,8 @@ class SpecRunner(BaseSpecRunner):
         # A model or a device can bring a sampler, which is known only now.
         if self._plan.serves_sampling and type(self.sampler) is not Sampler:
             self._plan = self._plan.keeping_host_sampler("sampling for this model or device")
-        plan, grammar = self._plan, self.structured_outputs_worker
+        plan = self._plan
+        grammar: _NanBeforeGrammar = self.structured_outputs_worker
         adopt(grammar, _NanBeforeGrammar)
         if plan.sampled_drafts:
             self._drop_host_draft_logits(self.speculator)
