@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 case "${1:-0.23}" in
 0.23)
     venv=.venv
-    host=(vllm==0.23.0 vllm-ascend==0.23.0)
+    host=(vllm==0.23.0 vllm-ascend==0.23.0 torchvision==0.28.0)
     pins=(transformers==5.5.4 'fastapi<0.124')
     ;;
 0.35)

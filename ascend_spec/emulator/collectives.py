@@ -2,17 +2,23 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from ascend_spec.emulator.modules import add_module
+from ascend_spec.emulator import graphs
+from ascend_spec.emulator.modules import ImportEdits, add_module
 
 RENDEZVOUS_DIR = "ASCEND_SPEC_RENDEZVOUS_DIR"
 
 
+edits = ImportEdits()
+
+
 def install() -> None:
+    edits.install()
     init_process_group, new_group = dist.init_process_group, dist.new_group
 
     def init_with_gloo(backend: Any = None, init_method: str | None = None, **kwargs: Any) -> None:
@@ -27,10 +33,23 @@ def install() -> None:
     vars(dist).update(
         init_process_group=init_with_gloo, new_group=new_gloo_group, is_hccl_available=lambda: True
     )
+    # Gloo reduces into a buffer of its own and copies from it, and a replay must repeat both.
+    vars(dist)["reduce_scatter_tensor"] = graphs.kernel(dist.reduce_scatter_tensor)
     setattr(dist.ProcessGroupGloo, "get_hccl_comm_name", lambda group, rank: "gloo")  # noqa: B010
     add_module("torch_npu._C", _NPUTaskGroupHandle=object, _weak_ref_tensor=lambda tensor: tensor)
     hccl = type("ProcessGroupHCCL", (), {"Options": type("Options", (), {})})
     add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl)
+
+
+@edits.after("vllm.distributed.utils")
+def _engines_meet_in_a_file(module: Any) -> None:
+    """The data-parallel engines of a MoE model form a group apart from their workers'."""
+    rendezvous = module.rendezvous
+
+    def in_a_file(url: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return rendezvous(_file_store(port=f"engines-{url.rpartition(':')[2]}"), *args, **kwargs)
+
+    module.rendezvous = in_a_file
 
 
 def _file_store(port: str) -> str:

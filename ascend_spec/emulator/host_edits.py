@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ascend_spec.emulator import graphs, host_kernels, moe_ops, runtime, triton_ascend
-from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
+from ascend_spec.emulator import graphs, runtime, triton_ascend
+from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
+from ascend_spec.emulator.operators import gdn, inputs
 
 edits, edits_0_23, edits_0_35 = ImportEdits(), ImportEdits(), ImportEdits()
 
@@ -25,13 +26,9 @@ def install() -> None:
 
 def _install_for_0_23() -> None:
     edits_0_23.install()
-    vars(torch.ops._C_ascend).update(
-        npu_copy_and_expand_eagle_inputs=host_kernels.copy_and_expand_eagle_inputs,
-        moe_gating_top_k=moe_ops.moe_gating_top_k,
-        npu_moe_init_routing_custom=graphs.kernel(moe_ops.npu_moe_init_routing_custom),
-    )
+    vars(torch.ops.vllm)["triton_split_qkv_rmsnorm_mrope"] = gdn.split_gated_attention
     if find_spec("torchvision") is None:
-        # These patch vision models, which the emulator does not run.
+        # The host would fail on importing what these patch.
         for name in ("patch_qwen3_5", "patch_qwen3vl"):
             name = f"vllm_ascend.patch.worker.{name}"
             sys.modules[name] = ModuleType(name)
@@ -59,6 +56,19 @@ def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
 def _without_triton(module: Any) -> None:
     """The host then takes its PyTorch paths, also on a machine with a GPU."""
     module.HAS_TRITON = False
+
+    def jit(function: Any = None, **options: Any) -> Any:
+        if function is None:
+            return jit
+        return inputs.Launchable(lacking(function.__module__)(function.__name__))
+
+    construct = module.TritonPlaceholder.__init__
+
+    def with_kernels_that_raise_by_name(placeholder: Any) -> None:
+        construct(placeholder)
+        placeholder.jit = jit
+
+    module.TritonPlaceholder.__init__ = with_kernels_that_raise_by_name
 
 
 @edits.after("vllm_ascend.platform")
@@ -99,6 +109,8 @@ def _worker_on_cpu(module: Any) -> None:
 
 @edits_0_23.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @edits_0_23.after("vllm_ascend.ops.linear_op")
+@edits_0_23.after("vllm_ascend.quantization.methods.w4a8")
+@edits_0_23.after("vllm_ascend.quantization.methods.w8a8_dynamic")
 def _layers_on_cpu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
@@ -111,16 +123,31 @@ def _filters_by_sorting(module: Any) -> None:
 
 @edits_0_23.after("vllm_ascend.worker.block_table")
 def _slot_mapping_on_cpu(module: Any) -> None:
-    module._compute_slot_mapping_kernel = host_kernels.SlotMappingKernel()
+    module._compute_slot_mapping_kernel = inputs.Launchable(inputs.map_slots)
+
+
+@edits_0_23.after("vllm_ascend.spec_decode.dflash_proposer")
+def _dflash_inputs_in_torch(module: Any) -> None:
+    kernel = inputs.Launchable(inputs.lay_out_dflash_inputs)
+    module.copy_and_expand_dflash_inputs_kernel_single_grid = kernel
+
+
+@edits_0_23.after("vllm_ascend.ops.gdn")
+def _delta_rule_in_torch(module: Any) -> None:
+    module.l2norm_fwd, module.clear_ssm_states = gdn.normalise, gdn.clear_new_states
+    module.chunk_gated_delta_rule = graphs.kernel(gdn.prefill_rule)
+
+
+@edits.after("vllm_ascend.ops.layernorm")
+def _gated_norm_in_torch(module: Any) -> None:
+    module.AscendRMSNormGated.forward_oot = gdn.gated_norm
 
 
 @edits_0_35.after("vllm_ascend.ops.rotary_embedding")
 def _rotation_in_torch(module: Any) -> None:
-    module.rope_forward_triton = graphs.kernel(host_kernels.rotate)
+    module.rope_forward_triton = graphs.kernel(inputs.rotate)
 
 
 @edits_0_35.after("vllm_ascend.worker.v2.block_table")
 def _slot_mappings_in_torch(module: Any) -> None:
-    module.AscendBlockTables.compute_slot_mappings = graphs.kernel(
-        host_kernels.compute_slot_mappings
-    )
+    module.AscendBlockTables.compute_slot_mappings = graphs.kernel(inputs.compute_slot_mappings)

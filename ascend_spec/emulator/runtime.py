@@ -99,7 +99,6 @@ def install() -> None:
             do_nothing,
         ),
     )
-    add_module("torch_npu.npu.memory", NPUPluggableAllocator=object, MemPool=object)
     add_module("torch_npu.npu.utils", _erase_stream=do_nothing, is_support_inf_nan=returning(True))
     vars(torch)["npu"] = npu
     vars(torch.version)["cann"] = None

@@ -25,6 +25,7 @@ class Plan:
     extends_drafter: bool
     drafter_sp: bool
     sampled_drafts: bool
+    eager_drafter: bool = False  # Although the user did not ask for one.
     serves_sampling: bool = True  # If not, the host's sampler is kept.
     sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
     warnings: tuple[str, ...] = ()

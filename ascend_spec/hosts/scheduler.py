@@ -1,16 +1,15 @@
 """Ends a request that the sampler failed, and no other."""
 
-import itertools
 from typing import Any
 
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.channel import CAUSES, StepReport, add_orders, post_to_front_end, report_in
+from ascend_spec.hosts.channel import CAUSES, StepReport, post_to_front_end, report_in
 from ascend_spec.hosts.host_check import check_state
+from ascend_spec.hosts.kv_wipe import Quarantine
 from ascend_spec.hosts.log import RateLimit, logger
 from ascend_spec.hosts.patching import Mixin, override
 from ascend_spec.hosts.plan import Plan
@@ -24,9 +23,10 @@ class FaultScheduler(Mixin):
     @override
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_state(self)
         self._plan: Plan = Plan.of(self.vllm_config)
-        self._blocks_to_wipe: list[int] = []
+        check_state(self)
+        self._quarantine = Quarantine(self.kv_cache_manager.block_pool)
+        check_state(self._quarantine)
         self._unreported_nan_drafts = 0
         self._log_failure = RateLimit(logger.error, per_minute=10)
         self._log_nan_drafts = RateLimit(logger.warning, per_minute=1)
@@ -34,15 +34,19 @@ class FaultScheduler(Mixin):
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
-        if self._blocks_to_wipe:  # This is the first step that could reuse them.
-            add_orders(output, blocks_to_wipe=self._blocks_to_wipe)
-            self._blocks_to_wipe = []
+        self._quarantine.order_wipe(output)
         return output
+
+    @override
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self._quarantine.release_all()  # The host refuses while any block is taken.
+        return super().reset_prefix_cache(*args, **kwargs)
 
     @override
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        self._quarantine.release_wiped_by(scheduler_output)
         errors = []
         if report := report_in(model_runner_output):
             self._unreported_nan_drafts += report.nan_drafts
@@ -73,7 +77,7 @@ class FaultScheduler(Mixin):
             raise FloatingPointError(f'{message}, and on_nan is "raise".')
         self._log_failure(f"{message}.")
         if fault == Fault.NAN:
-            self._quarantine_blocks(request)
+            self._quarantine.take(self.kv_cache_manager.get_blocks(request.request_id).blocks)
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         error = EngineCoreOutput(
             request_id=request.request_id,
@@ -86,15 +90,6 @@ class FaultScheduler(Mixin):
         )
         post_to_front_end(error, StepReport(faults={request.request_id: fault}))
         return error
-
-    def _quarantine_blocks(self, request: Request) -> None:
-        """Attention reads whole blocks, and a mask does not stop NaN."""
-        groups = self.kv_cache_manager.get_blocks(request.request_id).blocks
-        block: KVCacheBlock
-        for block in itertools.chain(*groups):
-            if not block.is_null:
-                self.kv_cache_manager.evict_blocks({block.block_id})
-                self._blocks_to_wipe += [block.block_id] * (block.ref_cnt == 1)
 
     def _report_nan_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
         """The count waits for an output that can carry it."""

@@ -78,17 +78,26 @@ class DraftSampler:
         if self.cache is not None:
             self.cache.forget(self._slots[:size])
 
-    def sample(self, logits: Tensor, step: int | Tensor, captured: bool) -> Tensor:
-        """[rows, V] -> [rows]. Rows are in batch order, with any padding last."""
-        rows, width = min(len(logits), self._capacity), logits.shape[1]
-        drawn_from = logits[:rows].to(self._dtype)
+    def sample(self, logits: Tensor, step: int | Tensor, captured: bool, depth: int = 1) -> Tensor:
+        """[rows, V] -> [rows]. Rows are in batch order, with any padding last.
+
+        With a `depth`, each request has that many rows, for its drafts from `step` on.
+        """
+        size, width = min(len(logits) // depth, self._capacity), logits.shape[1]
+        drawn_from = logits[: size * depth].to(self._dtype)
         if width != self._vocab:
             drawn_from = pad(drawn_from, (0, self._vocab - width), value=-torch.inf)
+        if depth > 1:
+            step = step + torch.arange(depth, device=self._device).repeat(size)
+
+        def by_row(buffer: Tensor) -> Tensor:
+            return buffer[:size, None].expand(-1, depth).flatten() if depth > 1 else buffer[:size]
+
         # A graph freezes the choice of path, so it gets the one that serves any batch.
         known = None if captured else self._batch
         batch = Batch(
             **{
-                name: buffer[:rows]
+                name: by_row(buffer)
                 for name, buffer in self._buffers.items()
                 if known is None or getattr(known, name) is not None
             },
@@ -97,16 +106,18 @@ class DraftSampler:
         )
         tokens, summaries = draw_draft(drawn_from, batch, step, self._backend)
         if self.cache is not None and not batch.hints.all_greedy:
-            self.cache.store(self._slots[:rows], step, drawn_from, summaries)
+            self.cache.store(by_row(self._slots), step, drawn_from, summaries)
         # A failed draw becomes token 0; its q has total 0, so it is verified as a fixed draft.
-        tokens = tokens.clamp_(min=0)
-        return tokens if rows == len(logits) else pad(tokens, (0, len(logits) - rows))
+        tokens, padding = tokens.clamp_(min=0), len(logits) - len(tokens)
+        return pad(tokens, (0, padding)) if padding else tokens
 
-    def logits_with_draw_on_top(self, logits: Tensor, step: int, captured: bool) -> Tensor:
+    def logits_with_draw_on_top(
+        self, logits: Tensor, step: int, captured: bool, depth: int = 1
+    ) -> Tensor:
         """For a host that takes the argmax itself: a tensor like `logits`, largest at the draw."""
         if not captured and self._batch is not None and self._batch.hints.all_greedy:
             return logits
-        tokens = self.sample(logits, step, captured)
+        tokens = self.sample(logits, step, captured, depth)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 
     def distributions(self, requests: RequestBatch) -> DraftDistributions | None:

@@ -1,6 +1,7 @@
 """Tiny trained checkpoints that share one vocabulary: a token is an ASCII code.
 
-`python -m tests.checkpoints` trains them. Random heads would accept nothing, and prove nothing.
+A family is trained on first use, or by `python -m tests.checkpoints [FAMILY...]`. Random heads
+would accept nothing, and prove nothing.
 """
 
 import hashlib
@@ -8,25 +9,27 @@ import subprocess
 import sys
 from pathlib import Path
 
-from filelock import FileLock
-
 VOCAB = 128
 EOS = 0
 LETTERS = "abcdefghijklmnop"
-POISON = "~"  # Its embedding in the `poisoned` checkpoint is NaN.
-
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
-_RECIPE = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+POISON = "~"  # Its embedding is NaN in `poisoned`, and in the targets of the other families.
+FAMILIES = ("dense", "deepseek", "qwen3_5")
 ROOT = Path(__file__).parents[2]
-FOLDER = ROOT / ".cache" / f"checkpoints-{_RECIPE}"
+
+
+def folder_of(family):
+    sources = (
+        Path(__file__).with_name(f"{name}.py") for name in (family, "heads", "language", "training")
+    )
+    recipe = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    return ROOT / ".cache" / f"{family}-{recipe}"
 
 
 def checkpoint(name):
-    FOLDER.parent.mkdir(exist_ok=True)
-    with FileLock(FOLDER.with_suffix(".lock")):
-        if not FOLDER.exists():
-            subprocess.run([sys.executable, "-m", __name__], cwd=ROOT, check=True)
-    return str(FOLDER / name)
+    family = next((family for family in FAMILIES if name.startswith(family)), "dense")
+    if not (folder := folder_of(family)).exists():
+        subprocess.run([sys.executable, "-m", __name__, family], cwd=ROOT, check=True)
+    return str(folder / name)
 
 
 def encode(text):

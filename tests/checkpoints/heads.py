@@ -4,6 +4,8 @@ Each maps (the next token's embedding, the target's features) to (a state for th
 features that its next step starts from).
 """
 
+import copy
+
 import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import (
@@ -12,16 +14,17 @@ from transformers.models.llama.modeling_llama import (
     LlamaRotaryEmbedding,
 )
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 
 def norm(config):
     return LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-def attend(layer, config, inputs, residual):
+def attend(layer, config, inputs, residual, mask=None):
     """A decoder layer, less its input norm."""
     rotation = LlamaRotaryEmbedding(config)(inputs, torch.arange(inputs.shape[1])[None])
-    hidden = residual + layer.self_attn(inputs, rotation, None)[0]
+    hidden = residual + layer.self_attn(inputs, rotation, mask)[0]
     return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
 
@@ -77,3 +80,37 @@ class Mtp(Qwen2DecoderLayer):
         hidden = self.input_proj(torch.cat(both, dim=-1))
         hidden = attend(self, self.config, self.input_layernorm(hidden), hidden)
         return (self.final_layernorm(hidden),) * 2
+
+
+class MtpAround(nn.Module):
+    """DeepSeek's and Qwen3.5's: `body` is a model of the target's kind, with one layer."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, width = body, body.config.hidden_size
+        self.embedding_norm, self.hidden_norm = (copy.deepcopy(body.norm) for _ in range(2))
+        self.fc = nn.Linear(2 * width, width, bias=False)
+
+    def forward(self, embeddings, features):
+        inputs = self.fc(
+            torch.cat([self.embedding_norm(embeddings), self.hidden_norm(features)], -1)
+        )
+        return (self.body(inputs_embeds=inputs, use_cache=False).last_hidden_state,) * 2
+
+
+class DFlash(nn.Module):
+    """Unlike the others it drafts at once: the next token and K masks attend to the features."""
+
+    def __init__(self, config, num_features):
+        super().__init__()
+        self.config, width = config, config.hidden_size
+        self.fc = nn.Linear(num_features * width, width, bias=False)
+        self.layers = nn.ModuleList([Qwen3DecoderLayer(config, 0)])
+        self.hidden_norm, self.norm = norm(config), norm(config)
+
+    def forward(self, queries, features):
+        layer, context = self.layers[0], self.hidden_norm(self.fc(features))
+        inputs = torch.cat([context, layer.input_layernorm(queries)], dim=1)
+        sees_all = torch.zeros(1, 1, inputs.shape[1], inputs.shape[1])
+        hidden = attend(layer, self.config, inputs, torch.cat([context, queries], 1), sees_all)
+        return self.norm(hidden[:, context.shape[1] + 1 :])

@@ -1,14 +1,15 @@
 """Reads the user's config into a plan, and refuses what cannot work on this host."""
 
+from dataclasses import replace
 from importlib.metadata import entry_points
 
-from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm_ascend.utils import enable_sp
 
 from ascend_spec.hosts.plan import Plan, options_of, plan_for
 from ascend_spec.options import ConfigError
 
-_EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model")
+_EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model", "dflash")
 # Dense, although its config inherits the expert counts of its target.
 _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
 
@@ -34,6 +35,16 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         )
     if additional.get("enable_async_exponential") and not host_only:
         plan = plan.warning("enable_async_exponential is off: the plugin draws its own noise.")
+    has_graphs = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    if (
+        plan.drafter_sp
+        and not _needs_sp(vllm_config)
+        and has_graphs
+        and not speculative.enforce_eager
+    ):
+        plan = replace(plan, eager_drafter=True).warning(
+            "the drafter runs without graphs, which the host rules out for a dense one under SP."
+        )
     if plan.schedule is not None:
         _check_schedule_can_work(vllm_config)
         if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
@@ -58,9 +69,7 @@ def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
                 "Step3.5 aside. Remove it."
             )
         return False
-    draft = speculative.draft_model_config
-    # Under FlashComm1 the host builds MoE layers that expect sliced tokens.
-    needed = enable_sp(vllm_config) and draft.is_moe and _DENSE_DRAFTER not in draft.architectures
+    needed = _needs_sp(vllm_config)
     if choice == "off" and needed:
         raise ConfigError(
             'drafter_sp="off" cannot work: under FlashComm1 the host\'s MoE layers, which this '
@@ -74,10 +83,22 @@ def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
             need = "the target's tensor parallelism: remove draft_tensor_parallel_size"
         elif speculative.target_model_config.is_multimodal_model:
             need = "a text-only target, for a dense drafter"
+        elif vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe:
+            need = "a MoE drafter under data parallelism"
+        elif speculative.method == "dflash":
+            need = "a drafter other than DFlash"
         else:
             return True
         raise ConfigError(f'drafter_sp="on" needs {need}. Or use "auto".')
-    return bool(needed)
+    return needed
+
+
+def _needs_sp(vllm_config: VllmConfig) -> bool:
+    """Under FlashComm1 the host builds MoE layers that expect sliced tokens."""
+    draft = vllm_config.speculative_config.draft_model_config
+    return bool(
+        enable_sp(vllm_config) and draft.is_moe and _DENSE_DRAFTER not in draft.architectures
+    )
 
 
 def _host_only_feature(vllm_config: VllmConfig) -> str | None:
@@ -98,7 +119,7 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     speculative = vllm_config.speculative_config
     if not _extends_drafter(speculative):
         return f"the host's {speculative.method} drafter"
-    if speculative.parallel_drafting:
+    if speculative.parallel_drafting and speculative.method != "dflash":
         return "parallel_drafting"
     if speculative.target_parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"
@@ -108,7 +129,11 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
 def _check_schedule_can_work(vllm_config: VllmConfig) -> None:
     speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
     graphs = vllm_config.compilation_config.cudagraph_mode
-    if graphs.has_full_cudagraphs() and not graphs.has_piecewise_cudagraphs():
+    if vllm_config.model_config.is_hybrid:
+        # Its kernel finds a state by flat token index, in a table that is K + 1 wide.
+        cause = "a hybrid model, where a shorter draft would read another request's state"
+        remedy = "Use vllm-ascend 0.35"
+    elif graphs.has_full_cudagraphs() and not graphs.has_piecewise_cudagraphs():
         cause = f"cudagraph_mode {graphs.name}, which captures the longest draft alone"
         remedy = "Use FULL_AND_PIECEWISE or PIECEWISE"
     elif parallel.data_parallel_size > 1:

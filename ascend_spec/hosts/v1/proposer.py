@@ -20,6 +20,7 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from ascend_spec.hosts.channel import orders_in
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.plan import Plan
 from ascend_spec.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
@@ -28,13 +29,15 @@ from ascend_spec.step.faults import NanDrafts
 class SpecProposer(Mixin):
     HOST = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
 
-    def attach(self, use_sp: bool, nan_drafts: NanDrafts) -> None:
+    def attach(self, plan: Plan, nan_drafts: NanDrafts) -> None:
         """Takes the place of `__init__`: the host has built this proposer, but not loaded it."""
+        use_sp = plan.drafter_sp
         self._use_sp, self._nan_drafts = use_sp, nan_drafts
         self._draft_sampler: DraftSampler | None = None
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
-        self._eager = bool(speculative.enforce_eager) or host_loads_eagerly
+        self._eager = bool(speculative.enforce_eager) or host_loads_eagerly or plan.eager_drafter
+        write(self, use_cuda_graph=self.use_cuda_graph and not plan.eager_drafter)
         write(self, _runnable=self._run_merged_draft, maybe_eager_context=nullcontext())
         full_graphs = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         if self.use_cuda_graph and full_graphs and self.method == "draft_model":
@@ -97,6 +100,8 @@ class SpecProposer(Mixin):
     def set_inputs_first_pass(
         self, *, cad: AscendCommonAttentionMetadata, next_token_ids: Tensor, **kwargs: Any
     ) -> Any:
+        if self.method == "dflash":  # It lays out its inputs afresh.
+            return super().set_inputs_first_pass(cad=cad, next_token_ids=next_token_ids, **kwargs)
         if self.needs_extra_input_slots:
             # The host counts requests by this table, which keeps the rows of a padded batch.
             write(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
@@ -161,13 +166,15 @@ class SpecProposer(Mixin):
         sampler, compute_logits = self._draft_sampler, self.model.compute_logits
         context: ForwardContext = get_forward_context()
         captured, steps = context.cudagraph_runtime_mode == CUDAGraphMode.FULL, itertools.count()
+        # A parallel drafter gives all of a request's drafts in one pass, in consecutive rows.
+        depth = self.num_speculative_tokens if self.parallel_drafting else 1
 
         def intercepted(hidden_states: Tensor) -> Tensor:
-            self._nan_drafts.watch(hidden_states)
+            self._nan_drafts.watch(hidden_states[::depth])
             logits = compute_logits(hidden_states)
             if sampler is None:
                 return logits
-            return sampler.logits_with_draw_on_top(logits, next(steps), captured)
+            return sampler.logits_with_draw_on_top(logits, next(steps), captured, depth)
 
         write(self.model, compute_logits=intercepted)
         try:

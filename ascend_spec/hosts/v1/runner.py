@@ -36,7 +36,7 @@ class SpecRunner(BaseSpecRunner):
         if self.drafter is not None and plan.extends_drafter:
             adopt(self.drafter, SpecProposer)
             self._proposer = self.drafter
-            self._proposer.attach(plan.drafter_sp, self._nan_drafts)
+            self._proposer.attach(plan, self._nan_drafts)
 
     def extended_parts(self) -> list[object]:
         return [self, self._proposer, self._spec_sampler]

@@ -1,5 +1,6 @@
 """Varies the draft length with the batch size, which this host cannot do itself."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -7,6 +8,7 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from ascend_spec.hosts.channel import add_orders
+from ascend_spec.hosts.mends.recompute_padding import RecomputePadding
 from ascend_spec.hosts.patching import override, resolve_extension, write
 from ascend_spec.hosts.scheduler import FaultScheduler
 
@@ -35,5 +37,12 @@ class DraftLenScheduler(FaultScheduler):
         super().update_draft_token_ids(draft_token_ids)
 
 
+class MendedRecomputeScheduler(RecomputePadding, DraftLenScheduler):
+    pass
+
+
 def __getattr__(name: str) -> Any:
-    return resolve_extension(name, DraftLenScheduler)
+    extended = resolve_extension(name, DraftLenScheduler)
+    if issubclass(extended, resolve_name(RecomputePadding.HOST)):
+        return resolve_extension(name, MendedRecomputeScheduler)
+    return extended

@@ -1,4 +1,4 @@
-"""Kernels that the host ships compiled, or that would take most of the interpreter's time."""
+"""Kernels that lay out a step's inputs, which are compiled or would take the interpreter long."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,36 +6,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_spec.emulator.npu_ops import _npu_rotary_embedding
+from ascend_spec.emulator.operators.dense import _npu_rotary_embedding
+from ascend_spec.emulator.operators.registry import CUSTOM, stands_for
 
 NO_SLOT = -1
 
 
-class SlotMappingKernel:
-    """Maps each token to its KV-cache slot. It is launched as `kernel[grid](...)`."""
+class Launchable:
+    """Takes the place of a Triton kernel, which is launched as `kernel[grid](...)`."""
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return self._launch
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
 
-    @staticmethod
-    def _launch(
-        num_tokens: int,
-        max_num_tokens: int,
-        query_start_loc: Tensor,
-        positions: Tensor,
-        block_table: Tensor,
-        block_table_stride: int,
-        block_size: int,
-        slot_mapping: Tensor,
-        **constants: Any,
-    ) -> None:
-        requests = torch.repeat_interleave(query_start_loc.diff().long())
-        places = positions[: len(requests)].long()
-        blocks = block_table[requests, places // block_size]
-        slot_mapping[: len(requests)] = blocks * block_size + places % block_size
-        slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
+    def __getitem__(self, grid: object) -> Callable[..., None]:
+        return self._function
 
 
+def map_slots(
+    num_tokens: int,
+    max_num_tokens: int,
+    query_start_loc: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    block_table_stride: int,
+    block_size: int,
+    slot_mapping: Tensor,
+    **constants: Any,
+) -> None:
+    requests = torch.repeat_interleave(query_start_loc.diff().long())
+    places = positions[: len(requests)].long()
+    blocks = block_table[requests, places // block_size]
+    slot_mapping[: len(requests)] = blocks * block_size + places % block_size
+    slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
+
+
+def lay_out_dflash_inputs(
+    *,
+    batch_size: int,
+    num_query_per_req: int,
+    total_input_tokens: int,
+    block_size: int,
+    parallel_drafting_token_id: int,
+    **pointers: Any,
+) -> None:
+    """The target's tokens become context. A request's queries are its next token and K masks."""
+    given = {name.removesuffix("_ptr"): value for name, value in pointers.items()}
+    context, size, width = slice(total_input_tokens), batch_size, num_query_per_req
+    given["out_context_positions"][context] = given["target_positions"][context]
+    given["out_context_slot_mapping"][context] = given["context_slot_mapping"][context]
+
+    def queries(name: str) -> Tensor:
+        return given[f"out_{name}"][: size * width].view(size, width)
+
+    rejected, offsets = given["num_rejected_tokens"], torch.arange(width)
+    last_kept = given["query_start_loc"][1 : size + 1] - 1 - rejected
+    queries("query_positions").copy_(given["target_positions"][last_kept, None] + 1 + offsets)
+    places = (given["seq_lens"][:size] - rejected)[:, None] + offsets
+    blocks = given["block_table"][:size].gather(1, places // block_size)
+    queries("query_slot_mapping").copy_(blocks * block_size + places % block_size)
+    queries("input_ids")[:, 0] = given["next_token_ids"][:size]
+    queries("input_ids")[:, 1:] = parallel_drafting_token_id
+    given["out_token_indices"].copy_(torch.arange(size * width).view(size, width)[:, 1:].flatten())
+
+
+@stands_for(CUSTOM, "npu_copy_and_expand_eagle_inputs")
 def copy_and_expand_eagle_inputs(
     token_ids: Tensor,
     positions: Tensor,

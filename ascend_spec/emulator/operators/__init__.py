@@ -1,0 +1,63 @@
+"""Stand-ins for the device's operators, one module for each family, with its argument names."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_spec.emulator import graphs
+from ascend_spec.emulator.modules import add_module, lacking
+from ascend_spec.emulator.operators import (  # noqa: F401
+    attention,
+    dense,
+    gdn,
+    inputs,
+    lora,
+    mla,
+    moe,
+    quantised,
+    sparse_attention,
+)
+from ascend_spec.emulator.operators.registry import ATB, CUSTOM, STAND_INS, TORCH_NPU
+
+
+class MissingOperatorError(NotImplementedError, AttributeError):
+    """The host looks for some of its custom operators with `hasattr`."""
+
+
+def install(torch_npu: ModuleType) -> None:
+    owners = {TORCH_NPU: torch_npu, ATB: add_module(ATB), CUSTOM: torch.ops._C_ascend}
+    for stand_in in STAND_INS:
+        vars(owners[stand_in.owner])[stand_in.name] = stand_in.call
+    for name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
+        getattr(torch_npu, name).out = _into_buffer(getattr(torch_npu, name))
+        setattr(torch_npu, f"_{name}_get_max_workspace", lambda *args, **kwargs: torch.empty(0))
+    vars(torch_npu)["__getattr__"] = lacking(TORCH_NPU)
+    _name_missing_custom_operators()
+
+
+def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., None]:
+    """The form that the host captures, and whose arguments it updates before each replay."""
+
+    @graphs.kernel
+    def into(*args: Any, out: list[Tensor], workspace: Tensor | None = None, **kwargs: Any) -> None:
+        out[0].copy_(operator(*args, **kwargs)[0].view_as(out[0]))
+
+    return lambda *args, **kwargs: into(*args, **kwargs)
+
+
+def _name_missing_custom_operators() -> None:
+    namespace: Any = type(torch.ops._C_ascend)
+    look_up = namespace.__getattr__
+
+    def find(owner: Any, name: str) -> Any:
+        try:
+            return look_up(owner, name)
+        except AttributeError:
+            if owner is not torch.ops._C_ascend:
+                raise
+        raise MissingOperatorError(f"the NPU emulator has no {CUSTOM}.{name}")
+
+    namespace.__getattr__ = find

@@ -1,0 +1,117 @@
+"""Fused attention, and the paged cache of keys and values."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ascend_spec.emulator.operators.registry import TORCH_NPU, stands_for
+
+NO_MASK, CAUSAL = 0, 3
+
+
+def segments(ends: Iterable[int] | Tensor) -> Iterator[slice]:
+    """Each request's tokens, from their cumulative counts."""
+    return (slice(*bounds) for bounds in pairwise([0, *map(int, ends)]))
+
+
+def read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
+    """One request's first `length` entries, as [length, heads, width]."""
+    per_block = cache[0].numel() // (heads * width)
+    return cache[blocks[: -(-length // per_block)].long()].view(-1, heads, width)[:length]
+
+
+def write_pages(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """A negative slot marks padding."""
+    tokens = (slots.flatten() >= 0).nonzero()[:, 0]
+    places = slots.flatten()[tokens].long()
+    values = entries[tokens].view(len(tokens), *cache.shape[2:]).to(cache.dtype)
+    cache[places // cache.shape[1], places % cache.shape[1]] = values
+
+
+def visible_keys(num_queries: int, num_keys: int, sparse_mode: int) -> Tensor | None:
+    """The queries are the last tokens of the keys."""
+    if sparse_mode not in (NO_MASK, CAUSAL):
+        raise NotImplementedError(f"the NPU emulator has no attention with {sparse_mode=}")
+    if sparse_mode == NO_MASK:
+        return None
+    return torch.ones(num_queries, num_keys, dtype=torch.bool).tril(num_keys - num_queries)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    """All are [tokens, heads, width]."""
+    heads_first = [tensor.transpose(0, 1)[None].float() for tensor in (query, key, value)]
+    output = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1).to(query.dtype)
+
+
+@stands_for(TORCH_NPU, reads_values=True)
+def _npu_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
+) -> None:
+    write_pages(key_cache, slot_indices, key)
+    write_pages(value_cache, slot_indices, value)
+
+
+@stands_for(TORCH_NPU, reads_values=True, only={"cache_mode": ["Norm"]})
+def npu_scatter_pa_kv_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+) -> None:
+    _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+
+
+@stands_for(
+    TORCH_NPU,
+    reads_values=True,
+    only={"input_layout": ["TND"], "antiquant_mode": [0]},
+    ignores="atten_mask num_heads block_size pre_tokens next_tokens",
+)
+def npu_fused_infer_attention_score(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    actual_seq_lengths: Sequence[int],
+    actual_seq_lengths_kv: Sequence[int],
+    num_key_value_heads: int,
+    scale: float,
+    sparse_mode: int = NO_MASK,
+    block_table: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    softmax_lse_flag: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Query lengths are cumulative. Key lengths are too, unless the keys are paged."""
+    width = query.shape[-1] if block_table is not None else value.shape[-1]
+    if query_rope is not None and key_rope is not None:
+        query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
+    output = query.new_zeros(*query.shape[:2], width)
+    log_sum_exp = torch.full((*query.shape[:2], 1), -torch.inf)
+    spans = zip(segments(actual_seq_lengths), segments(actual_seq_lengths_kv), strict=False)
+    for request, (tokens, context) in enumerate(spans):
+        if block_table is None:
+            keys, values = key[context], value[context]
+        else:
+            pages = (block_table[request], context.stop, num_key_value_heads, width)
+            keys, values = read_pages(key, *pages), read_pages(value, *pages)
+        if not (len(queries := query[tokens]) and len(keys)):
+            continue
+        mask = visible_keys(len(queries), len(keys), sparse_mode)
+        output[tokens] = attend(queries, keys, values, scale, mask)
+        if softmax_lse_flag:
+            scores = scale * queries.transpose(0, 1).float() @ keys.permute(1, 2, 0).float()
+            scores = scores if mask is None else scores.where(mask, -torch.inf)
+            log_sum_exp[tokens, :, 0] = scores.logsumexp(-1).T
+    return output, log_sum_exp
+
+
+@stands_for(TORCH_NPU)
+def npu_attention_update(
+    lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
+) -> tuple[Tensor, Tensor]:
+    """Joins attention over separate sets of keys, each weighted by its softmax's total."""
+    totals = torch.stack(list(lse), dim=-1)
+    shares = totals.softmax(-1)[..., None, :]
+    return (torch.stack(list(local_out), dim=-1) * shares).sum(-1), totals.logsumexp(-1)

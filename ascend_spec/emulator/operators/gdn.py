@@ -1,0 +1,168 @@
+"""Gated delta networks, as in Qwen3.5: a short convolution, then a recurrent state a head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from ascend_spec.emulator.operators.attention import segments
+from ascend_spec.emulator.operators.dense import npu_rms_norm, npu_rotary_mul
+from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
+
+_PREFILL = 0
+
+
+@stands_for(CUSTOM, reads_values=True)
+def npu_causal_conv1d_custom(
+    output: Tensor,
+    x: Tensor,
+    weight: Tensor,  # [taps, channels]
+    *,
+    conv_state: Tensor,  # [slots, taps - 1 + K, channels]
+    bias_opt: Tensor | None,
+    query_start_loc_opt: Tensor,
+    cache_indices_opt: Tensor,
+    initial_state_mode_opt: Tensor | None,
+    num_accepted_tokens_opt: Tensor | None,
+    activation_mode: int,
+    pad_slot_id: int,
+    run_mode: int,
+) -> None:
+    """A step with drafts leaves all its inputs; the next one skips as many as were accepted."""
+    memory, accepted = len(weight) - 1, num_accepted_tokens_opt
+    output.zero_()
+    for request, tokens in enumerate(segments(query_start_loc_opt[1:])):
+        if (
+            tokens.start >= tokens.stop
+            or (slot := cache_indices_opt[request].flatten()[0]) == pad_slot_id
+        ):
+            continue
+        skipped = 0 if accepted is None else int(accepted[request]) - 1
+        inputs = torch.cat([conv_state[slot, skipped : skipped + memory], x[tokens]])
+        if run_mode == _PREFILL and not (
+            initial_state_mode_opt is not None and initial_state_mode_opt[request]
+        ):
+            inputs[:memory] = 0
+        mixed = (inputs.float().unfold(0, memory + 1, 1) * weight.T).sum(-1)
+        mixed = mixed if bias_opt is None else mixed + bias_opt
+        output[tokens] = silu(mixed) if activation_mode else mixed
+        kept = inputs[-memory:] if accepted is None else inputs[1:]
+        conv_state[int(slot), : len(kept)] = kept
+
+
+@stands_for(CUSTOM)
+def npu_fused_gdn_gating(
+    a_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The logarithm of each head's decay, and its rate of learning."""
+    log_decay = -softplus(a.float() + dt_bias) * a_log.float().exp()
+    return log_decay.unsqueeze(0), b.sigmoid().unsqueeze(0)
+
+
+def _scan(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """One request's outputs, and its state [heads, value width, key width] after each token."""
+    group = value.shape[1] // key.shape[1]
+    query, key = (x.float().repeat_interleave(group, dim=1) for x in (query, key))
+    outputs, states, state = [], [], state.float()
+    for q, k, v, decay, rate in zip(query, key, value, log_decay.exp(), beta, strict=True):
+        state = state * decay[:, None, None]
+        surprise = v[..., None] - state @ k[..., None]
+        state = state + rate[:, None, None] * surprise * k[:, None]
+        outputs.append((state @ q[..., None])[..., 0])
+        states.append(state)
+    return torch.stack(outputs), states
+
+
+@stands_for(CUSTOM, reads_values=True)
+@stands_for(TORCH_NPU, reads_values=True)
+def npu_recurrent_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    scale: float,
+    actual_seq_lengths: Tensor,  # An offset, then each request's count of tokens.
+    ssm_state_indices: Tensor,  # By flat token index: where each token leaves its state.
+    num_accepted_tokens: Tensor | None = None,
+) -> Tensor:
+    output = torch.zeros_like(value)
+    _, *spans = segments(actual_seq_lengths.cumsum(0))
+    for request, tokens in enumerate(spans):
+        if tokens.start < tokens.stop:
+            slots = ssm_state_indices[tokens].long()
+            last = 0 if num_accepted_tokens is None else int(num_accepted_tokens[request]) - 1
+            inputs = (query[tokens] * scale, key[tokens], value[tokens], g[tokens], beta[tokens])
+            output[tokens], states = _scan(state[ssm_state_indices[tokens.start + last]], *inputs)
+            state[slots] = torch.stack(states).to(state.dtype)
+    return output
+
+
+# The rest take the place of the host's Triton kernels, which 0.23 runs without here.
+
+
+def normalise(x: Tensor) -> Tensor:
+    return (x.float() / (x.float().square().sum(-1, keepdim=True) + 1e-6).sqrt()).to(x.dtype)
+
+
+def prefill_rule(
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,  # [requests, heads, key width, value width]
+    cu_seqlens: Tensor,
+    **layout: Any,
+) -> tuple[Tensor, Tensor]:
+    inputs = (normalise(q[0]) * q.shape[-1] ** -0.5, normalise(k[0]), v[0], g[0], beta[0])
+    output, final_state = torch.zeros_like(v), initial_state.clone()
+    for request, tokens in enumerate(segments(cu_seqlens[1:])):
+        if tokens.start < tokens.stop:
+            output[0, tokens], states = _scan(final_state[request].mT, *(x[tokens] for x in inputs))
+            final_state[request] = states[-1].mT
+    return output, final_state
+
+
+def clear_new_states(states: Tensor, has_initial_state: Tensor) -> None:
+    states.masked_fill_(~has_initial_state.bool().view(-1, 1, 1, 1), 0)
+
+
+def gated_norm(layer: Any, x: Tensor, z: Tensor) -> Tensor:
+    return silu(z) * npu_rms_norm(x, layer.weight, layer.eps)[0]
+
+
+def split_gated_attention(
+    *,
+    qkv: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin: Tensor,
+    num_q_heads: int,
+    num_kv_heads: int,
+    head_size: int,
+    rope_dim: int,
+    eps: float,
+    **sections: Any,
+) -> tuple[Tensor, ...]:
+    """The query, key, value and gate of the full-attention layers.
+
+    For text alone, where the three axes of a position are equal.
+    """
+    heads = qkv.view(len(qkv), -1, head_size)
+    gated, key, value = heads.split([2 * num_q_heads, num_kv_heads, num_kv_heads], dim=1)
+    halves = cos_sin.view(-1, len(qkv), 1, rope_dim)[0].chunk(2, dim=-1)
+    cos, sin = (half.repeat(1, 1, 2) for half in halves)
+
+    def placed(x: Tensor, weight: Tensor) -> Tensor:
+        turned, still = npu_rms_norm(x, weight, eps)[0].tensor_split([rope_dim], dim=-1)
+        return torch.cat([npu_rotary_mul(turned, cos, sin), still], dim=-1)
+
+    parts = (placed(gated[:, ::2], q_weight), placed(key, k_weight), value, gated[:, 1::2])
+    return tuple(part.flatten(1).contiguous() for part in parts)

@@ -1,0 +1,116 @@
+"""Multi-head latent attention, whose cache holds a latent and a rotary part for each token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_spec.emulator.operators.attention import (
+    attend,
+    read_pages,
+    segments,
+    visible_keys,
+    write_pages,
+)
+from ascend_spec.emulator.operators.dense import npu_interleave_rope, npu_rms_norm
+from ascend_spec.emulator.operators.registry import ATB, TORCH_NPU, stands_for
+
+
+def read_context(
+    latent_cache: Tensor, rope_cache: Tensor, blocks: Tensor, length: int
+) -> tuple[Tensor, Tensor]:
+    """A request's keys, and its values, which are their latent part."""
+    latent = read_pages(latent_cache, blocks, length, 1, latent_cache.shape[-1])
+    rope = read_pages(rope_cache, blocks, length, 1, rope_cache.shape[-1])
+    return torch.cat([latent, rope], dim=-1), latent
+
+
+@stands_for(TORCH_NPU, reads_values=True, only={"cache_mode": ["PA"]}, ignores="is_output_kv")
+def npu_kv_rmsnorm_rope_cache(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Tensor,
+    ckv_cache: Tensor,
+    *,
+    epsilon: float,
+) -> tuple[Tensor, ...]:
+    latent, rope = kv.tensor_split([len(gamma)], dim=-1)
+    latent, rope = npu_rms_norm(latent, gamma, epsilon)[0], npu_interleave_rope(rope, cos, sin)
+    write_pages(ckv_cache, index, latent)
+    write_pages(k_cache, index, rope)
+    return k_cache, ckv_cache, rope, latent
+
+
+@stands_for(TORCH_NPU, reads_values=True)
+def npu_gather_pa_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    seq_offset: Tensor,
+) -> None:
+    """Copies a chunk of each request's context out of the cache."""
+    for request, rows in enumerate(segments(seq_lens.cumsum(0))):
+        skipped = int(seq_offset[request])
+        pages = (block_tables[request], skipped + rows.stop - rows.start, 1)
+        for cache, out in ((key_cache, key), (value_cache, value)):
+            out[rows] = read_pages(cache, *pages, cache.shape[-1])[skipped:]
+
+
+@stands_for(ATB, reads_values=True)
+def npu_paged_cache_load(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    *,
+    seq_starts: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> None:
+    caches = (key_cache, value_cache, block_tables, seq_lens)
+    npu_gather_pa_kv_cache(*caches, key, value, seq_offset=seq_starts)
+
+
+@stands_for(
+    TORCH_NPU,
+    reads_values=True,
+    only={"num_key_value_heads": [1], "return_softmax_lse": [False]},
+    ignores="atten_mask num_query_heads block_size",
+)
+def npu_fused_infer_attention_score_v2(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    block_table: Tensor,
+    actual_seq_kvlen: Sequence[int],
+    softmax_scale: float,
+    input_layout: str,
+    actual_seq_qlen: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+) -> tuple[Tensor, None]:
+    """Decoding. The output has heads first. Without `actual_seq_qlen` a request has one token."""
+    if input_layout not in ("TND_NTD", "BNSD_NBSD"):
+        raise NotImplementedError(f"the NPU emulator has no latent attention with {input_layout=}")
+    queries = torch.cat([query, query_rope], dim=-1).flatten(1, -2)
+    ends = range(1, len(queries) + 1) if actual_seq_qlen is None else actual_seq_qlen
+    if ends[-1] != len(queries) or len(ends) != len(actual_seq_kvlen):
+        raise ValueError(f"{len(queries)} tokens, query ends {ends}, lengths {actual_seq_kvlen}")
+    output = queries.new_zeros(*queries.shape[:2], value.shape[-1])
+    for request, tokens in enumerate(segments(ends)):
+        count, length = len(queries[tokens]), int(actual_seq_kvlen[request])
+        if 0 < count <= length:  # Otherwise the request is padding.
+            context = read_context(key, key_rope, block_table[request], length)
+            mask = visible_keys(count, length, sparse_mode)
+            output[tokens] = attend(queries[tokens], *context, softmax_scale, mask)
+    output = output.transpose(0, 1).contiguous()
+    return output.unsqueeze(2) if query.ndim == 4 else output, None

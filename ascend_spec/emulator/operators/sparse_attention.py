@@ -1,0 +1,94 @@
+"""Latent attention over the keys that an indexer picks, as in DeepSeek-V3.2 and GLM-5."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ascend_spec.emulator.operators.attention import (
+    CAUSAL,
+    attend,
+    read_pages,
+    segments,
+    visible_keys,
+)
+from ascend_spec.emulator.operators.mla import read_context
+from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
+
+_PAGED = {"layout_query": ["TND"], "sparse_mode": [CAUSAL]}
+
+
+def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, Tensor]]:
+    """Each one's index, tokens, length of context and causal mask; padding is left out."""
+    for request, (tokens, length) in enumerate(zip(segments(ends), lengths.tolist(), strict=False)):
+        if 0 < (count := tokens.stop - tokens.start) <= length:
+            mask = visible_keys(count, length, CAUSAL)
+            assert mask is not None
+            yield request, tokens, length, mask
+
+
+@stands_for(TORCH_NPU, reads_values=True)
+def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """Rows with a negative index are padding."""
+    rows = (indices >= 0).all(1).nonzero()[:, 0]
+    return x.index_put_(tuple(indices[rows].long().T), updates[rows])
+
+
+@stands_for(CUSTOM, reads_values=True, only={**_PAGED, "layout_key": ["PA_BSND"]})
+@stands_for(TORCH_NPU, reads_values=True, only={**_PAGED, "layout_key": ["PA_BSND"]})
+def npu_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    *,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
+    sparse_count: int,
+) -> tuple[Tensor, None]:
+    """[tokens, 1, sparse_count]: the places of each token's best keys, then -1."""
+    picks = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
+    lengths = (actual_seq_lengths_query, actual_seq_lengths_key)
+    for request, tokens, length, causal in _requests(*lengths):
+        keys = read_pages(key, block_table[request], length, 1, key.shape[-1])[:, 0]
+        by_head = (query[tokens].float() @ keys.float().T).relu()
+        scores = (by_head * weights[tokens, :, None]).sum(1).nan_to_num().where(causal, -torch.inf)
+        # A stable order gives a token the same keys in any batch, although relu makes many ties.
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, :sparse_count]
+        picks[tokens, 0, : best.shape[1]] = best.where(causal.gather(1, best), -1)
+    return picks, None
+
+
+@stands_for(
+    CUSTOM,
+    reads_values=True,
+    only={
+        **_PAGED,
+        "layout_kv": ["PA_BSND"],
+        "sparse_block_size": [1],
+        "attention_mode": [2],
+        "return_softmax_lse": [False],
+    },
+    ignores="value",
+)
+def npu_sparse_flash_attention(
+    *,
+    query: Tensor,
+    key: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+) -> tuple[Tensor, None, None]:
+    output, queries = torch.zeros_like(query), torch.cat([query, query_rope], dim=-1)
+    lengths = (actual_seq_lengths_query, actual_seq_lengths_kv)
+    for request, tokens, length, causal in _requests(*lengths):
+        places = sparse_indices[tokens, 0].long()
+        places = places.where((places >= 0) & (places < length), length)
+        picked = causal.new_zeros(len(places), length + 1).scatter_(1, places, True)[:, :length]
+        context = read_context(key, key_rope, block_table[request], length)
+        output[tokens] = attend(queries[tokens], *context, scale_value, picked & causal)
+    return output, None, None
