@@ -17,6 +17,7 @@ from ascend_spec.cli.common import (
     use_npu_or_emulator,
 )
 from ascend_spec.doctor import Finding
+from ascend_spec.doctor.serve_command import ServeCommand, check_command
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.text import printable
 
@@ -27,30 +28,45 @@ Exit codes: 0; 1 if it found a problem; 2 if it could not run.
 
 examples:
   ascend-spec doctor
+  ascend-spec doctor vllm serve MODEL --tensor-parallel-size 8 --speculative-config ...
   ascend-spec doctor --model HuggingFaceTB/SmolLM2-360M-Instruct --speculative-config \\
       '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
 """
 
 
 def add_parser(commands: Any) -> None:
-    parser = add_command(commands, "doctor", "check the installation and a drafter", EXAMPLES)
+    parser = add_command(
+        commands, "doctor", "check the installation, a drafter or a command", EXAMPLES
+    )
     parser.set_defaults(run=run)
     parser.add_argument("--model", help="the target; only its config and tokenizer are read")
     parser.add_argument("--speculative-config", type=json_object, metavar="JSON")
     parser.add_argument("--additional-config", type=json_object, default={}, metavar="JSON")
     parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="vllm serve ...",
+        help="a whole command, last: says what the plugin would serve, delegate or refuse",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if (args.model is None) != (args.speculative_config is None):
         raise ToolError("--model and --speculative-config go together.")
+    command = ServeCommand.parse(args.command) if args.command else None
+    if command is not None:
+        if args.model or args.additional_config:
+            raise ToolError("the command has its own model and configs. Give it or them, not both.")
+        # It must be read as on a device, and not with the emulator's defaults.
+        os.environ.update(command.variables, ASCEND_SPEC_HOST_DEFAULTS="1")
     findings: list[Finding] = []
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     try:
-        for finding in _examine(args):
+        for finding in _examine(args, command):
             findings.append(finding)  # One by one, so that an interruption keeps them.
     finally:
-        if args.json:
+        if args.json and findings:
             header = {"format_version": FORMAT_VERSION, "emulated": emulator.is_active()}
             print_json({**header, "findings": list(map(asdict, findings))})
         else:
@@ -59,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     return FAILED if any(finding.outcome == "problem" for finding in findings) else 0
 
 
-def _examine(args: argparse.Namespace) -> Iterator[Finding]:
+def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator[Finding]:
     from ascend_spec.doctor.installation import check_activation, check_on_device, check_versions
 
     versions, vocab = check_versions(), DEFAULT_VOCAB
@@ -73,6 +89,8 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         return
     with stdout_to_stderr():
         try:
+            if command is not None and versions.outcome == "ok":
+                yield from check_command(command.engine_args())
             if args.model:
                 from ascend_spec.doctor.pairing import check_pairing, read_config
 

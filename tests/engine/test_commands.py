@@ -44,7 +44,7 @@ def test_audit_passes_the_plugin():
     assert report["emulated"] == emulator.is_active()
 
 
-@extended_on_0_35
+@pytest.mark.extended
 def test_doctor_passes_this_installation():
     code, report, _ = command("doctor")
     found = {finding["topic"]: finding["outcome"] for finding in report["findings"]}

@@ -132,9 +132,9 @@ def names_touched(llm):
             if isinstance(cls, type) and cls.__module__ == module.__name__:
                 ours |= set(vars(cls))
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    for part in [scheduler, *llm.collective_rpc(on_worker)[0]]:
+    for part in [scheduler, scheduler._quarantine, *llm.collective_rpc(on_worker)[0]]:
         for owner, name in host_check.state_touched_by(part, "read"):
-            is_config = type(owner).__name__.endswith("Config")
+            is_config = type(owner).__module__.startswith("vllm.config")
             if any(map(is_hosts, type(owner).__mro__)) and not is_config and name not in ours:
                 names.add(name)
     return names

@@ -40,6 +40,21 @@ def only_0_35(*case):
         only_0_23(
             "data parallelism.* Run independent servers", SCHEDULE, {}, {"data_parallel_size": 2}
         ),
+        only_0_23(
+            "a MoE drafter under data parallelism",
+            {"drafter_sp": "on"},
+            {},
+            {
+                "model": "moe_target",
+                "data_parallel_size": 2,
+                "tensor_parallel_size": 2,
+                "enable_expert_parallel": True,
+                "additional_config": {"enable_flashcomm1": True},
+            },
+        ),
+        only_0_23(
+            "a hybrid model", SCHEDULE, {}, {"model": "qwen3_5", "language_model_only": True}
+        ),
         only_0_23("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
         only_0_23("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
         only_0_23(
@@ -61,7 +76,8 @@ def test_refusal(message, options, settings, args):
         from vllm import EngineArgs
 
         additional = {**args.get("additional_config", {}), "ascend_spec": options}
-        stated = engine_args(**speculating("eagle3", **settings), **args)
+        model = checkpoint(args.get("model", "target"))
+        stated = engine_args(**speculating("eagle3", **settings) | args | {"model": model})
         EngineArgs(**{**stated, "additional_config": additional}).create_engine_config()
         raise AssertionError("accepted")
 

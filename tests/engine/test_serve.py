@@ -34,7 +34,11 @@ def server(tmp_path_factory):
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
     with serve(
-        TARGET, *SMALL_AND_EAGER, *flags, log_file=tmp_path_factory.mktemp("serve") / "log"
+        TARGET,
+        *SMALL_AND_EAGER,
+        *flags,
+        log_file=tmp_path_factory.mktemp("serve") / "log",
+        afresh=True,
     ) as server:
         yield server
 

@@ -109,6 +109,23 @@ def test_steps_give_the_tokens_of_the_public_functions(method, captured):
     assert len(result.num_accepted.unique()) > 1
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_parallel_drafter_draws_what_one_pass_after_another_would(method):
+    sampler = DraftSampler(TorchBackend(), method, (5, 3, 50), torch.float32, CPU)
+    requests, logits = batch_of([{"top_k": 9}, {}] * 2, 50, method), make_rows("normal", 14, 50, 0)
+
+    def drafted(draw):
+        sampler.prepare(requests, torch.arange(4))
+        tokens, q = draw(), sampler.distributions(requests)
+        return tokens.tolist(), q and (q.logits[q.slots].tolist(), q.summaries[q.slots].tolist())
+
+    at_once = drafted(lambda: sampler.sample(logits, 0, False, depth=3)[:12].view(4, 3))
+    in_turn = drafted(
+        lambda: torch.stack([sampler.sample(logits[i:12:3], i, False) for i in range(3)], 1)
+    )
+    assert at_once == in_turn
+
+
 def test_a_request_under_a_grammar_drafts_by_argmax():
     sampler = DraftSampler(TorchBackend(), "standard", (40, 1, 4), torch.float32, CPU)
     sampler.prepare(batch_of([{"has_grammar": True}, {}] * 20), torch.arange(40))

@@ -14,8 +14,10 @@ from tests.checkpoints import checkpoint
 TIMEOUT_S = 600
 
 # Importing the host takes ten times as long as starting a tiny model, so it is done once.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["vllm.entrypoints.llm", "vllm_ascend.worker.worker"])
+preloaded = multiprocessing.get_context("forkserver")
+preloaded.set_forkserver_preload(
+    ["vllm.entrypoints.llm", "vllm.entrypoints.cli.serve", "vllm_ascend.worker.worker"]
+)
 
 
 class EngineError(Exception):
@@ -60,10 +62,13 @@ def engine_args(*, options=None, **args):
 
 
 class Engine:
-    """`options` are the plugin's, `before` runs ahead of the engine, and the rest is vLLM's."""
+    """`options` are the plugin's, `before` runs ahead of the engine, and the rest is vLLM's.
 
-    def __init__(self, *, options=None, env=None, before=None, **args):
-        args = engine_args(options=options, **args)
+    Without `start` there is the host's process alone.
+    """
+
+    def __init__(self, *, options=None, env=None, before=None, start=True, **args):
+        args = engine_args(options=options, **args) if start else None
         variables = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",
@@ -73,9 +78,9 @@ class Engine:
         }
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        self._pipe, theirs = _processes.Pipe()
-        start = cloudpickle.dumps((args, before))
-        self._process = _processes.Process(target=_host, args=(theirs, self._log, variables, start))
+        self._pipe, theirs = preloaded.Pipe()
+        launch = cloudpickle.dumps((args, before))
+        self._process = preloaded.Process(target=_host, args=(theirs, self._log, variables, launch))
         self._process.start()
         theirs.close()
         try:
@@ -141,10 +146,14 @@ class Engine:
         return result
 
 
-def _host(pipe, log, variables, start):
+def redirect_output(log):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+
+
+def _host(pipe, log, variables, start):
+    redirect_output(log)
     os.environ.update(variables)
     gc.freeze()  # The host collects often, and each pass over its imports takes a second.
 
@@ -159,7 +168,7 @@ def _host(pipe, log, variables, start):
         nonlocal llm
         if before:
             before()
-        llm = LLM(**args)
+        llm = args and LLM(**args)
 
     function, arguments = launch, ()
     while True:

@@ -41,6 +41,11 @@ class Oracle:
             output.append(int(logits.argmax()))
         return output
 
+    def logprobs(self, prompt, completion):
+        sequence, steps = encode(prompt) + completion[:-1], slice(len(prompt) - 1, None)
+        (rows,) = torch.tensor(self._pool.submit(_logits, self._target, [sequence], steps).result())
+        return rows.log_softmax(1)[range(len(completion)), completion].tolist()
+
     def chat(self, model, message, length):
         return self._pool.submit(_chat, model, message, length).result()
 

@@ -123,7 +123,10 @@ def break_the_drafter(worker):
 
 
 def cache_holds_nan(worker):
-    return any(cache.isnan().any() for cache in tree_leaves(worker.model_runner.kv_caches))
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    caches = tree_leaves([getattr(layer, "kv_cache", []) for layer in layers])
+    assert caches
+    return any(cache.isnan().any() for cache in caches)
 
 
 def class_names(worker):

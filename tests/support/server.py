@@ -1,17 +1,21 @@
-"""`vllm serve` on loopback, started as a user would start it."""
+"""`vllm serve` on loopback."""
 
+import gc
+import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import openai
 import requests
+
+from tests.support.engine import preloaded, redirect_output
 
 START_TIMEOUT_S = 400
 SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "512"]
@@ -25,11 +29,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def as_flags(args):
+    """Engine arguments, as a command line."""
+    flags = []
+    for name, value in args.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags += [f"--{name}"] if value else [f"--no-{name}"] * (name != "disable-log-stats")
+        else:
+            flags += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return flags
+
+
 @dataclass
 class Server:
     url: str
     model: str
-    process: subprocess.Popen
+    process: BaseProcess
     log_file: Path
 
     @property
@@ -42,35 +58,60 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, log_file, env=None):
-    port = free_port()
-    vllm = Path(sys.executable).with_name("vllm")
-    with log_file.open("w") as log:
-        process = subprocess.Popen(
-            [vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags],
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
-            start_new_session=True,
-        )
-    server = Server(f"http://127.0.0.1:{port}", model, process, log_file)
-    try:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not _healthy(server):
-            alive = process.poll() is None and time.monotonic() < deadline
-            assert alive, log_file.read_text()[-8000:]
-            time.sleep(0.5)
+def serve(model, *flags, log_file, env=None, afresh=False):
+    with serve_together([(model, flags, log_file, env)], afresh) as (server,):
         yield server
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(15)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def serve_together(commands, afresh=False):
+    """Each is (model, flags, log file, variables). Yields those that are not headless.
+
+    They fork from a process that has imported the host, unless they start `afresh` as a user's do.
+    """
+    with ExitStack() as stack:
+        servers, listening = [], []
+        for model, flags, log_file, env in commands:
+            port = free_port()
+            argv = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+            variables = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+            log_file.touch()
+            process = preloaded.Process(target=_run, args=(argv, variables, log_file, afresh))
+            process.start()
+            stack.callback(_stop, process)
+            servers.append(Server(f"http://127.0.0.1:{port}", model, process, log_file))
+            listening += servers[-1:] * ("--headless" not in flags)
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not all(map(_healthy, listening)):
+            for server in servers:
+                alive = server.process.is_alive() and time.monotonic() < deadline
+                assert alive, server.log_file.read_text()[-12_000:]
+            time.sleep(0.3)
+        yield listening
+
+
+def _run(argv, variables, log_file, afresh):
+    os.setsid()
+    redirect_output(log_file)
+    if afresh:
+        os.execve(Path(sys.executable).with_name("vllm"), argv, variables)
+    os.environ.update(variables, VLLM_WORKER_MULTIPROC_METHOD="fork")
+    from vllm.entrypoints.cli.main import main
+
+    gc.freeze()
+    sys.argv = argv
+    main()
+
+
+def _stop(process):
+    process.terminate()
+    process.join(3)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _healthy(server):
     try:
-        return requests.get(f"{server.url}/health").ok
-    except requests.ConnectionError:
+        return requests.get(f"{server.url}/health", timeout=1).ok
+    except (requests.ConnectionError, requests.Timeout):
         return False

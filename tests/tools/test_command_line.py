@@ -68,6 +68,7 @@ def test_the_emulator_is_inert_unless_asked_for_and_names_what_it_lacks():
 
 @pytest.mark.parametrize(("command", "code"), [("doctor", 1), ("audit", 2)])
 def test_torch_npu_without_a_device_is_a_failure(monkeypatch, capsys, command, code):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")  # Or the command would set it for good.
     monkeypatch.setattr(emulator, "is_active", lambda: False)
     monkeypatch.setattr(common, "has_npu", lambda: False)
     monkeypatch.setattr(common, "find_spec", lambda name: name)

@@ -1,0 +1,99 @@
+"""The features of an engine's config, and which of them the test suite runs on each adapter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_EVERYWHERE = {
+    *("GQA", "MLA", "hybrid GDN"),
+    *("mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
+    *("piecewise graphs", "full-decode graphs"),
+    *("tensor parallelism", "expert parallelism", "data parallelism"),
+    *("disaggregation", "recompute scheduler"),
+}
+RUN = {
+    "v1": {
+        *_EVERYWHERE,
+        *("sparse attention", "eagle drafts", "dflash drafts"),
+        *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
+        *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
+        *("balance scheduler", "LoRA", "sleep mode"),
+    },
+    "v2": _EVERYWHERE,
+}
+
+# Switches of the host, by their key in --additional-config, at any depth.
+_SWITCHES = {
+    "enable_flashcomm1": "FlashComm1",
+    "lmhead_tensor_parallel_size": "LM-head TP",
+    "recompute_scheduler_enable": "recompute scheduler",
+    "enable_balance_scheduling": "balance scheduler",
+    "enable_shared_expert_dp": "shared-expert DP",
+    "enable_fused_mc2": "fused MC2",
+    "enable_mlapo": "MLAPO",
+    "enable_dsa_cp": "sparse-attention CP",
+}
+_VARIABLES = {
+    "VLLM_ASCEND_ENABLE_FLASHCOMM1": "FlashComm1",
+    "VLLM_ASCEND_BALANCE_SCHEDULING": "balance scheduler",
+    "VLLM_ASCEND_ENABLE_FUSED_MC2": "fused MC2",
+    "VLLM_ASCEND_ENABLE_MLAPO": "MLAPO",
+}
+
+
+def features_of(config: Any, variables: dict[str, str]) -> list[str]:
+    model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
+    transfer = config.kv_transfer_config
+    present = {
+        "piecewise graphs": graphs.cudagraph_mode.has_piecewise_cudagraphs(),
+        "full-decode graphs": graphs.cudagraph_mode.has_full_cudagraphs(),
+        "tensor parallelism": parallel.tensor_parallel_size > 1,
+        "expert parallelism": parallel.enable_expert_parallel,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
+        "several nodes": parallel.nnodes > 1
+        or parallel.data_parallel_size_local < parallel.data_parallel_size,
+        "external DP": parallel.data_parallel_external_lb,
+        "Ray": "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
+        "disaggregation": transfer is not None,
+        f"the connector {transfer and transfer.kv_connector}": transfer is not None,
+        "images and video": model.is_multimodal_model
+        and not model.multimodal_config.language_model_only,
+        "LoRA": config.lora_config is not None,
+        "sleep mode": model.enable_sleep_mode,
+    }
+    found = [_attention(model), *_weights(config)]
+    if config.speculative_config is not None:
+        found.append(f"{config.speculative_config.method} drafts")
+    found += [name for name, is_on in present.items() if is_on]
+    found += [name for key, name in _VARIABLES.items() if variables.get(key, "0") != "0"]
+    return list(dict.fromkeys([*found, *_switched_on(config.additional_config)]))
+
+
+def _attention(model: Any) -> str:
+    text = model.hf_text_config
+    if hasattr(text, "compress_ratios"):
+        return "DeepSeek-V4's attention"
+    if hasattr(text, "index_topk"):
+        return "sparse attention"
+    if model.is_hybrid:
+        return "hybrid GDN" if hasattr(text, "linear_num_key_heads") else "a hybrid without GDN"
+    return "MLA" if model.use_mla else "GQA"
+
+
+def _weights(config: Any) -> list[str]:
+    """ModelSlim names the scheme of each tensor."""
+    if not (method := config.model_config.quantization):
+        return []
+    described = getattr(config.quant_config, "quant_description", None) or {}
+    schemes = {kind for name, kind in described.items() if name.endswith(".weight")} - {"FLOAT"}
+    return [f"{scheme} weights" for scheme in sorted(schemes) or [method]]
+
+
+def _switched_on(settings: dict[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _switched_on(value)
+        elif value and key in _SWITCHES:
+            yield _SWITCHES[key]

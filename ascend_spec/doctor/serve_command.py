@@ -1,0 +1,101 @@
+"""What the plugin would do with a whole `vllm serve` command. No weights are loaded."""
+
+import io
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ascend_spec.doctor import Finding
+from ascend_spec.doctor.features import RUN, features_of
+from ascend_spec.hosts.releases import adapter_name
+from ascend_spec.options import KEY, ConfigError
+from ascend_spec.tools import ToolError, one_line
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    variables: dict[str, str]
+    arguments: list[str]  # After `vllm serve`.
+
+    @classmethod
+    def parse(cls, given: Sequence[str]) -> "ServeCommand":
+        """From a shell's words, or from one string as it stands in a script."""
+        words, variables = list(given[1:] if given[0] == "--" else given), {}
+        if len(words) == 1:
+            try:
+                words = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", words[0]), comments=True)
+            except ValueError as error:
+                raise ToolError(f"cannot read the command: {str(error).lower()}.") from error
+        while words and (match := re.fullmatch(r"export|env|(\w+)=(.*)", words[0], re.DOTALL)):
+            variables |= {match[1]: match[2]} if match[1] else {}
+            del words[0]
+        if len(words) < 2 or (Path(words[0]).name, words[1]) != ("vllm", "serve"):
+            raise ToolError("the command must start with `vllm serve`, after any VARIABLE=value.")
+        return cls(variables, words[2:])
+
+    def engine_args(self) -> Any:
+        from vllm import AsyncEngineArgs
+        from vllm.entrypoints.cli.serve import ServeSubcommand
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        parser, complaint = FlexibleArgumentParser(), io.StringIO()
+        ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+        try:
+            with redirect_stderr(complaint):
+                parsed = parser.parse_args(["serve", *self.arguments])
+        except SystemExit as error:
+            reason = complaint.getvalue().rpartition("error: ")[2].strip()
+            raise ToolError(f"vllm serve refuses the command: {reason}") from error
+        parsed.model = parsed.model_tag or parsed.model
+        return AsyncEngineArgs.from_cli_args(parsed)
+
+
+def check_command(engine_args: Any) -> Iterator[Finding]:
+    from ascend_spec.hosts.plan import Plan
+
+    try:
+        config = engine_args.create_engine_config()
+    except Exception as error:  # vLLM and the host refuse a config in many ways.
+        cause = _first_cause(error)
+        topic = "refused" if isinstance(cause, ConfigError) else "refused by the host"
+        yield Finding("problem", topic, one_line(cause))
+        return
+    if (plan := Plan.of(config)) is None:
+        yield Finding("warning", "served", f"nothing: the stock host runs, as {KEY} is off or idle")
+        return
+
+    speculative, served, delegated = config.speculative_config, [], []
+    (served if plan.serves_sampling else delegated).append(
+        f"sampling and verification ({plan.method})" if plan.serves_sampling else "sampling"
+    )
+    if speculative is not None:
+        kind = "sampled" if plan.sampled_drafts else "argmax"
+        if plan.extends_drafter and plan.serves_sampling:
+            served.append(f"{kind} {speculative.method} drafts")
+        else:
+            delegated.append(f"{speculative.method} drafts")
+    served += ["the drafter's sequence parallelism"] * plan.drafter_sp
+    served += ["the draft-length schedule"] * (plan.schedule is not None)
+    yield Finding("ok", "served", ", ".join([*served, "the NaN guard"]))
+    if delegated:
+        yield Finding("ok", "delegated", ", ".join(delegated))
+    yield from (Finding("warning", "plan", warning) for warning in plan.warnings)
+
+    features, run = features_of(config, dict(os.environ)), RUN[adapter_name()]
+    tested = ", ".join(feature for feature in features if feature in run)
+    yield Finding(
+        "ok", "run in tests", f"{tested or 'none'}; on an emulated device, not all at once"
+    )
+    if untested := [feature for feature in features if feature not in run]:
+        yield Finding("warning", "never run", ", ".join(untested))
+
+
+def _first_cause(error: Exception) -> Exception:
+    """pydantic wraps what a config's constructor raises."""
+    details = error.errors() if hasattr(error, "errors") else [{}]
+    return details[0].get("ctx", {}).get("error", error)

@@ -1,0 +1,71 @@
+"""`ascend-spec doctor vllm serve ...`, against the real host's parser and config."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from tests.checkpoints import checkpoint
+from tests.support.engine import Engine
+from tests.support.host import on_0_23
+
+MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
+
+
+@pytest.fixture(scope="module")
+def examine():
+    def in_the_hosts_process(llm, words):
+        from ascend_spec.doctor.serve_command import ServeCommand, check_command
+
+        command = ServeCommand.parse(words)
+        os.environ.update(command.variables)
+        return {found.topic: found.detail for found in check_command(command.engine_args())}
+
+    def run(*words):
+        # The host keeps what it has learnt from a config, so each command gets a process.
+        with Engine(start=False) as process:
+            return process.call(in_the_hosts_process, words)
+
+    return run
+
+
+@on_0_23
+def test_a_recipe_as_it_stands_in_a_script(examine):
+    script = f"""export VLLM_ASCEND_ENABLE_FLASHCOMM1=1\r
+    # The decode side.
+    VLLM_ASCEND_ENABLE_MLAPO=1 vllm serve {checkpoint("deepseek_w4a8")} \\\r
+      --quantization ascend --dtype bfloat16 -tp 2 --enable-expert-parallel \\
+      --speculative-config {shlex.quote(MTP)} --max-model-len 256 --max-num-seqs 4 \\
+      --compilation-config '{{"cudagraph_mode": "FULL_DECODE_ONLY"}}'
+    """
+    found = examine(script)
+    assert "argmax mtp drafts, the drafter's sequence parallelism" in found["served"]
+    for feature in ("MLA", "W4A8_DYNAMIC", "full-decode graphs", "expert par", "FlashComm1"):
+        assert feature in found["run in tests"]
+    assert found["never run"] == "MLAPO"
+
+
+def test_what_is_delegated_and_refused(examine):
+    command = [
+        "vllm",
+        "serve",
+        checkpoint("deepseek"),
+        "--speculative-config",
+        MTP,
+        "--enforce-eager",
+    ]
+    entropy = {"rejection_sampler_config": {"enable_entropy_verify": True}}
+    found = examine(*command, "--additional-config", json.dumps(entropy))
+    assert found["delegated"] == "sampling, mtp drafts"
+    assert "enable_entropy_verify" in found["plan"]
+    assert "never run" not in found
+
+    too_long = {"ascend_spec": {"draft_len_schedule": {"1": 4}}}
+    found = examine(*command, "--additional-config", json.dumps(too_long))
+    assert found["refused"].startswith("draft_len_schedule asks for 4 drafts")
+
+
+def test_a_flag_that_vllm_lacks(examine):
+    with pytest.raises(Exception, match="refuses the command: unrecognized arguments: --tipo"):
+        examine("vllm", "serve", checkpoint("target"), "--tipo")

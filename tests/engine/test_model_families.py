@@ -1,0 +1,139 @@
+"""The models that clusters serve, in one process."""
+
+from functools import cache
+
+import pytest
+
+from tests.checkpoints import POISON, checkpoint
+from tests.support import probes, shapes
+from tests.support.engine import Engine, with_graphs
+from tests.support.host import IS_0_23, on_0_23
+from tests.support.oracle import Oracle
+from tests.support.shapes import InProcess, drafting, model_args
+
+FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
+TP2 = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": IS_0_23}}
+EP2 = {**TP2, "enable_expert_parallel": True}
+EAGER = {"enforce_eager": True}
+EXTENDED = pytest.mark.extended
+
+
+def shape(
+    name, model, method, *marks, settings=None, rules=("coupled", "standard"), in_ci=(), **args
+):
+    for rule in rules:
+        extended = [] if rule in in_ci and IS_0_23 else [EXTENDED]
+        given = (model, rule, (method, settings or {}), args)
+        yield pytest.param(*given, id=f"{name}, {rule}", marks=[*marks, *extended])
+
+
+@cache
+def plain_drafts(model, method):
+    with Engine(**model_args(model), **drafting(method)) as engine:
+        return greedy_drafts(engine)
+
+
+def greedy_drafts(engine):
+    engine.on_workers(probes.record_drafts)
+    engine.generate(["abc", "hello"], temperature=0, max_tokens=9)
+    first, *others = engine.on_workers(probes.recorded, "drafts")
+    assert all(drafts == first for drafts in others), "the ranks drafted different tokens"
+    return first
+
+
+@pytest.mark.parametrize(
+    ("model", "rule", "drafter", "args"),
+    [
+        *shape("DeepSeek, K=1", "deepseek", "deepseek_mtp", settings={"drafts": 1}),
+        *shape("DeepSeek, graphs", "deepseek", "deepseek_mtp", **FULL),
+        *shape("DeepSeek, EP", "deepseek", "deepseek_mtp", **EP2),
+        *shape(
+            "DeepSeek, EP, graphs",
+            "deepseek",
+            "deepseek_mtp",
+            on_0_23,
+            in_ci=["coupled"],
+            **EP2,
+            **FULL,
+        ),
+        *shape(
+            "DeepSeek, EP, eager drafter",
+            "deepseek",
+            "deepseek_mtp",
+            on_0_23,
+            settings=EAGER,
+            **EP2,
+            **FULL,
+        ),
+        *shape("W8A8", "deepseek_w8a8", "deepseek_mtp", on_0_23, **FULL),
+        *shape("W4A8", "deepseek_w4a8", "deepseek_mtp", on_0_23, **FULL),
+        *shape("sparse attention", "deepseek_v32", "deepseek_mtp", on_0_23, **FULL),
+        *shape("EAGLE3 on MLA", "deepseek", "eagle3", on_0_23, **FULL),
+        *shape("DFlash on MLA", "deepseek", "dflash", on_0_23, **FULL),
+        *shape("Qwen3.5, graphs", "qwen3_5", "qwen3_5_mtp", in_ci=["coupled"], **FULL),
+        *shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", on_0_23, **TP2),
+    ],
+)
+def test_promises(model, rule, drafter, args):
+    speculation = drafting(drafter[0], **drafter[1])
+    with Engine(
+        **model_args(model), **speculation, options={"verification": rule}, **args
+    ) as engine:
+        assert "sampled drafts" in engine.log
+        engine.on_workers(probes.replays)
+        shapes.assert_promises(InProcess(engine), model, rule, **speculation)
+        assert all(engine.on_workers(probes.replays)) == ("compilation_config" in args)
+        assert not any(engine.on_workers(probes.cache_holds_nan))
+        if "tensor_parallel_size" in args and rule == "coupled":
+            assert ("SP on" in engine.log) == (IS_0_23 and model == "deepseek")
+            assert greedy_drafts(engine) == plain_drafts(model, drafter[0])
+
+
+@pytest.mark.parametrize("model", ["deepseek", "qwen3_5"])
+@EXTENDED
+def test_the_emulated_model_is_that_of_transformers(model):
+    oracle = Oracle(model)
+    try:
+        for prompt, reply in zip(shapes.PROMPTS, shapes.without_speculation(model)[0], strict=True):
+            assert reply.logprobs == pytest.approx(oracle.logprobs(prompt, reply.tokens), abs=2e-3)
+    finally:
+        oracle.close()
+
+
+@on_0_23
+@EXTENDED
+def test_sparse_attention_past_the_size_of_its_index():
+    def reply(model, **args):
+        args |= {"dtype": "bfloat16", "max_model_len": 4096, "max_num_seqs": 4}
+        with Engine(model=checkpoint(model), **args) as engine:
+            prompt = "abcdefghijklmnop" * 160 + "ab"
+            return InProcess(engine).complete([prompt], [{}], temperature=0, max_tokens=16)
+
+    expected = reply("deepseek_v32")
+    shapes.assert_same(reply("deepseek_v32", **drafting("mtp"), **FULL), expected, "deepseek_v32")
+    assert reply("deepseek")[0].logprobs != expected[0].logprobs, "no key was dropped"
+
+
+@on_0_23
+def test_a_block_stays_taken_until_it_is_zeroed():
+    def fail_and_step(llm):
+        from tests.support.engine import sampling_params
+
+        engine, taken = llm.llm_engine, []
+        pool = engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        free = pool.get_num_free_blocks()
+        engine.add_request("0", POISON * 140, sampling_params())
+        while engine.has_unfinished_requests():
+            engine.step()
+        for _ in range(4):
+            (has_nan,) = llm.collective_rpc(probes.cache_holds_nan)
+            taken.append((has_nan, free - pool.get_num_free_blocks()))
+            engine.step()
+        llm.generate(POISON, use_tqdm=False)
+        return taken, llm.reset_prefix_cache()
+
+    with Engine(**model_args("deepseek"), **drafting("mtp")) as engine:
+        taken, was_reset = engine.call(fail_and_step)
+    assert (taken[0], taken[-1]) == ((True, 2), (False, 0))
+    assert (True, 0) not in taken
+    assert was_reset

@@ -1,0 +1,158 @@
+"""The promises that every shape of deployment keeps, checked on an engine or over HTTP."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+import requests
+
+from tests.checkpoints import POISON, checkpoint
+from tests.support.engine import Engine
+from tests.support.host import IS_0_23
+
+# The last outgrows a KV block and the token budget of a step. Their lengths shrink the batch.
+PROMPTS = ["abc", "p", "dd", "ponm" * 34]
+LENGTHS = [{"max_tokens": length} for length in ((20, 6, 11, 15) if IS_0_23 else (12, 3, 6, 8))]
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 96}
+# A top-k keeps the tiny models from drawing POISON.
+SAMPLING = {"temperature": 1.0, "top_k": 8}
+TRIALS = 8 if IS_0_23 else 4
+MODELS = {
+    "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
+    "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
+    "deepseek_v32": {"dtype": "bfloat16"},
+    "qwen3_5": {"language_model_only": True},
+}
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list | None  # None if the request failed.
+    logprobs: list = ()
+
+
+class InProcess:
+    def __init__(self, engine):
+        self.engine = engine
+
+    def complete(self, prompts, params, **shared):
+        outputs = self.engine.generate(prompts, params, ignore_eos=True, logprobs=0, **shared)
+        return [
+            Reply(None)
+            if output.finish_reason == "error"
+            else Reply(
+                list(output.token_ids),
+                [
+                    top[token].logprob
+                    for token, top in zip(output.token_ids, output.logprobs, strict=True)
+                ],
+            )
+            for output in outputs
+        ]
+
+    def counts(self):
+        """Drafts, and accepted tokens."""
+        return [
+            self.engine.metric(f"spec_decode_num_{name}") for name in ("drafts", "accepted_tokens")
+        ]
+
+
+class OverHttp:
+    """Requests take turns among `urls`. `servers` are those that decode."""
+
+    def __init__(self, urls, servers):
+        self.urls, self.servers = urls, servers
+
+    def complete(self, prompts, params, **shared):
+        def post(index):
+            body = {
+                "prompt": prompts[index],
+                "ignore_eos": True,
+                "return_token_ids": True,
+                "logprobs": 0,
+            }
+            url = f"{self.urls[index % len(self.urls)]}/v1/completions"
+            response = requests.post(url, json=body | shared | params[index], timeout=240)
+            if not response.ok:
+                assert "logits held NaN" in response.text, self.servers[0].log_file.read_text()[
+                    -8000:
+                ]
+                return Reply(None)
+            (choice,) = response.json()["choices"]
+            return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(post, range(len(prompts))))
+
+    def counts(self):
+        names = (f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens"))
+        return [sum(server.metric(name) for server in self.servers) for name in names]
+
+
+def model_args(model):
+    return {"model": checkpoint(model), **SMALL, **MODELS.get(model, {})}
+
+
+def drafting(method, drafts=3, sampled=True, **settings):
+    if method in ("eagle3", "dflash"):
+        settings["model"] = checkpoint(f"deepseek_{method}")
+    if sampled:
+        settings["draft_sample_method"] = "probabilistic"
+    return {"speculative_config": {"method": method, "num_speculative_tokens": drafts, **settings}}
+
+
+def greedy(deployment):
+    return deployment.complete(PROMPTS, LENGTHS, temperature=0)
+
+
+def seeded(deployment):
+    params = [{**length, "seed": seed} for seed, length in enumerate(LENGTHS)]
+    return deployment.complete(PROMPTS, params, **SAMPLING)
+
+
+def accepted_per_draft(deployment):
+    before = deployment.counts()
+    params = [{"seed": seed} for seed in range(TRIALS)]
+    deployment.complete(["abc"] * TRIALS, params, max_tokens=32, **SAMPLING)
+    drafts, accepted = (now - then for now, then in zip(deployment.counts(), before, strict=True))
+    return accepted / drafts
+
+
+@cache
+def without_speculation(model):
+    """Greedy and `coupled` replies, from one eager rank."""
+    with Engine(**model_args(model), options={"verification": "coupled"}) as engine:
+        return greedy(InProcess(engine)), seeded(InProcess(engine))
+
+
+@cache
+def accepted_by_argmax(model, method, drafts):
+    with Engine(**model_args(model), **drafting(method, drafts, sampled=False)) as engine:
+        return accepted_per_draft(InProcess(engine))
+
+
+def assert_same(replies, expected, model):
+    """Logprobs show a wrong cache or state that leaves the likeliest token in place."""
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    tolerance = 0.15 if "dtype" in MODELS.get(model, {}) else 2e-3
+    for reply, wanted in zip(replies, expected, strict=True):
+        assert reply.logprobs == pytest.approx(wanted.logprobs, abs=tolerance)
+
+
+def assert_promises(deployment, model, rule, speculative_config):
+    expected_greedy, expected_seeded = without_speculation(model)
+    assert_same(greedy(deployment), expected_greedy, model)
+    drafts, accepted = deployment.counts()
+    assert accepted > drafts / 3, "the drafter is too weak to prove anything"
+    if rule == "coupled":
+        assert_same(seeded(deployment), expected_seeded, model)
+    else:
+        settings = (speculative_config["method"], speculative_config["num_speculative_tokens"])
+        assert accepted_per_draft(deployment) > 1.1 * accepted_by_argmax(model, *settings)
+
+    prompts = [PROMPTS[0], f"ab{POISON}c", *PROMPTS[2:]]
+    first, failed, *others = deployment.complete(prompts, LENGTHS, temperature=0)
+    assert failed.tokens is None
+    assert_same([first, *others], [expected_greedy[0], *expected_greedy[2:]], model)
+    assert_same(greedy(deployment), expected_greedy, model)  # In the blocks that it left.
