@@ -25,7 +25,8 @@ class ServeCommand:
     @classmethod
     def parse(cls, given: Sequence[str]) -> "ServeCommand":
         """From a shell's words, or from one string as it stands in a script."""
-        words, variables = list(given[1:] if given[0] == "--" else given), {}
+        words = list(given[1:] if given[0] == "--" else given)
+        variables: dict[str, str] = {}
         if len(words) == 1:
             try:
                 words = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", words[0]), comments=True)
@@ -69,11 +70,9 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         yield Finding("warning", "served", f"nothing: the stock host runs, as {KEY} is off or idle")
         return
 
-    speculative, served, delegated = config.speculative_config, [], []
-    (served if plan.serves_sampling else delegated).append(
-        f"sampling and verification ({plan.method})" if plan.serves_sampling else "sampling"
-    )
-    if speculative is not None:
+    served = [f"sampling and verification ({plan.method})"] * plan.serves_sampling
+    delegated = [] if plan.serves_sampling else ["sampling"]
+    if (speculative := config.speculative_config) is not None:
         kind = "sampled" if plan.sampled_drafts else "argmax"
         if plan.extends_drafter and plan.serves_sampling:
             served.append(f"{kind} {speculative.method} drafts")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ascend_spec.emulator import graphs, runtime, triton_ascend
-from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
+from ascend_spec.emulator.modules import ImportEdits, do_nothing, lacking
 from ascend_spec.emulator.operators import gdn, inputs
 
 edits, edits_0_23, edits_0_35 = ImportEdits(), ImportEdits(), ImportEdits()
@@ -38,8 +38,6 @@ def _install_for_0_35() -> None:
     edits_0_35.install()
     triton_ascend.edits.install()
     runtime.stand_in_for_the_accelerator()
-    for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
-        add_module(name)
     # vLLM copes with a missing module here, but not with a missing CUDA library.
     sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
 
@@ -107,7 +105,7 @@ def _worker_on_cpu(module: Any) -> None:
     runtime.keep_new_tensors_on_cpu()
 
 
-@edits_0_23.after("vllm_ascend.ops.fused_moe.token_dispatcher")
+@edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @edits_0_23.after("vllm_ascend.ops.linear_op")
 @edits_0_23.after("vllm_ascend.quantization.methods.w4a8")
 @edits_0_23.after("vllm_ascend.quantization.methods.w8a8_dynamic")
@@ -133,9 +131,21 @@ def _dflash_inputs_in_torch(module: Any) -> None:
 
 
 @edits_0_23.after("vllm_ascend.ops.gdn")
+@edits_0_35.after("vllm_ascend.attention.gdn")
 def _delta_rule_in_torch(module: Any) -> None:
     module.l2norm_fwd, module.clear_ssm_states = gdn.normalise, gdn.clear_new_states
     module.chunk_gated_delta_rule = graphs.kernel(gdn.prefill_rule)
+
+
+@edits_0_35.after("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope")
+def _gated_attention_inputs_in_torch(module: Any) -> None:
+    module._triton_split_qkv_rmsnorm_mrope = gdn.split_gated_attention
+
+
+@edits_0_35.after("vllm_ascend.patch.worker.patch_mamba_utils")
+def _state_indices_as_on_the_npu(module: Any) -> None:
+    """The host would leave a CPU's tensors to vLLM, which takes CUDA's alone."""
+    module._upstream_aligned_state_indices = module.compute_aligned_state_indices
 
 
 @edits.after("vllm_ascend.ops.layernorm")

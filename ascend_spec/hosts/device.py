@@ -13,6 +13,10 @@ def device_has_nan() -> bool:
     return bool(import_module("torch_npu.npu.utils").is_support_inf_nan())
 
 
+def synchronize() -> None:
+    import_module("torch_npu").npu.synchronize()
+
+
 def first_among_ranks(value: Value | None) -> Value | None:
     """The lowest rank's value that is not None. Every rank must call it."""
     from vllm.distributed import get_pcp_group, get_tp_group

@@ -17,6 +17,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from ascend_spec.batch import upload
 from ascend_spec.hosts.channel import add_orders, orders_in
+from ascend_spec.hosts.device import synchronize
 from ascend_spec.hosts.patching import Mixin, override
 
 
@@ -68,7 +69,7 @@ class WipingRunner(Mixin):
             layers = self.vllm_config.compilation_config.static_forward_context.values()
             caches = [self.kv_caches, [getattr(layer, "kv_cache", ()) for layer in layers]]
             wipe(tree_leaves(caches), block_ids, self.kv_cache_config.num_blocks, self.device)
-            torch.npu.synchronize()  # The scheduler frees the blocks once this step has returned.
+            synchronize()  # The scheduler frees the blocks once this step has returned.
         return super().execute_model(scheduler_output, *args, **kwargs)
 
 

@@ -18,7 +18,7 @@ SEEDS = [{"seed": 1}, {"seed": 2, "top_p": 0.9}]
 
 
 def save_adapter_and_merged(folder):
-    down, up = torch.randn(2, RANK, 64, generator=torch.Generator().manual_seed(0)) / 4
+    down, up = torch.randn(2, RANK, 64, generator=torch.Generator().manual_seed(0))
     (adapter := folder / "adapter").mkdir()
     matrices = {"A": down, "B": up.T.contiguous()}
     names = {f"base_model.model.{LAYER}.lora_{name}.weight": m for name, m in matrices.items()}

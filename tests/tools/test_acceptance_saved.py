@@ -32,7 +32,7 @@ SOURCES = {
     "metrics": METRICS,
     "two engines": metrics_text(400, [250, 160, 110], 900) + metrics_text(37, [21, 15, 8], 100, 1),
     "log": "starting\n" + LOG.format(""),
-    "log of the newest host": LOG.format("Verified: 1311 tokens, "),
+    "log of 0.35": LOG.format("Verified: 1311 tokens, "),
     "log from a web console": LOG.format("").replace(" ", "\N{NO-BREAK SPACE}"),
     "benchmark": json.dumps(BENCH),
 }

@@ -20,7 +20,7 @@ from ascend_spec.emulator.operators import (  # noqa: F401
     quantised,
     sparse_attention,
 )
-from ascend_spec.emulator.operators.registry import ATB, CUSTOM, STAND_INS, TORCH_NPU
+from ascend_spec.emulator.operators.registry import ATB, CUSTOM, FLA, STAND_INS, TORCH_NPU
 
 
 class MissingOperatorError(NotImplementedError, AttributeError):
@@ -29,6 +29,8 @@ class MissingOperatorError(NotImplementedError, AttributeError):
 
 def install(torch_npu: ModuleType) -> None:
     owners = {TORCH_NPU: torch_npu, ATB: add_module(ATB), CUSTOM: torch.ops._C_ascend}
+    for name in ("fla_npu", "fla_npu.ops", FLA):
+        owners[FLA] = add_module(name)
     for stand_in in STAND_INS:
         vars(owners[stand_in.owner])[stand_in.name] = stand_in.call
     for name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):

@@ -42,8 +42,8 @@ def visible_keys(num_queries: int, num_keys: int, sparse_mode: int) -> Tensor | 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
     """All are [tokens, heads, width]."""
-    heads_first = [tensor.transpose(0, 1)[None].float() for tensor in (query, key, value)]
-    output = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
+    q, k, v = (tensor.transpose(0, 1)[None].float() for tensor in (query, key, value))
+    output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1).to(query.dtype)
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import silu, softplus
 
 from ascend_spec.emulator.operators.attention import segments
 from ascend_spec.emulator.operators.dense import npu_rms_norm, npu_rotary_mul
-from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
+from ascend_spec.emulator.operators.registry import CUSTOM, FLA, TORCH_NPU, stands_for
 
 _PREFILL = 0
 
@@ -51,6 +51,68 @@ def npu_causal_conv1d_custom(
         conv_state[int(slot), : len(kept)] = kept
 
 
+@stands_for(FLA, reads_values=True, ignores="max_query_len")
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None,
+    activation: str | None,
+    conv_state_indices: Tensor,
+    query_start_loc: Tensor,
+    null_block_id: int,
+    out: Tensor,
+    num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+) -> Tensor:
+    npu_causal_conv1d_custom(
+        out,
+        x,
+        weight,
+        conv_state=conv_state,
+        bias_opt=bias,
+        query_start_loc_opt=query_start_loc,
+        cache_indices_opt=conv_state_indices.clamp(min=null_block_id),
+        initial_state_mode_opt=has_initial_state,
+        num_accepted_tokens_opt=num_accepted_tokens,
+        activation_mode=bool(activation),
+        pad_slot_id=null_block_id,
+        run_mode=has_initial_state is None,
+    )
+    return out
+
+
+@stands_for(FLA, reads_values=True, ignores="pad_slot_id")
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor,
+    has_initial_state: Tensor,
+    activation: str | None,
+    null_block_id: int,
+    head_num: int,
+) -> Tensor:
+    """With `head_num`, the output has heads first."""
+    output = causal_conv1d_update(
+        x,
+        conv_states,
+        weight,
+        bias=bias,
+        activation=activation,
+        conv_state_indices=cache_indices,
+        query_start_loc=query_start_loc,
+        null_block_id=null_block_id,
+        out=torch.empty_like(x),
+        has_initial_state=has_initial_state,
+    )
+    return output.view(len(x), head_num, -1).transpose(0, 1).contiguous() if head_num else output
+
+
 @stands_for(CUSTOM)
 def npu_fused_gdn_gating(
     a_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
@@ -76,6 +138,7 @@ def _scan(
     return torch.stack(outputs), states
 
 
+@stands_for(FLA, "recurrent_gated_delta_rule", reads_values=True)
 @stands_for(CUSTOM, reads_values=True)
 @stands_for(TORCH_NPU, reads_values=True)
 def npu_recurrent_gated_delta_rule(
@@ -88,22 +151,25 @@ def npu_recurrent_gated_delta_rule(
     beta: Tensor,
     scale: float,
     actual_seq_lengths: Tensor,  # An offset, then each request's count of tokens.
-    ssm_state_indices: Tensor,  # By flat token index: where each token leaves its state.
+    ssm_state_indices: Tensor,  # Where each token leaves its state: by flat index, or by request.
     num_accepted_tokens: Tensor | None = None,
 ) -> Tensor:
     output = torch.zeros_like(value)
     _, *spans = segments(actual_seq_lengths.cumsum(0))
     for request, tokens in enumerate(spans):
         if tokens.start < tokens.stop:
-            slots = ssm_state_indices[tokens].long()
+            flat = ssm_state_indices.ndim == 1
+            slots = (
+                ssm_state_indices[tokens.start :] if flat else ssm_state_indices[request]
+            ).long()
             last = 0 if num_accepted_tokens is None else int(num_accepted_tokens[request]) - 1
             inputs = (query[tokens] * scale, key[tokens], value[tokens], g[tokens], beta[tokens])
-            output[tokens], states = _scan(state[ssm_state_indices[tokens.start + last]], *inputs)
-            state[slots] = torch.stack(states).to(state.dtype)
+            output[tokens], states = _scan(state[slots[last]], *inputs)
+            state[slots[: len(states)]] = torch.stack(states).to(state.dtype)
     return output
 
 
-# The rest take the place of the host's Triton kernels, which 0.23 runs without here.
+# The rest take the place of Triton kernels that need triton-ascend.
 
 
 def normalise(x: Tensor) -> Tensor:
@@ -134,8 +200,9 @@ def clear_new_states(states: Tensor, has_initial_state: Tensor) -> None:
     states.masked_fill_(~has_initial_state.bool().view(-1, 1, 1, 1), 0)
 
 
-def gated_norm(layer: Any, x: Tensor, z: Tensor) -> Tensor:
-    return silu(z) * npu_rms_norm(x, layer.weight, layer.eps)[0]
+def gated_norm(layer: Any, x: Tensor, z: Tensor, out: Tensor | None = None) -> Tensor:
+    result = silu(z) * npu_rms_norm(x, layer.weight, layer.eps)[0]
+    return result if out is None else out.copy_(result)
 
 
 def split_gated_attention(

@@ -8,12 +8,12 @@ from torch import Tensor
 from ascend_spec.emulator.operators.attention import segments
 from ascend_spec.emulator.operators.dense import npu_swiglu
 from ascend_spec.emulator.operators.quantised import as_floats, npu_dynamic_quant, unpacked
-from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
+from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, Fixed, stands_for
 
 _SIGMOID = 1
 _QUANTISE = 1
-_GATING = {"group_select_mode": [1], "out_flag": [False]}
-_ROUTING = {"expert_tokens_num_type": [1], "expert_tokens_num_flag": [True]}
+_GATING: Fixed = {"group_select_mode": [1], "out_flag": [False]}
+_ROUTING: Fixed = {"expert_tokens_num_type": [1], "expert_tokens_num_flag": [True]}
 
 
 @stands_for(TORCH_NPU, only=_GATING)

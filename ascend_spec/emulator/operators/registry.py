@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from ascend_spec.emulator import graphs
 
 TORCH_NPU, ATB, CUSTOM = "torch_npu", "torch_npu.atb", "torch.ops._C_ascend"
+FLA = "fla_npu.ops.ascendc"  # A library of linear attention, which 0.35 uses.
 
+Fixed = Mapping[str, Collection[Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -30,7 +32,7 @@ def stands_for(
     name: str | None = None,
     *,
     reads_values: bool = False,
-    only: Mapping[str, Collection[Any]] | None = None,
+    only: Fixed | None = None,
     ignores: str = "",
 ) -> Callable[[Function], Function]:
     """Register a function, which is returned as it is.

@@ -13,9 +13,9 @@ from ascend_spec.emulator.operators.attention import (
     visible_keys,
 )
 from ascend_spec.emulator.operators.mla import read_context
-from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
+from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, Fixed, stands_for
 
-_PAGED = {"layout_query": ["TND"], "sparse_mode": [CAUSAL]}
+_PAGED: Fixed = {"layout_query": ["TND"], "sparse_mode": [CAUSAL]}
 
 
 def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, Tensor]]:
