@@ -9,7 +9,7 @@ hosts=(0.23 0.35)
 case "${1:-}" in 0.23 | 0.35) hosts=("$1") && shift ;; esac
 wanted="not npu and not extended"
 case "${1:-}" in
-fast) hosts=("${hosts[0]}") wanted="not engine and not slow" && shift ;;
+fast) hosts=("${hosts[0]}") wanted="not engine and not slow and not extended" && shift ;;
 full) wanted="not npu" && shift ;;
 esac
 

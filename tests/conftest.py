@@ -17,6 +17,7 @@ if not ACCELERATOR:
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support.shapes")
 
 
 @pytest.fixture(scope="session")

@@ -125,7 +125,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         with patch.object(NPUGraph, "capturing", None), _disable_current_modes():
             result = function(*args, **kwargs)
-        capturing.recorded.append(_Task(function, _frozen(args, kwargs), result))
+        capturing.recorded.append(_Task(function, _frozen(args, kwargs), _frozen(result)))
         return result
 
     return launch
@@ -180,13 +180,14 @@ class _Recorder(TorchDispatchMode):
         )
         writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
         if (is_new and "empty" not in name) or writes or func.namespace == "c10d":
-            self._target.recorded.append(_Task(func, _frozen(args, kwargs), result))
+            self._target.recorded.append(_Task(func, _frozen(args, kwargs), _frozen(result)))
         return result
 
 
-def _frozen(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """With every list copied, so that a later change to one does not reach the graph."""
-    return tree_map(lambda leaf: leaf, (args, kwargs))
+def _frozen(*values: Any) -> Any:
+    """A graph keeps addresses: neither a changed list nor a tensor's new storage reaches it."""
+    with _disable_current_modes():
+        return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, values)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -26,7 +26,13 @@ def each_request(values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [
+        name if name == "block" else pytest.param(name, marks=pytest.mark.extended)
+        for name in METHODS
+    ],
+)
 @settings(max_examples=12)
 @given(
     kind=st.sampled_from(ROW_KINDS),

@@ -21,7 +21,7 @@ def test_arguments_are_those_of_the_real_schemas():
         pytest.skip("scripts/test.sh fetches the torch_npu wheel that lists them")
     with zipfile.ZipFile(wheels[0]) as wheel:
         listing = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
-    schemas = {text.partition("(")[0]: text for text in re.findall(r"- func: (_?npu_.*)", listing)}
+    schemas = {text.partition("(")[0]: text for text in re.findall(r"func: (_?npu_.*)", listing)}
 
     checked = 0
     for stand_in in STAND_INS:

@@ -139,7 +139,7 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
         proxy(prefill.url, decode.url) as url,
     ):
         deployment = OverHttp([url], [decode])
-        shapes.assert_promises(deployment, MODEL, rule, **speculation)
+        shapes.assert_promises(deployment, MODEL, rule, **speculation, tolerance=shapes.MLA_PREFILL)
         assert decode.metric("vllm:external_prefix_cache_hits_total") > len(shapes.PROMPTS[3])
         if rule == "standard":
             assert_exact(deployment)

@@ -10,7 +10,7 @@ import pytest
 from ascend_spec import emulator
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_0_23, on_0_23
 
 BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
 emulated = pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
@@ -53,6 +53,7 @@ def test_doctor_passes_this_installation():
 
 
 @on_0_23
+@pytest.mark.extended
 def test_audit_catches_the_stock_hosts_block_verify():
     code, report, _ = command(
         "audit", "--additional-config", BLOCK_VERIFY, "--seconds", "4", ASCEND_SPEC="0"
@@ -64,7 +65,7 @@ def test_audit_catches_the_stock_hosts_block_verify():
     )
 
 
-@extended_on_0_35
+@pytest.mark.extended
 @emulated
 def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]

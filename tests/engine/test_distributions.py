@@ -37,7 +37,7 @@ def p_values(engine, oracle, kinds):
     [
         pytest.param("draft_model", "probabilistic", "standard", marks=extended_on_0_35),
         ("eagle3", "probabilistic", "block"),
-        pytest.param("mtp", "probabilistic", "coupled", marks=extended_on_0_35),
+        pytest.param("mtp", "probabilistic", "coupled", marks=pytest.mark.extended),
         pytest.param("eagle3", "greedy", "standard", marks=[on_0_23, pytest.mark.extended]),
     ],
 )
@@ -69,6 +69,7 @@ def test_sampled_drafts_are_accepted_more_often(drafter):
     assert rates["probabilistic"] > rates["greedy"] + 0.1
 
 
+@extended_on_0_35
 def test_the_verifier_reads_the_q_that_each_draft_came_from():
     """The target is its own drafter, so only a stale or foreign q can cause a rejection."""
     args = speculating("draft_model", draft_sample_method="probabilistic")

@@ -8,7 +8,9 @@ import pytest
 
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine
-from tests.support.host import on_0_23
+from tests.support.host import extended_on_0_35, on_0_23
+
+pytestmark = extended_on_0_35
 
 MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
 

@@ -7,12 +7,14 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
 DRAFTERS = [
-    pytest.param(("ngram", {}), id="ngram"),
-    pytest.param(("draft_model", {"async_scheduling": False}), id="draft_model, sync"),
+    pytest.param(("ngram", {}), id="ngram", marks=extended_on_0_35),
+    pytest.param(
+        ("draft_model", {"async_scheduling": False}), id="draft_model, sync", marks=extended_on_0_35
+    ),
     pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_0_23),
     pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_0_23),
     pytest.param(("eagle3", {}), id="eagle3"),

@@ -35,7 +35,9 @@ def eager():
     return tokens, acceptance
 
 
-@pytest.mark.parametrize("mode", ["PIECEWISE", "FULL_DECODE_ONLY"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("PIECEWISE", marks=pytest.mark.extended), "FULL_DECODE_ONLY"]
+)
 def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     *with_captured_drafter, all_replays = run("eagle3", **with_graphs(mode, [12]))
     *with_eager_drafter, target_replays = run("eagle3", True, **with_graphs(mode, [12]))

@@ -7,7 +7,6 @@ import pytest
 
 from ascend_spec.audit.chain import TOKEN_IDS, save_model
 from tests.support.engine import Engine
-from tests.support.host import extended_on_0_35
 from tests.support.reference import fits
 
 LOGITS = [2.0, 1.0, 0.0]
@@ -88,7 +87,7 @@ def test_raw_logprobs(engine):
     assert logprobs_of_token_0(engine) == pytest.approx([-0.408] * 30, abs=1e-3)
 
 
-@extended_on_0_35
+@pytest.mark.extended
 def test_processed_logprobs_in_bf16_on_the_triton_back_end(tmp_path):
     args = {
         "logprobs_mode": "processed_logprobs",

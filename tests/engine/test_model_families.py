@@ -86,7 +86,8 @@ def test_promises(model, rule, drafter, args):
         assert not any(engine.on_workers(probes.cache_holds_nan))
         if "tensor_parallel_size" in args and rule == "coupled":
             assert ("SP on" in engine.log) == (IS_0_23 and model == "deepseek")
-            assert greedy_drafts(engine) == plain_drafts(model, drafter[0])
+            steps = zip(greedy_drafts(engine), plain_drafts(model, drafter[0]), strict=True)
+            assert all(padded[: len(plain)] == plain for padded, plain in steps)
 
 
 @pytest.mark.parametrize("model", ["deepseek", "qwen3_5"])
@@ -95,7 +96,9 @@ def test_the_emulated_model_is_that_of_transformers(model):
     oracle = Oracle(model)
     try:
         for prompt, reply in zip(shapes.PROMPTS, shapes.without_speculation(model)[0], strict=True):
-            assert reply.logprobs == pytest.approx(oracle.logprobs(prompt, reply.tokens), abs=2e-3)
+            first, *later = oracle.logprobs(prompt, reply.tokens)
+            assert reply.logprobs[0] == pytest.approx(first, abs=shapes.MLA_PREFILL)
+            assert reply.logprobs[1:] == pytest.approx(later, abs=shapes.FP32)
     finally:
         oracle.close()
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import probes
-from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
+from tests.support.engine import Engine, engine_args, speculating, with_graphs
+from tests.support.host import IS_0_23, on_0_23, on_0_35
 
 # A dense target itself slices only steps of more than 1,000 tokens.
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
@@ -54,6 +54,25 @@ def test_drafts_equal_those_without_it(oracle, method):
     assert any(tokens % 2 for tokens, _ in sliced_rows)
 
 
+@on_0_23
+def test_a_dense_drafter_under_it_gets_no_graphs():
+    def plan(llm):
+        from vllm import EngineArgs
+
+        from ascend_spec.hosts.plan import Plan
+
+        args = engine_args(
+            **speculating("eagle3"),
+            **TP2,
+            **with_graphs("FULL_DECODE_ONLY", [4]),
+            options={"drafter_sp": "on"},
+        )
+        return Plan.of(EngineArgs(**args).create_engine_config())
+
+    with Engine(start=False) as process:
+        assert process.call(lambda llm: plan(llm).eager_drafter)
+
+
 @on_0_35
 @pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
 def test_the_drafters_of_0_35_are_left_to_split_for_themselves(oracle, method):
@@ -63,7 +82,7 @@ def test_the_drafters_of_0_35_are_left_to_split_for_themselves(oracle, method):
     assert all(count == tokens for tokens, count in rows)
 
 
-@extended_on_0_35
+@pytest.mark.extended
 def test_spawned_workers_find_the_plugin(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import requests
@@ -18,6 +18,8 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 96}
 # A top-k keeps the tiny models from drawing POISON.
 SAMPLING = {"temperature": 1.0, "top_k": 8}
 TRIALS = 8 if IS_0_23 else 4
+# For logprobs. The host prefills MLA in bf16 whatever the dtype, which shows beside another path.
+FP32, MLA_PREFILL = 2e-3, 0.03
 MODELS = {
     "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
@@ -132,27 +134,30 @@ def accepted_by_argmax(model, method, drafts):
         return accepted_per_draft(InProcess(engine))
 
 
-def assert_same(replies, expected, model):
+def assert_same(replies, expected, model, tolerance=FP32):
     """Logprobs show a wrong cache or state that leaves the likeliest token in place."""
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
-    tolerance = 0.15 if "dtype" in MODELS.get(model, {}) else 2e-3
+    tolerance = 0.15 if "dtype" in MODELS.get(model, {}) else tolerance
     for reply, wanted in zip(replies, expected, strict=True):
         assert reply.logprobs == pytest.approx(wanted.logprobs, abs=tolerance)
 
 
-def assert_promises(deployment, model, rule, speculative_config):
+def assert_promises(deployment, model, rule, speculative_config, tolerance=FP32):
+    same = partial(assert_same, model=model, tolerance=tolerance)
     expected_greedy, expected_seeded = without_speculation(model)
-    assert_same(greedy(deployment), expected_greedy, model)
+    same(greedy(deployment), expected_greedy)
     drafts, accepted = deployment.counts()
     assert accepted > drafts / 3, "the drafter is too weak to prove anything"
     if rule == "coupled":
-        assert_same(seeded(deployment), expected_seeded, model)
+        same(seeded(deployment), expected_seeded)
     else:
         settings = (speculative_config["method"], speculative_config["num_speculative_tokens"])
-        assert accepted_per_draft(deployment) > 1.1 * accepted_by_argmax(model, *settings)
+        # DFlash draws each draft without seeing the one before, so its later ones gain little.
+        margin = 1.0 if settings[0] == "dflash" else 1.1
+        assert accepted_per_draft(deployment) > margin * accepted_by_argmax(model, *settings)
 
     prompts = [PROMPTS[0], f"ab{POISON}c", *PROMPTS[2:]]
     first, failed, *others = deployment.complete(prompts, LENGTHS, temperature=0)
     assert failed.tokens is None
-    assert_same([first, *others], [expected_greedy[0], *expected_greedy[2:]], model)
-    assert_same(greedy(deployment), expected_greedy, model)  # In the blocks that it left.
+    same([first, *others], [expected_greedy[0], *expected_greedy[2:]])
+    same(greedy(deployment), expected_greedy)  # In the blocks that it left.
