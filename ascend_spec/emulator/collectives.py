@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -44,12 +45,18 @@ def install() -> None:
 @edits.after("vllm.distributed.utils")
 def _engines_meet_in_a_file(module: Any) -> None:
     """The data-parallel engines of a MoE model form a group apart from their workers'."""
-    rendezvous = module.rendezvous
+    rendezvous, create_tcp_store = module.rendezvous, module.create_tcp_store
 
     def in_a_file(url: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
         return rendezvous(_file_store(port=f"engines-{url.rpartition(':')[2]}"), *args, **kwargs)
 
-    module.rendezvous = in_a_file
+    def unless_it_hands_out_ports(host: str, port: int, **kwargs: Any) -> Any:
+        # 0.35 agrees on ports through one more store. Port 0 tells it that there is none.
+        if kwargs.get("world_size") == -1:
+            return SimpleNamespace(port=0)
+        return create_tcp_store(host, port, **kwargs)
+
+    vars(module).update(rendezvous=in_a_file, create_tcp_store=unless_it_hands_out_ports)
 
 
 def _file_store(port: str) -> str:
