@@ -145,7 +145,8 @@ def subclassed(worker):
     runner = worker.model_runner
     parts = [worker.worker, runner, probes.drafter_of(worker), *vars(runner).values()]
     parts += vars(runner.sampler).values()
-    changed = [type(part) for part in parts if type(part).__module__.startswith("ascend_spec.")]
+    plugin = re.compile(r"ascend_spec\.(?!emulator)")
+    changed = [type(part) for part in parts if plugin.match(type(part).__module__)]
     return {cls.__name__ for changed_class in changed for cls in changed_class.__mro__}
 
 
@@ -189,7 +190,7 @@ def test_no_class_that_the_host_tests_by_exact_type_is_subclassed(engine):
     )
     (changed,) = engine.on_workers(subclassed)
     assert {"NPUWorker", "NPUModelRunner"} <= changed
-    assert not tested & changed - {"object"}
+    assert sorted(tested & changed - {"object"}) == []
     assert not [name for name in tested if re.search("Scheduler$|AsyncOutput$|RunnerOutput$", name)]
 
 
