@@ -70,6 +70,7 @@ def test_same_seeds_give_the_same_tokens(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["standard", "block"])
+@pytest.mark.extended
 def test_they_agree_where_every_outcome_is_likely(triton, method):
     target, draft = (make_rows("normal", 96, 4, seed).view(24, 4, 4) / 3 for seed in (0, 1))
     batch, draft = make_batch(24, method=method), draft[:, :3]

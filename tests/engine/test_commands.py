@@ -34,6 +34,7 @@ def outcomes(report):
 
 
 @on_0_23
+@pytest.mark.extended
 def test_audit_passes_the_plugin():
     sampled = json.dumps(
         {"method": "eagle3", "model": "unused", "draft_sample_method": "probabilistic"}
@@ -94,6 +95,7 @@ def installed(tmp_path):
 
 @on_0_23
 @emulated
+@pytest.mark.extended
 def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path):
     config = json.dumps(speculating("eagle3")["speculative_config"])
     flags = ["--model", checkpoint("target"), "--speculative-config", config, "--max-tokens", "8"]

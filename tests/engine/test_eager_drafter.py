@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_0_23, on_0_23
 
-pytestmark = extended_on_0_35
+pytestmark = pytest.mark.extended
 
 COMPILED = with_graphs("FULL_AND_PIECEWISE", [4, 8])
 WITH_SP = {

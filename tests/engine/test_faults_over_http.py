@@ -32,6 +32,7 @@ def test_nan_is_an_error(server, stream, params):
         list(server.client.chat.completions.create(messages=messages, stream=stream, **params))
 
 
+@pytest.mark.extended
 def test_a_short_soak(server, oracle):
     soak(server, oracle, 240 if IS_0_23 else 56)
     assert "failed: the target model's logits held NaN" in server.log_file.read_text()

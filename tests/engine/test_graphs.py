@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import extended_on_0_35, on_0_23
+from tests.support.host import on_0_23
 
-pytestmark = extended_on_0_35
+pytestmark = pytest.mark.extended
 
 # The batch shrinks from 4 requests to 1, so most steps are padded to the one captured size.
 PROMPTS = ["abc", "ponm", "dd", "hello"]
@@ -35,9 +35,7 @@ def eager():
     return tokens, acceptance
 
 
-@pytest.mark.parametrize(
-    "mode", [pytest.param("PIECEWISE", marks=pytest.mark.extended), "FULL_DECODE_ONLY"]
-)
+@pytest.mark.parametrize("mode", ["PIECEWISE", "FULL_DECODE_ONLY"])
 def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     *with_captured_drafter, all_replays = run("eagle3", **with_graphs(mode, [12]))
     *with_eager_drafter, target_replays = run("eagle3", True, **with_graphs(mode, [12]))

@@ -31,6 +31,7 @@ def run(method, drafter, **args):
     ("drafter", "announced"),
     [(("eagle", "eagle"), "SP off"), (("draft_model", "moe_drafter"), "SP on")],
 )
+@pytest.mark.extended
 def test_drafts_equal_those_of_a_single_rank(expected, drafter, announced):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     tokens, drafts, log = run(*drafter, **parallel, additional_config={"enable_flashcomm1": True})

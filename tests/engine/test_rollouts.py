@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -11,7 +12,7 @@ from tests.checkpoints import checkpoint
 from tests.support.engine import Engine, sampling_params, speculating
 from tests.support.host import on_0_23
 
-pytestmark = on_0_23
+pytestmark = [on_0_23, pytest.mark.extended]
 
 LAYER, RANK = "model.layers.1.self_attn.o_proj", 8
 SEEDS = [{"seed": 1}, {"seed": 2, "top_p": 0.9}]

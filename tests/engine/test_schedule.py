@@ -8,7 +8,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import VERIFIED_TOKENS, extended_on_0_35, on_0_23
+from tests.support.host import VERIFIED_TOKENS, on_0_23
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
@@ -71,7 +71,7 @@ def test_passes_and_rows_follow_the_schedule_and_the_drafter_stays_warm(oracle, 
 
 
 @each_scheduling
-@extended_on_0_35
+@pytest.mark.extended
 def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
     def run(**args):
         with Engine(

@@ -40,7 +40,7 @@ def run(method, drafter_sp, **args):
 
 
 @on_0_23
-@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
 def test_drafts_equal_those_without_it(oracle, method):
     *sliced, sliced_rows = run(method, "on")
     *whole, whole_rows = run(method, "auto")

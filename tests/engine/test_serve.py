@@ -7,7 +7,8 @@ import pytest
 from tests.support.host import on_0_23
 from tests.support.server import SMALL_AND_EAGER, serve
 
-pytestmark = on_0_23  # 0.35 is served with a tiny model, in test_faults_over_http.
+# Both hosts are also served with a tiny model, in test_faults_over_http.
+pytestmark = [on_0_23, pytest.mark.extended]
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 QUESTION = "Name three rivers in Europe."
