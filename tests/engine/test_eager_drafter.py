@@ -43,7 +43,7 @@ def fail_to_load_the_drafter(worker):
 
 @pytest.mark.parametrize(
     ("method", "args"),
-    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=[on_0_23, pytest.mark.extended])],
+    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_0_23)],
     ids=["draft_model", "mtp with SP"],
 )
 def test_only_the_target_is_compiled(oracle, method, args):
