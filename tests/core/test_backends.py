@@ -26,13 +26,8 @@ def each_request(values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "method",
-    [
-        name if name == "block" else pytest.param(name, marks=pytest.mark.extended)
-        for name in METHODS
-    ],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=12)
 @given(
     kind=st.sampled_from(ROW_KINDS),

@@ -36,7 +36,7 @@ def p_values(engine, oracle, kinds):
     ("drafter", "drafts", "verification"),
     [
         pytest.param("draft_model", "probabilistic", "standard", marks=pytest.mark.extended),
-        ("eagle3", "probabilistic", "block"),
+        pytest.param("eagle3", "probabilistic", "block", marks=extended_on_0_35),
         pytest.param("mtp", "probabilistic", "coupled", marks=pytest.mark.extended),
         pytest.param("eagle3", "greedy", "standard", marks=[on_0_23, pytest.mark.extended]),
     ],
