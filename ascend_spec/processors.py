@@ -1,62 +1,70 @@
 """Penalties and masks for rows whose history ends in draft tokens.
 
 The drafts stay on the device, so these are exact under asynchronous scheduling, where the host
-does not know them yet. Edits are made in place on fp32 `logits` [rows, V], and touch only the
-tokens that they name. Histories are padded with -1.
+does not know them yet. Edits are made in place on flattened fp32 `logits`, and touch only the
+tokens that they name.
 """
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import GREEDY_BELOW
 
 
 def apply_penalties(
     logits: Tensor,
-    rows: Tensor,  # [R]: the rows to edit
-    prompt: Tensor,  # [R, P]
-    output: Tensor,  # [R, N]: generated tokens and earlier drafts
-    repetition: Tensor,  # [R, 1]
-    frequency: Tensor,  # [R, 1]
-    presence: Tensor,  # [R, 1]
+    row_starts: Tensor,  # [R, K + 1]: where each request's rows begin in `logits`
+    drafts: Tensor,  # [R, K], padded with -1
+    history: tuple[Tensor, Tensor, Tensor],  # Each distinct token's owner, id and output count.
+    penalties: Tensor,  # [3, R]: repetition, frequency, presence
 ) -> None:
-    vocab = logits.shape[1]
-    seen = torch.cat([prompt, output], dim=1)
-    is_token = (seen >= 0) & (seen < vocab)
-    # Padding repeats the row's largest id, so that duplicate writes all carry one value.
-    stand_in = seen.masked_fill(~is_token, -1).amax(1, keepdim=True)
-    token_ids = torch.where(is_token, seen, stand_in.clamp(min=0))
+    drafts = drafts.int()
 
-    generated = slice(prompt.shape[1], None)
-    counts = logits.new_zeros(len(rows), vocab)
-    counts.scatter_add_(1, token_ids[:, generated], is_token[:, generated].float())
-    count = counts.gather(1, token_ids)
+    def penalised(owners: Tensor, token_ids: Tensor, counts: Tensor | None) -> tuple[Tensor, ...]:
+        count = pad((drafts[owners] == token_ids[:, None]).float(), (1, 0)).cumsum(1)
+        repetition, frequency, presence = penalties[:, owners, None]
+        if counts is None:  # A draft is penalised in the rows after it alone.
+            repetition = torch.where(count > 0, repetition, 1.0)
+        else:
+            count += counts[:, None]
+        at = row_starts[owners].add_(token_ids[:, None])
+        before = logits[at]
+        after = torch.where(before > 0, before / repetition, before * repetition)
+        return at, after.sub_(frequency * count).sub_(count.clamp_(max=1).mul_(presence))
 
-    # An NPU leaves a store through indices of unequal shape to its slow AI CPU.
-    at = (rows[:, None].expand_as(token_ids), token_ids)
-    before = logits[at]
-    after = torch.where(before > 0, before / repetition, before * repetition)
-    after = after - frequency * count - presence * (count > 0)
-    logits[at] = torch.where(stand_in >= 0, after, before)
+    drafters = torch.arange(len(drafts), device=drafts.device)[:, None].expand_as(drafts)
+    of_drafts = penalised(drafters.flatten(), drafts.flatten().clamp(min=0), None)
+    # The history goes last: for a draft that is in it too, it alone has the whole count.
+    for at, values in (of_drafts, penalised(*history)):
+        logits[at] = values
 
 
-def ban(logits: Tensor, rows: Tensor, token_ids: Tensor, active: Tensor) -> None:
-    """Mask `logits[rows[i], token_ids[i]]` where `active[i]`. Pairs may repeat."""
-    # A sum, unlike a store, gives one result whatever the order of repeated pairs.
+def ban(logits: Tensor, at: Tensor, active: Tensor) -> None:
+    """Mask `logits[at]` where `active`. Indices may repeat."""
+    # A sum, unlike a store, gives one result whatever the order of repeated indices.
     # +inf would turn into NaN, so it first becomes the largest finite value.
-    logits[rows, token_ids] = logits[rows, token_ids].clamp(max=torch.finfo(logits.dtype).max)
-    logits.index_put_((rows, token_ids), torch.where(active, -torch.inf, 0.0), accumulate=True)
+    logits[at] = logits[at].clamp(max=torch.finfo(logits.dtype).max)
+    logits.index_put_((at,), torch.where(active, -torch.inf, 0.0), accumulate=True)
 
 
-def completes_prefix(recent: Tensor, drafts: Tensor, steps: Tensor, prefixes: Tensor) -> Tensor:
-    """[N]: whether the history up to draft `steps[i]` ends with `prefixes[i]`.
-
-    `recent` [N, L] holds the last generated tokens and `prefixes` [N, L] a bad word less its last
-    token, both padded on the left. `drafts` is [N, K].
-    """
-    window = steps[:, None] + torch.arange(prefixes.shape[1], device=steps.device)
-    history = torch.cat([recent, drafts], dim=1).gather(1, window)
-    return ((history == prefixes) | (prefixes < 0)).all(1)
+def completes_prefix(
+    recent: Tensor,  # The requests' last tokens, end to end.
+    recent_ends: Tensor,  # [N]: where those of each word's owner end
+    drafts: Tensor,  # [B, K]
+    owners: Tensor,  # [N]
+    steps: Tensor,  # [B, K + 1]: how many drafts precede each row
+    prefixes: Tensor,  # [3, T]: a word, one of its tokens, and how far before its last that stands
+) -> Tensor:
+    """[N, K + 1]: whether a row's history ends with all of a word but its last token."""
+    words, token_ids, distances = prefixes
+    owner = owners[words]
+    place = steps[owner] - distances[:, None]  # Among the drafts; if negative, before them.
+    first_draft = len(recent) + owner * drafts.shape[1]
+    place += torch.where(place < 0, recent_ends[words, None], first_draft[:, None])
+    differs = torch.cat([recent, drafts.flatten().long()])[place] != token_ids[:, None]
+    misses = torch.zeros(len(owners), steps.shape[1], device=steps.device)
+    return misses.index_add_(0, words, differs.float()) == 0
 
 
 def temper_and_filter(logits: Tensor, temperature: Tensor, cuts: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ def check_pairing(model: str, speculative: dict[str, Any]) -> Iterator[Finding]:
     is_head = "eagle" in clues or "mtp" in clues
     yield _check_vocabulary(target, drafter, is_head)
     yield _check_tokenizer(model, drafter_name)
+    yield from _check_context(target, drafter)
     if is_head:
         drafters, wanted = (
             drafter.get("target_hidden_size") or drafter.get("hidden_size"),
@@ -83,6 +84,18 @@ def _check_vocabulary(target: dict[str, Any], drafter: dict[str, Any], is_head: 
         "vocabulary",
         f"the drafter has {drafters} tokens and the target {wanted}. {remedy}",
     )
+
+
+def _check_context(target: dict[str, Any], drafter: dict[str, Any]) -> Iterator[Finding]:
+    drafters, wanted = (config.get("max_position_embeddings") for config in (drafter, target))
+    if drafters and wanted and drafters < wanted:
+        yield Finding(
+            "warning",
+            "context",
+            f"the drafter has {drafters:,} positions and the target {wanted:,}. Past them few "
+            "drafts may be accepted, or the start is refused if they cannot be extended; "
+            "`doctor vllm serve ...` says which.",
+        )
 
 
 def _check_tokenizer(model: str, drafter_name: str) -> Finding:

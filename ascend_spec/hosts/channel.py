@@ -30,6 +30,10 @@ _ORDERS, _HEADER = "ascend_spec_orders", "ascend-spec-report"
 class StepOrders:
     draft_len: int | None = None  # At the end of this step; None is the most.
     blocks_to_wipe: Sequence[int] = ()
+    given_tokens: Mapping[str, int] = field(default_factory=dict)  # Not to be drawn; by request id.
+
+    def given_tokens_by_index(self, batch: Sequence[str]) -> dict[int, int]:
+        return {batch.index(request_id): token for request_id, token in self.given_tokens.items()}
 
 
 @dataclass(frozen=True)

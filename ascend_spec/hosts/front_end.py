@@ -8,10 +8,14 @@ from typing import Any
 
 from prometheus_client import Counter
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.v1.engine import EngineCoreOutput
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
 
 from ascend_spec.hosts.channel import CAUSES, take_at_front_end
+from ascend_spec.hosts.door import Door
 from ascend_spec.hosts.patching import Stock, override, wrap, write
+from ascend_spec.hosts.plan import Plan
 from ascend_spec.options import KEY
 
 
@@ -20,9 +24,36 @@ class FailureReason(str):
 
 
 @functools.cache
-def extend_front_end(error_class: type[Exception]) -> None:
-    for wrapper in (_ReportReader(), _FailureRaiser(error_class)):
+def extend_front_end(error_class: type[Exception], door: type[Door], *mends: type) -> None:
+    wrappers: list[Any] = [_Doorkeeper(door), _ReportReader(), _FailureRaiser(error_class)]
+    for wrapper in [*wrappers, *(mend() for mend in mends)]:
         wrap(resolve_name(wrapper.HOST), wrapper)
+
+
+class _Doorkeeper:
+    HOST = "vllm.v1.engine.input_processor:InputProcessor"
+
+    def __init__(self, door: type[Door]) -> None:
+        self._door = door
+
+    @override
+    def process_inputs(
+        self,
+        stock: Stock,
+        host: InputProcessor,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> EngineCoreRequest:
+        if not isinstance(params, SamplingParams) or Plan.of(host.vllm_config) is None:
+            return stock(host, request_id, prompt, params, *args, **kwargs)
+        door = self._door(host.model_config)
+        door.check_words(params)
+        request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
+        door.admit(request)
+        return request
 
 
 class _ReportReader:

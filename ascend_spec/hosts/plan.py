@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.checks import MAX_ROWS
+from ascend_spec.hosts.mends.short_drafter import stretch_drafter
 from ascend_spec.hosts.releases import installed
 from ascend_spec.hosts.storage import recall, store
 from ascend_spec.ops.interface import Method
@@ -29,6 +30,13 @@ class Plan:
     serves_sampling: bool = True  # If not, the host's sampler is kept.
     sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
     warnings: tuple[str, ...] = ()
+
+    @property
+    def rule(self) -> Method:
+        """The rule that runs. All three accept drafts that were not sampled equally often, and
+        under `coupled` nothing that happens to the drafts can change a seeded text.
+        """
+        return self.method if self.sampled_drafts else "coupled"
 
     @classmethod
     def of(cls, vllm_config: VllmConfig) -> Any:
@@ -97,6 +105,8 @@ def plan_for(
         sampled_drafts=asks_to_sample and not obstacle,
         sampler_option=next((name for name in ("verification", "backend") if name in given), None),
     )
+    if stretched := stretch_drafter(vllm_config):
+        plan = plan.warning(stretched)
     if host_only:
         return plan.keeping_host_sampler(host_only)
     if block_by:

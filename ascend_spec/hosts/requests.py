@@ -22,6 +22,7 @@ def describe(request_id: str, params: SamplingParams, seed: int, **history: Any)
     return Request(
         id=request_id,
         seed=seed,
+        seeded=params.seed is not None,
         temperature=params.temperature,
         top_k=params.top_k,
         top_p=params.top_p,

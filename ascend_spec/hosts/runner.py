@@ -54,7 +54,7 @@ class BaseSpecRunner(WipingRunner):
             model, depth = self.model_config, self.vllm_config.num_speculative_tokens
             shape = (self.max_num_reqs, depth, model.get_vocab_size())
             self._draft_sampler = DraftSampler(
-                self._backend, self._plan.method, shape, model.dtype, self.device
+                self._backend, self._plan.rule, shape, model.dtype, self.device
             )
             if cache := self._draft_sampler.cache:
                 # The host sizes the KV cache from this figure and from its profiling run.

@@ -1,13 +1,15 @@
-"""Ends a request that the sampler failed, and no other."""
+"""Ends a request that the door or the sampler failed, and no other."""
 
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.hosts.channel import CAUSES, StepReport, post_to_front_end, report_in
+from ascend_spec.hosts.door import Door
 from ascend_spec.hosts.host_check import check_state
 from ascend_spec.hosts.kv_wipe import Quarantine
 from ascend_spec.hosts.log import RateLimit, logger
@@ -19,6 +21,7 @@ from ascend_spec.options import KEY
 
 class FaultScheduler(Mixin):
     HOST = "vllm.v1.core.sched.scheduler:Scheduler"
+    DOOR: type[Door] = Door
 
     @override
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -27,9 +30,21 @@ class FaultScheduler(Mixin):
         check_state(self)
         self._quarantine = Quarantine(self.kv_cache_manager.block_pool)
         check_state(self._quarantine)
+        self._door = self.DOOR(self.vllm_config.model_config)
+        self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
         self._unreported_nan_drafts = 0
         self._log_failure = RateLimit(logger.error, per_minute=10)
         self._log_nan_drafts = RateLimit(logger.warning, per_minute=1)
+
+    @override
+    def add_request(self, request: Request) -> None:
+        """vLLM's Rust front end has no plugins, so the door stands here too."""
+        super().add_request(request)
+        if request.sampling_params is not None and self.requests.get(request.request_id) is request:
+            try:
+                self._door.admit(request)
+            except VLLMValidationError as refusal:
+                self._turn_away(request, refusal.args[0].removesuffix("."))
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -47,32 +62,31 @@ class FaultScheduler(Mixin):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         self._quarantine.release_wiped_by(scheduler_output)
-        errors = []
         if report := report_in(model_runner_output):
             self._unreported_nan_drafts += report.nan_drafts
             # The host skips a finished request, so its filler token never reaches the client.
-            errors = self._fail_requests(report, model_runner_output)
+            self._fail_requests(report, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if self._unreported_nan_drafts:
             self._report_nan_drafts(outputs)
-        for client, error in errors:
+        for client, error in self._errors:
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(error)
+        self._errors.clear()
         return outputs
 
-    def _fail_requests(
-        self, report: StepReport, step: ModelRunnerOutput
-    ) -> list[tuple[int, EngineCoreOutput]]:
-        errors = []
+    def _fail_requests(self, report: StepReport, step: ModelRunnerOutput) -> None:
         for request_id, fault in report.faults.items():
             request: Request | None = self.requests.get(request_id)
             # A partial prefill emits nothing, and its logits mean nothing.
             emitted = step.sampled_token_ids[step.req_ids.index(request_id)]
             if emitted and request is not None and not request.is_finished():
-                errors.append((request.client_index, self._fail(request, fault)))
-        return errors
+                self._fail(request, fault, CAUSES[fault])
 
-    def _fail(self, request: Request, fault: Fault) -> EngineCoreOutput:
-        message = f"{KEY}: request {request.request_id} failed: {CAUSES[fault]}"
+    def _turn_away(self, request: Request, cause: str) -> None:
+        self._fail(request, Fault.BAD_PARAMETER, cause)
+
+    def _fail(self, request: Request, fault: Fault, cause: str) -> None:
+        message = f"{KEY}: request {request.request_id} failed: {cause}"
         if fault == Fault.NAN and self._plan.on_nan == "raise":
             raise FloatingPointError(f'{message}, and on_nan is "raise".')
         self._log_failure(f"{message}.")
@@ -83,13 +97,13 @@ class FaultScheduler(Mixin):
             request_id=request.request_id,
             new_token_ids=[],
             finish_reason=FinishReason.ERROR,
-            stop_reason=f"{KEY}: {CAUSES[fault]}",
+            stop_reason=f"{KEY}: {cause}",
             events=request.take_events(),
             trace_headers=request.trace_headers,
             num_nans_in_logits=int(fault == Fault.NAN),
         )
         post_to_front_end(error, StepReport(faults={request.request_id: fault}))
-        return error
+        self._errors.append((request.client_index, error))
 
     def _report_nan_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
         """The count waits for an output that can carry it."""

@@ -49,6 +49,12 @@ class DraftSampler:
         self.cache = None if method == "coupled" else DraftCache(*shape, dtype, device)
         self.idle()
 
+    @property
+    def shapes_a_seeded_text(self) -> bool:
+        """Whether the next drafts must repeat for a request's seed to repeat."""
+        requests = self._requests
+        return self.cache is not None and requests is not None and requests.has_seeded_draws
+
     def idle(self) -> None:
         """Before a dummy run, which must leave every request's slot alone."""
         self._requests: RequestBatch | None = None

@@ -1,6 +1,5 @@
 """Which rows of the logits belong to which request."""
 
-from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -40,14 +39,6 @@ class RowLayout:
         """[drafts, ...] -> [B, width - 1, ...]. Entries past a request's count mean nothing."""
         starts = self.starts - np.arange(self.size)
         return self._table(drafts, starts, self.counts - 1, self.width - 1)
-
-    def spread(self, requests: Iterable[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Repeat each entry of `requests` over that request's rows: (row, entry, draft step)."""
-        indices = np.fromiter(requests, dtype=np.int64)
-        counts = self.counts[indices]
-        entries = np.repeat(np.arange(len(indices)), counts)
-        steps = np.arange(len(entries)) - (counts.cumsum() - counts)[entries]
-        return self.starts[indices][entries] + steps, entries, steps
 
     def _table(self, values: Tensor, starts: np.ndarray, counts: np.ndarray, width: int) -> Tensor:
         if self.uniform:

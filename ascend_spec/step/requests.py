@@ -2,20 +2,22 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch, upload
-from ascend_spec.ops.interface import Batch, Method
+from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Method
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
+    """Keep the object from step to step: the verifier keeps a history for each."""
+
     id: str
     seed: int
+    seeded: bool = False  # Whether the client chose the seed, and expects it to repeat.
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -63,6 +65,9 @@ class RequestBatch:
         self.with_min_tokens = [i for i, request in numbered if request.min_tokens]
         self.biased = [i for i, request in numbered if request.logit_bias]
         self.penalised = [i for i, request in numbered if request.penalised]
+        self.has_seeded_draws = any(
+            request.seeded and request.temperature >= GREEDY_BELOW for request in requests
+        )
         self._batch = _sampling_batch(requests, method, vocab).to(device)
 
     def at(self, positions: Tensor) -> Batch:
@@ -74,39 +79,6 @@ class RequestBatch:
         columns = vars(self._batch).items()
         taken = {name: column[indices] for name, column in columns if isinstance(column, Tensor)}
         return replace(self._batch, **taken)  # type: ignore[arg-type]
-
-    @cached_property
-    def not_allowed(self) -> Tensor:
-        """[restricted, V]."""
-        masks = np.ones((len(self.restricted), self.vocab), np.bool_)
-        for mask, index in zip(masks, self.restricted, strict=True):
-            mask[list(self.requests[index].allowed_token_ids or ())] = False
-        return upload(masks, self.device, np.bool_)
-
-    @cached_property
-    def prompts(self) -> Tensor:
-        """[penalised, longest prompt], padded with -1."""
-        prompts = [self.requests[index].prompt_token_ids for index in self.penalised]
-        return upload(padded(prompts), self.device)
-
-    @cached_property
-    def penalties(self) -> Tensor:
-        """[penalised, 3]: repetition, frequency and presence."""
-        rows = [
-            (request.repetition_penalty, request.frequency_penalty, request.presence_penalty)
-            for request in self.requests
-            if request.penalised
-        ]
-        return upload(rows, self.device, np.float32)
-
-
-def padded(lists: Sequence[Sequence[int]], left: bool = False, width: int = 1) -> np.ndarray:
-    """Token lists as the rows of a table, filled up with -1."""
-    table = np.full((len(lists), max(width, *map(len, lists))), -1, dtype=np.int64)
-    for row, tokens in zip(table, lists, strict=True):
-        start = len(row) - len(tokens) if left else 0
-        row[start : start + len(tokens)] = tokens
-    return table
 
 
 def _sampling_batch(requests: Sequence[Request], method: Method, vocab: int) -> SamplingBatch:

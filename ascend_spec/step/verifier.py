@@ -1,7 +1,7 @@
 """From the target's logits to each request's tokens, and on to the next drafts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from ascend_spec.processors import temper_and_filter
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.edits import LogitEdits
 from ascend_spec.step.faults import nan_rows
+from ascend_spec.step.histories import Histories
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import RequestBatch
+from ascend_spec.step.token_lists import TokenLists
 from ascend_spec.verification import verify_rows
 
 
@@ -29,6 +31,7 @@ class StepInputs:
     edit: Callable[[Tensor], Tensor] | None = None  # A host's stand-in for `LogitEdits`.
     q: DraftDistributions | None = None  # For drafts that the verifier's sampler did not draw.
     logprobs_mode: str | None = None  # In vLLM's spelling, if any request wants logprobs.
+    given_tokens: Mapping[int, int] = field(default_factory=dict)  # By request; it has no drafts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +47,21 @@ class Verifier:
 
     def __init__(self, backend: Backend, draft_sampler: DraftSampler | None = None) -> None:
         self.backend, self.draft_sampler = backend, draft_sampler
+        self._histories = Histories()
+        self._lists: TokenLists | None = None
 
     def run(self, inputs: StepInputs) -> StepResult:
         requests, layout = inputs.requests, inputs.layout
         raw = inputs.logits[: layout.num_rows]
-        edit = inputs.edit or LogitEdits(requests, layout, inputs.drafts, inputs.positions)
+        edit = inputs.edit or self._edits(inputs)
         edited = _with_nan_restored(edit(raw), raw, inputs.nan_rows)
 
         q = inputs.q if self.draft_sampler is None else self.draft_sampler.distributions(requests)
         bounds, batch = None if layout.uniform else layout.bounds, requests.at(inputs.positions)
         result = verify_rows(edited, bounds, inputs.drafts, batch, q, self.backend)
+        for index, token_id in inputs.given_tokens.items():
+            result.token_ids[index, 0].fill_(token_id)
+            result.fault[index].zero_()
         if self.draft_sampler is not None:
             self.draft_sampler.prepare(requests, inputs.positions + result.num_accepted + 1)
         # The engine hangs on a request with no token; the scheduler withholds this filler.
@@ -63,6 +71,13 @@ class Verifier:
         if inputs.logprobs_mode in ("processed_logits", "processed_logprobs"):
             reported = edited if batch.hints.all_greedy else self._filtered(edited, inputs)
         return StepResult(result.token_ids, result.num_accepted, result.fault, reported)
+
+    def _edits(self, inputs: StepInputs) -> LogitEdits:
+        if self._lists is None or self._lists.batch is not inputs.requests:
+            self._lists = TokenLists(inputs.requests)
+        return LogitEdits(
+            self._lists, self._histories, inputs.layout, inputs.drafts, inputs.positions
+        )
 
     def _filtered(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         owners = np.repeat(np.arange(inputs.layout.size), inputs.layout.counts)

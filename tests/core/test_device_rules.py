@@ -17,6 +17,9 @@ from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.interface import DraftDistributions
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
+from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.step.verifier import StepInputs, Verifier
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
 SLOW_ON_INTEGERS = {"cumsum", "sort", "argsort", "topk"}  # They run on the NPU's slow AI CPU.
@@ -53,24 +56,38 @@ class Operators(TorchDispatchMode):
         return result
 
 
+def step_with_every_edit():
+    meta, vocab = torch.device("meta"), 100
+    layout = RowLayout([3, 2], meta)
+    lists = {"allowed_token_ids": [1], "bad_words": [[1, 2]], "logit_bias": {3: 1.0}}
+    lists |= {"prompt_token_ids": [4], "output_token_ids": [5], "stop_token_ids": [0]}
+    requests = [Request(id=id, seed=0, repetition_penalty=2, min_tokens=9, **lists) for id in "ab"]
+    drafts = torch.empty(2, 2, dtype=torch.int32, device=meta)
+    return StepInputs(
+        requests=RequestBatch(requests, "standard", vocab, meta),
+        layout=layout,
+        logits=torch.empty(layout.num_rows, vocab, device=meta),
+        drafts=drafts,
+        positions=drafts[:, 0].long(),
+        given_tokens={1: 7},
+    )
+
+
 @pytest.fixture(scope="module")
 def operators():
     """Of every path, on tensors that hold no values, so that any read by the host raises."""
     batches = [
         make_batch(2, method=method, **params).to("meta") for method in METHODS for params in PARAMS
     ]
+    step = step_with_every_edit()
     with Operators() as recorded:
+        Verifier(TorchBackend()).run(step)
         for batch, dtype, vocab in itertools.product(batches, DTYPES[:2], (100, 9001)):
             logits = torch.empty(2, 3, vocab, dtype=dtype, device="meta")
             drafts = torch.stack([sample_draft(logits[:, 0], batch, step) for step in (0, 1)], 1)
             verify(logits, drafts, batch, draft_logits=logits[:, :2])
             verify(logits[0], drafts, batch, cu_num_logits=batch.seeds.new_empty(3))
-        rows, history, column = batch.seeds, drafts, batch.temperature[:, None]
-        scores = logits[:, 0].float()
-        processors.apply_penalties(scores, rows, history, history, column, column, column)
-        processors.ban(
-            scores, rows, rows, processors.completes_prefix(history, drafts, rows, history)
-        )
+        rows, scores = batch.seeds, logits[:, 0].float()
         processors.temper_and_filter(logits, batch.temperature, scores[:, :3])
         cache = DraftCache(4, 3, vocab, dtype, logits.device)
         cache.forget(rows)

@@ -8,8 +8,10 @@ from vllm.entrypoints.openai.engine.protocol import GenerationError
 from vllm.v1.engine.input_processor import InputProcessor
 
 from ascend_spec.hosts.front_end import extend_front_end
+from ascend_spec.hosts.mends.stop_string_in_draft import StopsAtTheString
 from ascend_spec.hosts.patching import Stock, override, wrap, write
 from ascend_spec.hosts.plan import Plan, options_of
+from ascend_spec.hosts.v1.door import V1Door
 
 
 def before_host(vllm_config: VllmConfig) -> None:
@@ -17,7 +19,7 @@ def before_host(vllm_config: VllmConfig) -> None:
 
 
 def after_host(vllm_config: VllmConfig) -> None:
-    extend_front_end(GenerationError)
+    extend_front_end(GenerationError, V1Door, StopsAtTheString)
     _admit_min_p_and_logit_bias()
 
 

@@ -19,14 +19,16 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 
 from ascend_spec.hosts.channel import orders_in
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.mends.chunked_draft_input import NextPromptToken
+from ascend_spec.hosts.mends.stale_draft_kv_v1 import OwnDraftKv
+from ascend_spec.hosts.patching import override, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
 
 
-class SpecProposer(Mixin):
+class SpecProposer(OwnDraftKv, NextPromptToken):
     HOST = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
 
     def attach(self, plan: Plan, nan_drafts: NanDrafts) -> None:
@@ -54,6 +56,9 @@ class SpecProposer(Mixin):
 
     def sample_drafts_with(self, draft_sampler: DraftSampler | None) -> None:
         self._draft_sampler = draft_sampler
+
+    def drafts_shape_a_seeded_text(self) -> bool:
+        return self._draft_sampler is not None and self._draft_sampler.shapes_a_seeded_text
 
     @override
     def _get_model(self) -> torch.nn.Module:

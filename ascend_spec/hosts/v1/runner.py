@@ -1,5 +1,6 @@
 """Hands each step's requests to the plugin's sampler and proposer."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,11 @@ from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState
 
 from ascend_spec.batch import upload
-from ascend_spec.hosts.patching import adopt, override, write
+from ascend_spec.hosts.channel import orders_in
+from ascend_spec.hosts.mends.cache_reset import ResumesAfresh
+from ascend_spec.hosts.mends.ngram_at_the_limit import NgramAtTheLimit
+from ascend_spec.hosts.mends.padded_prompts import NoPaddedPrompts
+from ascend_spec.hosts.patching import adopt, override, wrap, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.requests import describe
 from ascend_spec.hosts.runner import BaseSpecRunner
@@ -22,12 +27,12 @@ from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 
 
-class SpecRunner(BaseSpecRunner):
+class SpecRunner(BaseSpecRunner, ResumesAfresh):
     HOST = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
 
     def attach(self, plan: Plan) -> None:
         super().attach(plan)
-        self._seeds: dict[str, int] = {}
+        self._described: dict[str, Request] = {}
         self._metadata_of_requests = None
         self._spec_sampler: SpecRejectionSampler | None = None
         if plan.serves_sampling:
@@ -37,6 +42,8 @@ class SpecRunner(BaseSpecRunner):
             adopt(self.drafter, SpecProposer)
             self._proposer = self.drafter
             self._proposer.attach(plan, self._nan_drafts)
+        if isinstance(self.drafter, resolve_name(NgramAtTheLimit.HOST)):
+            wrap(self.drafter, NgramAtTheLimit())
 
     def extended_parts(self) -> list[object]:
         return [self, self._proposer, self._spec_sampler]
@@ -55,9 +62,20 @@ class SpecRunner(BaseSpecRunner):
             self._proposer.sample_drafts_with(self._draft_sampler)
 
     @override
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)  # It may replace the input batch.
+        if self._plan.serves_sampling and not self.is_pooling_model:
+            wrap(self.input_batch, NoPaddedPrompts())
+
+    @override
     def _update_states(self, scheduler_output: SchedulerOutput) -> Any:
-        for request_id in scheduler_output.finished_req_ids:
-            self._seeds.pop(request_id, None)
+        # Any of these may come back with another output, or with further input.
+        for request_id in (
+            *scheduler_output.finished_req_ids,
+            *scheduler_output.scheduled_cached_reqs.resumed_req_ids,
+            *(request.req_id for request in scheduler_output.scheduled_new_reqs),
+        ):
+            self._described.pop(request_id, None)
         if self._draft_sampler is not None:
             self._draft_sampler.release(scheduler_output.finished_req_ids)
             self._draft_sampler.release(scheduler_output.preempted_req_ids or ())
@@ -68,7 +86,7 @@ class SpecRunner(BaseSpecRunner):
         state: ExecuteModelState | None = self.execute_model_state
         if state is not None:
             step: SchedulerOutput = state.scheduler_output
-            self._scheduled_tokens = step.num_scheduled_tokens
+            self._scheduled_tokens, self._orders = step.num_scheduled_tokens, orders_in(step)
             # A grammar's mask overwrites NaN, and the host's sampler hides it.
             look_first = grammar_output is not None or self._spec_sampler is None
             self._nan_rows = nan_rows(state.logits) if look_first else None
@@ -94,7 +112,13 @@ class SpecRunner(BaseSpecRunner):
         computed = self.num_computed_tokens[: batch.num_reqs]
         positions = computed + upload(scheduled - num_drafts, self.device)
         output, faults = self._spec_sampler.step(
-            metadata, logits, batch.sampling_metadata, requests, positions, nan_rows=self._nan_rows
+            metadata,
+            logits,
+            batch.sampling_metadata,
+            requests,
+            positions,
+            nan_rows=self._nan_rows,
+            given_tokens=self._orders.given_tokens_by_index(requests.ids),
         )
         self._queue_report(faults)
         return output
@@ -106,7 +130,7 @@ class SpecRunner(BaseSpecRunner):
             self._metadata_of_requests = batch.sampling_metadata
             self._requests = RequestBatch(
                 [self._describe(self.requests[request_id]) for request_id in batch.req_ids],
-                self._plan.method,
+                self._plan.rule,
                 batch.vocab_size,
                 self.device,
                 max_unconfirmed_tokens=2 * (self.num_spec_tokens + 1),
@@ -116,13 +140,15 @@ class SpecRunner(BaseSpecRunner):
         return self._requests
 
     def _describe(self, state: CachedRequestState) -> Request:
-        if state.req_id not in self._seeds:
-            self._seeds[state.req_id] = self._seed_source.seed_for(state.sampling_params)
-        return describe(
-            state.req_id,
-            state.sampling_params,
-            self._seeds[state.req_id],
-            num_prompt_tokens=state.num_prompt_tokens,
-            prompt_token_ids=state.prompt_token_ids or (),
-            output_token_ids=state.output_token_ids,
-        )
+        known = self._described.get(state.req_id)
+        # The host replaces the list when a request comes back to the batch.
+        if known is None or known.output_token_ids is not state.output_token_ids:
+            known = self._described[state.req_id] = describe(
+                state.req_id,
+                state.sampling_params,
+                self._seed_source.seed_for(state.sampling_params),
+                num_prompt_tokens=state.num_prompt_tokens,
+                prompt_token_ids=state.prompt_token_ids or (),
+                output_token_ids=state.output_token_ids,
+            )
+        return known

@@ -131,15 +131,27 @@ class SpecRejectionSampler(AscendRejectionSampler):
         as_logits = self.logprobs_mode.endswith("logits")
         scores = logits.float() if as_logits else self.sampler.compute_logprobs(logits)
         chosen = token_ids.flatten().long().clamp_(min=0)
-        logprobs: LogprobsTensors
-        if wanted := sampling.logprob_token_ids:
-            steps = range(layout.width)
-            by_row = {row * len(steps) + step: ids for row, ids in wanted.items() for step in steps}
-            logprobs = self.sampler.gather_specific_token_logprobs(scores, by_row, chosen)
-        else:
-            count = scores.shape[1] if sampling.max_num_logprobs < 0 else sampling.max_num_logprobs
-            logprobs = self.sampler.gather_logprobs(scores, count, chosen)
+        count = sampling.max_num_logprobs or 0
+        logprobs = self.sampler.gather_logprobs(
+            scores, scores.shape[1] if count < 0 else count, chosen
+        )
+        if wanted := {i: ids for i, ids in (sampling.logprob_token_ids or {}).items() if ids}:
+            logprobs = _with_wanted_tokens(logprobs, scores, wanted, layout.width)
         return SamplerOutput(token_ids, logprobs)
+
+
+def _with_wanted_tokens(
+    top: LogprobsTensors, scores: Tensor, wanted: dict[int, list[int]], rows_per_request: int
+) -> LogprobsTensors:
+    """A request that names tokens gets those after its chosen one. The others keep their top."""
+    width = max(top.logprobs.shape[1], 1 + max(map(len, wanted.values())))
+    named = np.full((len(scores) // rows_per_request, width), -1)
+    for index, token_ids in wanted.items():
+        named[index, 1 : 1 + len(token_ids)] = token_ids
+    by_row = upload(named.repeat(rows_per_request, axis=0), scores.device)
+    top_ids = torch.nn.functional.pad(top.logprob_token_ids, (0, width - top.logprobs.shape[1]))
+    ids = torch.where(by_row < 0, top_ids.long(), by_row)
+    return top._replace(logprob_token_ids=ids.int(), logprobs=scores.gather(1, ids))
 
 
 @cache

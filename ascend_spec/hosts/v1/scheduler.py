@@ -8,9 +8,13 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from ascend_spec.hosts.channel import add_orders
+from ascend_spec.hosts.mends.broken_grammar import BrokenGrammarFailsAlone
+from ascend_spec.hosts.mends.cache_reset import ResetKeepsOutput
 from ascend_spec.hosts.mends.recompute_padding import RecomputePadding
 from ascend_spec.hosts.patching import override, resolve_extension, write
+from ascend_spec.hosts.resuming import SeedKeepingScheduler
 from ascend_spec.hosts.scheduler import FaultScheduler
+from ascend_spec.hosts.v1.door import V1Door
 
 
 class DraftLenScheduler(FaultScheduler):
@@ -37,12 +41,18 @@ class DraftLenScheduler(FaultScheduler):
         super().update_draft_token_ids(draft_token_ids)
 
 
-class MendedRecomputeScheduler(RecomputePadding, DraftLenScheduler):
+class SpecScheduler(
+    DraftLenScheduler, BrokenGrammarFailsAlone, SeedKeepingScheduler, ResetKeepsOutput
+):
+    DOOR = V1Door
+
+
+class MendedRecomputeScheduler(RecomputePadding, SpecScheduler):
     pass
 
 
 def __getattr__(name: str) -> Any:
-    extended = resolve_extension(name, DraftLenScheduler)
+    extended = resolve_extension(name, SpecScheduler)
     if issubclass(extended, resolve_name(RecomputePadding.HOST)):
         return resolve_extension(name, MendedRecomputeScheduler)
     return extended

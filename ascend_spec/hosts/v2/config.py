@@ -7,6 +7,7 @@ from vllm_ascend.ascend_config import get_ascend_config
 from ascend_spec.hosts.front_end import extend_front_end
 from ascend_spec.hosts.patching import write
 from ascend_spec.hosts.plan import options_of
+from ascend_spec.hosts.v2.door import V2Door
 from ascend_spec.options import OFF_SWITCH, ConfigError
 
 
@@ -30,7 +31,7 @@ def before_host(vllm_config: VllmConfig) -> None:
 
 def after_host(vllm_config: VllmConfig) -> None:
     _check_scheduler_can_be_extended(vllm_config)
-    extend_front_end(GenerationError)
+    extend_front_end(GenerationError, V2Door)
 
 
 def _check_scheduler_can_be_extended(vllm_config: VllmConfig) -> None:

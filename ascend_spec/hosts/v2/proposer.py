@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.config import CUDAGraphMode
 
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.mends.stale_draft_kv_v2 import OwnDraftKv
 from ascend_spec.hosts.patching import Stock, override, wrap
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
@@ -25,6 +26,9 @@ class SpecProposer:
         # The host's capture of a draft model raises, so such a server could not start.
         self._uses_graphs = not (self._eager or speculator.method == "draft_model")
         wrap(speculator, self)
+        self.draft_kv = OwnDraftKv(
+            speculator, lambda: bool(sampler and sampler.shapes_a_seeded_text)
+        )
 
     @override
     def init_cudagraph_manager(self, stock: Stock, cudagraph_mode: CUDAGraphMode) -> None:

@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 from vllm import envs
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
+from ascend_spec.hosts.channel import orders_in
 from ascend_spec.hosts.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.runner import BaseSpecRunner
 from ascend_spec.hosts.v2.proposer import SpecProposer
@@ -21,7 +23,8 @@ class SpecRunner(BaseSpecRunner):
     _proposer: SpecProposer | None = None
 
     def extended_parts(self) -> list[object]:
-        return [self, self._proposer, self.rejection_sampler]
+        proposer = self._proposer
+        return [self, proposer, proposer and proposer.draft_kv, self.rejection_sampler]
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -37,7 +40,7 @@ class SpecRunner(BaseSpecRunner):
         if plan.sampled_drafts:
             self._drop_host_draft_logits(self.speculator)
         if plan.serves_sampling:
-            settings = (plan.method, self.num_speculative_steps, self._seed_source)
+            settings = (plan.rule, self.num_speculative_steps, self._seed_source)
             sampler = SpecRejectionSampler(
                 self.sampler, self._start_verifier(), *settings, grammar.take_nan_rows
             )
@@ -51,6 +54,12 @@ class SpecRunner(BaseSpecRunner):
         if plan.extends_drafter:
             self._proposer = SpecProposer(self.speculator, self._draft_sampler, self._nan_drafts)
         self._announce(self.speculator)
+
+    @override
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.rejection_sampler, SpecRejectionSampler):
+            self.rejection_sampler.follow(orders_in(scheduler_output))
+        return super().execute_model(scheduler_output, *args, **kwargs)
 
     @override
     def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, gather_draft_sampled
 
+from ascend_spec.hosts.channel import StepOrders
 from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.hosts.requests import SeedSource
 from ascend_spec.hosts.v2.requests import RequestSlots
@@ -40,10 +41,13 @@ class SpecRejectionSampler(RejectionSampler):
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
         self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
-        self._take_nan_rows = take_nan_rows
+        self._take_nan_rows, self._orders = take_nan_rows, StepOrders()
         adopt(sampler.sampling_states, _UnfilteredStates)
         adopt(sampler, _DelegatingSampler)
         self.sampler.delegate_to(self)
+
+    def follow(self, orders: StepOrders) -> None:
+        self._orders = orders
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
         gone = self._slots.replace(slot, params)
@@ -91,6 +95,7 @@ class SpecRejectionSampler(RejectionSampler):
                 positions=layout.by_request(positions)[:, 0] + 1,
                 nan_rows=self._take_nan_rows(),
                 edit=edit,
+                given_tokens=self._orders.given_tokens_by_index(batch.req_ids),
                 logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
             )
         )

@@ -1,0 +1,99 @@
+"""Checks a request before it reaches a batch, where a bad value would stop the whole engine.
+
+What has an equivalent that the engine can hold is replaced by it. The rest is refused by name.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NoReturn
+
+import msgspec
+from vllm.config import ModelConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request
+
+from ascend_spec.hosts.patching import write
+
+# Beyond it a factor or a bias changes no choice, and fp32 arithmetic with it could give NaN.
+_HUGE = 1e30
+
+
+def refuse(field: str, reason: str) -> NoReturn:
+    """A server answers this with 400."""
+    raise VLLMValidationError(f"{field} {reason}.", parameter=field)
+
+
+class Door:
+    SEEDS = range(-(2**63), 2**64)
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._model = model
+
+    def check_words(self, params: SamplingParams) -> None:
+        """Ahead of the host's tokenizer, whose errors name no field."""
+        if any(not word.strip() for word in params.bad_words or ()):
+            refuse("bad_words", "cannot hold a word of white space alone")
+        _check_it_can_be_sent("bad_words", params.bad_words)
+        _check_it_can_be_sent("structured_outputs", params.structured_outputs)
+
+    def admit(self, request: Request) -> None:
+        """It may change the parameters. A front end's `EngineCoreRequest` serves as well."""
+        params = request.sampling_params
+        if (
+            request.prompt_embeds is None and not request.mm_features
+        ):  # Media have ids of their own.
+            self._check_token_ids("prompt", request.prompt_token_ids)
+        prompt = request.prompt_token_ids or request.prompt_embeds
+        self._check(params, len(prompt))
+        self._fit(params, len(prompt))
+        for field in params.__struct_fields__:
+            _check_it_can_be_sent(field, getattr(params, field))
+
+    def _check(self, params: SamplingParams, prompt_len: int) -> None:
+        # The n sequences of a request take consecutive seeds.
+        seed, seeds = params.seed, self.SEEDS
+        if seed is not None and not seeds.start <= seed <= seeds.stop - params.n:
+            refuse("seed", f"must be from {seeds.start} to {seeds.stop - params.n}")
+        if math.isnan(params.repetition_penalty):
+            refuse("repetition_penalty", "cannot be NaN")
+        if any(map(math.isnan, (params.logit_bias or {}).values())):
+            refuse("logit_bias", "cannot hold NaN")
+        self._check_token_ids("allowed_token_ids", params.allowed_token_ids or ())
+        words = params.bad_words_token_ids or ()
+        self._check_token_ids("bad_words", (token for word in words for token in word))
+        vocab = self._model.get_vocab_size()
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > vocab:
+                refuse(field, f"may be {vocab} at most, the size of the vocabulary")
+
+    def _fit(self, params: SamplingParams, prompt_len: int) -> None:
+        vocab, context = self._model.get_vocab_size(), self._model.max_model_len
+        write(
+            params,
+            max_tokens=min(params.max_tokens, context),
+            # 0.23 ends no request that is short of min_tokens, not even at the context limit.
+            min_tokens=min(params.min_tokens, max(context - prompt_len, 0)),
+            top_k=min(params.top_k, vocab),
+            temperature=min(params.temperature, _HUGE),
+            repetition_penalty=min(max(params.repetition_penalty, 1 / _HUGE), _HUGE),
+            # No other id is ever drawn.
+            stop_token_ids=[token for token in params.stop_token_ids if 0 <= token < vocab],
+            _all_stop_token_ids={
+                token for token in params.all_stop_token_ids if 0 <= token < vocab
+            },
+        )
+        if biases := params.logit_bias:
+            write(params, logit_bias={token: min(bias, _HUGE) for token, bias in biases.items()})
+
+    def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        vocab, distinct = self._model.get_vocab_size(), set(token_ids)
+        if distinct and not (min(distinct) >= 0 and max(distinct) < vocab):
+            refuse(field, f"must have token ids from 0 to {vocab - 1}, the model's vocabulary")
+
+
+def _check_it_can_be_sent(field: str, value: object) -> None:
+    try:
+        msgspec.msgpack.encode(value, enc_hook=lambda _: None)  # The host has its own hooks.
+    except (OverflowError, UnicodeError, RecursionError) as error:
+        refuse(field, f"cannot be sent to the engine: {error}")

@@ -1,0 +1,85 @@
+"""0.35: after a rejection, later draft steps attend to what a block's last owner left in it.
+
+GQA and MLA take their lengths from host memory, where they still count the rejected tokens. Where a
+seed depends on the drafts, the right lengths are waited for. Elsewhere the steps write behind the
+rejected tokens, so that all they attend to is the request's own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm_ascend.device.device_config import is_310p
+from vllm_ascend.worker.v2.input_batch import AscendInputBatch
+
+from ascend_spec.hosts.patching import Stock, override, wrap, write
+
+
+class OwnDraftKv:
+    HOST = "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator"
+
+    def __init__(self, speculator: Any, drafts_shape_a_seeded_text: Callable[[], bool]) -> None:
+        self._speculator, self._must_wait = speculator, drafts_shape_a_seeded_text
+        # How far behind its position each request writes. A captured drafter reads this buffer.
+        self._shifts = torch.zeros_like(speculator.input_buffers.positions)
+        # 310P and context parallelism lay out the cache in their own ways.
+        if not (is_310p() or speculator.dcp_size > 1):
+            wrap(speculator, self)
+
+    @override
+    def _run_multi_step_decode(
+        self,
+        stock: Stock,
+        input_batch: AscendInputBatch,
+        num_rejected: Tensor,
+        num_reqs: int,
+        skip_attn: bool,
+        dp_sync_state: Any,
+        seq_lens_cpu_upper_bound: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        def run(rejected: Tensor, bounds: Tensor) -> None:
+            stock(
+                input_batch, rejected, num_reqs, skip_attn, dp_sync_state, bounds, *args, **kwargs
+            )
+
+        self._shifts.zero_()
+        if skip_attn or not input_batch.num_draft_tokens or self._reads_lengths_on_device():
+            return run(num_rejected, seq_lens_cpu_upper_bound)
+        if not self._must_wait():
+            self._shifts[:num_reqs] = num_rejected[:num_reqs]
+            return run(torch.zeros_like(num_rejected), seq_lens_cpu_upper_bound)
+        rejected, lengths = num_rejected[:num_reqs].cpu(), input_batch.seq_lens_np[:num_reqs]
+        lengths -= rejected.numpy()
+        try:
+            return run(num_rejected, seq_lens_cpu_upper_bound[:num_reqs] - rejected)
+        finally:
+            lengths += rejected.numpy()
+
+    @override
+    def _multi_step_decode(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        tables, last = self._speculator.block_tables, self._speculator.max_model_len - 1
+        slots_of = tables.compute_slot_mappings
+
+        def shifted(requests: Tensor, starts: Tensor, positions: Tensor, *rest: Any) -> Tensor:
+            behind = (positions + self._shifts[: len(positions)]).clamp_(max=last)
+            return slots_of(requests, starts, behind, *rest)
+
+        write(tables, compute_slot_mappings=shifted)
+        try:
+            stock(*args, **kwargs)
+        finally:
+            write(tables, compute_slot_mappings=slots_of)
+
+    def _reads_lengths_on_device(self) -> bool:
+        speculator = self._speculator
+        builders = (
+            group.get_metadata_builder() for kind in speculator.attn_groups for group in kind
+        )
+        return (
+            speculator.supports_decode_metadata_update
+            or getattr(speculator, "attn_architecture", "GQA") not in ("GQA", "MLA")
+            or any(getattr(builder, "flashmla_state", None) for builder in builders)
+        )

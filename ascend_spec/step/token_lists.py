@@ -1,0 +1,101 @@
+"""The lists of tokens that a batch's requests bring, on the device.
+
+Each kind is one flat table with a column for the owner, so a long list pads no other.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_spec.batch import upload
+from ascend_spec.step.requests import RequestBatch
+
+
+class TokenLists:
+    """A table is uploaded when a step first needs it."""
+
+    def __init__(self, batch: RequestBatch) -> None:
+        self.batch = batch
+
+    @cached_property
+    def allowed(self) -> Tensor:
+        """[2, N]: owner, token."""
+        requests, owners = self.batch.requests, self.batch.restricted
+        return self._table(owners, [requests[owner].allowed_token_ids or () for owner in owners])
+
+    @cached_property
+    def biases(self) -> tuple[Tensor, Tensor]:
+        """[2, N]: owner, token; and the [N] values."""
+        biases = [self.batch.requests[owner].logit_bias for owner in self.batch.biased]
+        values = [value for bias in biases for value in bias.values()]
+        return self._table(self.batch.biased, biases), upload(values, self.batch.device, np.float32)
+
+    @cached_property
+    def early_stops(self) -> Tensor:
+        """[3, N]: owner, stop token, the first position where that may stand."""
+        stops = [
+            (owner, token_id, request.num_prompt_tokens + request.min_tokens)
+            for owner in self.batch.with_min_tokens
+            for request in [self.batch.requests[owner]]
+            for token_id in request.stop_token_ids
+            if 0 <= token_id < self.batch.vocab
+        ]
+        return upload(np.reshape(stops, (-1, 3)).T, self.batch.device)
+
+    @cached_property
+    def bad_words(self) -> tuple[Tensor, Tensor]:
+        """[3, words]: owner, last token, where the owner's part of `recent_tokens` ends; and
+        [3, other tokens]: word, token, how far before the word's last token it stands.
+        """
+        requests = self.batch.requests
+        ends = np.cumsum(list(self._look_back.values()))
+        words = [
+            (owner, word, end)
+            for owner, end in zip(self._look_back, ends, strict=True)
+            for word in requests[owner].bad_words
+        ]
+        prefixes = [
+            (index, token_id, distance)
+            for index, (_, word, _) in enumerate(words)
+            for distance, token_id in enumerate(word[-2::-1], start=1)
+        ]
+        last_tokens = [(owner, word[-1], end) for owner, word, end in words]
+        return (
+            upload(np.transpose(last_tokens), self.batch.device),
+            upload(np.reshape(prefixes, (-1, 3)).T, self.batch.device),
+        )
+
+    def recent_tokens(self) -> Tensor:
+        """The end of each output, as far back as its request's bad words reach; -1 before it."""
+        recent: list[int] = []
+        for owner, length in self._look_back.items():
+            output = self.batch.requests[owner].output_token_ids
+            recent += [-1] * (length - len(output))
+            recent += output[max(len(output) - length, 0) :]
+        return upload(recent, self.batch.device)
+
+    @cached_property
+    def penalties(self) -> tuple[Tensor, Tensor]:
+        """The owners; and [3, owners]: repetition, frequency, presence."""
+        rows = [
+            (request.repetition_penalty, request.frequency_penalty, request.presence_penalty)
+            for request in self.batch.requests
+            if request.penalised
+        ]
+        values, limits = np.transpose(rows), torch.finfo(torch.float32)
+        values[0] = values[0].clip(limits.tiny, limits.max)  # 0 and inf would make NaN.
+        device = self.batch.device
+        return upload(self.batch.penalised, device), upload(values, device, np.float32)
+
+    @cached_property
+    def _look_back(self) -> dict[int, int]:
+        requests = self.batch.requests
+        return {i: max(map(len, requests[i].bad_words)) - 1 for i in self.batch.with_bad_words}
+
+    def _table(self, owners: list[int], lists: Sequence[Iterable[int]]) -> Tensor:
+        tokens = [np.fromiter(token_ids, np.int64) for token_ids in lists]
+        columns = np.repeat(owners, list(map(len, tokens))), np.concatenate(tokens)
+        return upload(np.stack(columns), self.batch.device)

@@ -1,0 +1,145 @@
+"""A drafter attends to its own request's KV alone, and to no rejected token where it can know."""
+
+import inspect
+from itertools import takewhile
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.checkpoints import encode
+from tests.support import probes
+from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.host import IS_0_23, on_0_23
+from tests.support.shapes import drafting, model_args
+
+PROMPT, LENGTH, K = encode("hello, world"), 40 if IS_0_23 else 24, 4
+# A bias that the drafter knows nothing of gets many drafts rejected.
+GREEDY = {"temperature": 0, "logit_bias": {ord("a"): 2.0, ord("b"): -2.0, ord("j"): -2.0}}
+SEEDED = GREEDY | {"temperature": 1, "top_k": 1, "seed": 0}  # It draws the same tokens.
+GRAPHS = with_graphs("FULL_DECODE_ONLY", [K + 1])
+STOCK = {"env": {"ASCEND_SPEC": "0"}}
+
+
+def dense(method, **args):
+    return lambda: speculating(method, K, draft_sample_method="probabilistic") | args
+
+
+def family(model, method, **args):
+    return lambda: model_args(model) | drafting(method, K) | args
+
+
+def extended(args, name, *marks):
+    return pytest.param(args, id=name, marks=[pytest.mark.extended, *marks])
+
+
+ENGINES = [
+    pytest.param(dense("eagle3", **GRAPHS), id="eagle3, graphs"),
+    pytest.param(dense("draft_model", async_scheduling=True), id="draft_model"),
+    pytest.param(dense("mtp", async_scheduling=False), id="mtp, sync", marks=on_0_23),
+    extended(dense("eagle3"), "eagle3"),
+    extended(dense("draft_model", async_scheduling=False), "draft_model, sync"),
+    extended(family("deepseek", "mtp", **GRAPHS), "MLA, graphs"),
+    extended(family("qwen3_5", "mtp", **GRAPHS), "hybrid, graphs"),
+    extended(family("deepseek_v32", "mtp"), "sparse attention", on_0_23),
+]
+
+
+def start(args):
+    engine = Engine(**{"max_num_seqs": 2, "enable_prefix_caching": False} | args)
+    engine.on_workers(probes.record_drafts)
+    return engine
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    with start(request.param()) as engine:
+        yield engine
+
+
+def fill_the_cache(worker, scale):
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    for cache in tree_leaves([getattr(layer, "kv_cache", []) for layer in layers]):
+        with torch.inference_mode():
+            cache.copy_(scale * torch.randn(cache.shape[-1]))
+
+
+def drafts_for(engine, prompt, length, params, leftovers=0):
+    """The tokens, and the drafts of every step."""
+    engine.on_workers(fill_the_cache, leftovers)
+    engine.on_workers(lambda worker: worker.drafts.clear())
+    (tokens,) = engine.tokens([{"prompt_token_ids": prompt}], max_tokens=length, **params)
+    (steps,) = engine.on_workers(probes.recorded, "drafts")
+    return tokens, [rows[0] for rows in steps]
+
+
+def drafts_after_rejections(engine, params):
+    """Those of one run, and those of a fresh prefill up to each of these points."""
+    tokens, steps = drafts_for(engine, PROMPT, LENGTH, params, leftovers=5)
+    made, fresh, done, rejected = [], [], 1, 0
+    for drafts in steps:
+        if done >= len(tokens):
+            break
+        if rejected:
+            made.append(drafts)
+            fresh.append(drafts_for(engine, PROMPT + tokens[: done - 1], 1, params)[1][0])
+        pairs = zip(drafts, tokens[done:], strict=False)
+        accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        done, rejected = done + accepted + 1, K - accepted
+    assert len(made) >= 4
+    return made, fresh
+
+
+def depends_on_leftovers(engine, params):
+    clean, dirty = (drafts_for(engine, PROMPT, LENGTH, params, scale) for scale in (0, 5))
+    assert clean[0] == dirty[0]
+    return clean[1] != dirty[1]
+
+
+def count_waits(worker):
+    """Nothing waits on a CPU, so this counts the plugin's calls that would."""
+
+    def note(tensor, *args, **kwargs):
+        worker.waits += (
+            "ascend_spec/hosts" in inspect.currentframe().f_back.f_back.f_code.co_filename
+        )
+
+    if not hasattr(worker, "waits"):
+        for name in ("cpu", "item", "tolist"):
+            probes.before(torch.Tensor, name, note)
+    worker.waits = 0
+
+
+def test_no_draft_depends_on_what_was_left_in_the_cache_and_no_step_waits(engine):
+    engine.on_workers(count_waits)
+    assert not depends_on_leftovers(engine, GREEDY)
+    assert not depends_on_leftovers(engine, SEEDED | {"seed": None})
+    assert engine.on_workers(probes.recorded, "waits") == [0]
+
+
+def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
+    needs_no_wait = IS_0_23 and any(word in request.node.name for word in (", sync", "sparse"))
+    engine.on_workers(count_waits)
+    made, fresh = drafts_after_rejections(engine, GREEDY if needs_no_wait else SEEDED)
+    assert made == fresh
+    assert (engine.on_workers(probes.recorded, "waits") == [0]) == needs_no_wait
+
+
+def drafts_after_prefill(engine):
+    prompts = [encode("ponm" * 4 + text) for text in ("hello, world", "jbob", "abc", "dd", "p")]
+    return [drafts_for(engine, prompt, 1, {"temperature": 0})[1][-1] for prompt in prompts]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=on_0_23)])
+def test_drafts_do_not_depend_on_where_chunks_end(stock):
+    args = speculating("eagle3", K) | (STOCK if stock else {})
+    with start(args) as whole, start(args | {"long_prefill_token_threshold": 2}) as chunked:
+        assert (drafts_after_prefill(whole) != drafts_after_prefill(chunked)) == stock
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("method", ["eagle3", "draft_model"])
+def test_the_stock_host_still_attends_to_leftovers(method):
+    with start(speculating(method, K) | STOCK) as engine:
+        assert depends_on_leftovers(engine, {"temperature": 0})
