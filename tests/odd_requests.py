@@ -13,7 +13,7 @@ from math import inf, nan
 import numpy as np
 
 from tests.checkpoints import VOCAB, encode
-from tests.support.engine import Engine, speculating
+from tests.support.engine import Engine, speculating, thinking_between
 from tests.support.traffic import Reply, run
 
 CONTEXT, ROUND = 24, 25
@@ -148,6 +148,7 @@ def start(method="eagle3", **args):
         **speculating(method, **sampled),
         max_model_len=CONTEXT,
         max_logprobs=2 * VOCAB,
+        reasoning_config=thinking_between("j", "X"),
         options={"on_nan": "raise"},
         **args,
     )

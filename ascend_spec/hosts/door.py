@@ -4,7 +4,8 @@ What has an equivalent that the engine can hold is replaced by it. The rest is r
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import msgspec
@@ -30,12 +31,21 @@ class Door:
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
 
-    def check_words(self, params: SamplingParams) -> None:
-        """Ahead of the host's tokenizer, whose errors name no field."""
-        if any(not word.strip() for word in params.bad_words or ()):
-            refuse("bad_words", "cannot hold a word of white space alone")
+    @contextmanager
+    def tokenizing(self, params: SamplingParams) -> Iterator[None]:
+        """Around the host's own work on a request, whose errors over text name no field."""
         _check_it_can_be_sent("bad_words", params.bad_words)
         _check_it_can_be_sent("structured_outputs", params.structured_outputs)
+        try:
+            yield
+        except IndexError:
+            if params.bad_words:
+                refuse("bad_words", "has a word without tokens, such as one of white space")
+            raise
+        except KeyError as key:
+            if params.structured_outputs:
+                refuse("structured_outputs", f"lacks the key {key}")
+            raise
 
     def admit(self, request: Request) -> None:
         """It may change the parameters. A front end's `EngineCoreRequest` serves as well."""

@@ -50,8 +50,8 @@ class _Doorkeeper:
         if not isinstance(params, SamplingParams) or Plan.of(host.vllm_config) is None:
             return stock(host, request_id, prompt, params, *args, **kwargs)
         door = self._door(host.model_config)
-        door.check_words(params)
-        request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
+        with door.tokenizing(params):
+            request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
         door.admit(request)
         return request
 

@@ -41,6 +41,12 @@ def with_graphs(mode, sizes):
     return {"compilation_config": {"cudagraph_mode": mode, "cudagraph_capture_sizes": sizes}}
 
 
+def thinking_between(start, end):
+    from vllm.config import ReasoningConfig
+
+    return ReasoningConfig(reasoning_start_str=start, reasoning_end_str=end)
+
+
 def engine_args(*, options=None, **args):
     """With a value for every setting that tests rely on and whose default differs by device."""
     if options is not None:

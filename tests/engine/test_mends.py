@@ -1,0 +1,253 @@
+"""Each fault of a host, as a small input: mended here, and still there with the plugin off.
+
+When a case no longer fails on the stock host, its mend can go. `test_draft_cache.py` and
+`test_clusters.py` have the mends of the drafter's cache and of the recompute scheduler.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints import checkpoint, encode
+from tests.support.engine import Engine, EngineError, speculating, thinking_between
+from tests.support.host import IS_0_23, on_0_23, on_0_35
+from tests.support.traffic import run
+
+STOCK = {"ASCEND_SPEC": "0"}
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+def eagle3(**args):
+    thinking = thinking_between("z", "X")
+    return Engine(**speculating("eagle3"), async_scheduling=True, reasoning_config=thinking, **args)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with eagle3() as engine:
+        yield engine
+
+
+def beside_a_witness(engine, oracle, prompt, **fields):
+    witness, reply = engine.call(run, [("abc", GREEDY), (prompt, GREEDY | fields)])
+    assert witness.tokens == oracle.greedy("abc", 12)
+    return reply
+
+
+def a_stop_token_past_int32(engine, oracle):
+    reply = beside_a_witness(engine, oracle, "abc", stop_token_ids=[2**40], min_tokens=2)
+    assert reply.tokens == oracle.greedy("abc", 12)
+
+
+def a_seed_past_its_type(engine, oracle):
+    seed = {"seed": 2**64} if IS_0_23 else {"seed": 2**63 - 1, "n": 2}
+    assert "parameter=seed" in beside_a_witness(engine, oracle, "abc", temperature=1, **seed)
+
+
+def too_many_allowed_tokens(engine, oracle):
+    served = beside_a_witness(engine, oracle, "abc", allowed_token_ids=[97] * 1024)
+    assert served.text == "a" * 12
+    refusal = beside_a_witness(engine, oracle, "abc", allowed_token_ids=[97] * 1025)
+    assert "allowed_token_ids may have 1024" in refusal
+
+
+def a_negative_prompt_token(engine, oracle):
+    refusal = beside_a_witness(engine, oracle, {"prompt_token_ids": [97, -200]})
+    assert "prompt must have token ids from 0 to 127" in refusal
+
+
+def min_tokens_past_the_context(engine, oracle):
+    reply = beside_a_witness(engine, oracle, "ponm" * 63, min_tokens=8)
+    assert (reply.tokens, reply.finish_reason) == (oracle.greedy("ponm" * 63, 4), "length")
+
+
+def a_grammar_that_does_not_compile(engine, oracle):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    grammar = StructuredOutputsParams(json="")
+    reply = beside_a_witness(engine, oracle, "abc", structured_outputs=grammar)
+    assert reply.finish_reason == "error"
+    assert "structured_outputs failed to compile" in reply.stop_reason
+
+
+def a_cache_reset(engine, oracle):
+    for resets in ([3], [1, 2, 3, 6]):
+        (reply,) = engine.call(run, [("abc", GREEDY | {"max_tokens": 24})], None, resets)
+        assert reply.tokens == oracle.greedy("abc")
+
+
+def a_stop_string_in_a_draft(engine, oracle):
+    text = bytes(oracle.greedy("abc", 12)).decode()
+    for end in range(2, 7):
+        stops = [text[: end + 1], text[:end]]
+        reply = beside_a_witness(engine, oracle, "abc", stop=stops, logprobs=0)
+        assert (reply.tokens, reply.stop_reason) == (encode(text[:end]), stops[1])
+        assert len(reply.logprobs.values) == end
+
+
+def a_neighbour_that_names_its_logprobs(engine, oracle):
+    fields = [{"logprobs": 3}, {"logprob_token_ids": [5, 6, 7, 8]}, {"logprob_token_ids": []}]
+    top, named, _ = engine.generate(["abc"] * 3, fields, **GREEDY)
+    for end in range(12):
+        (logits,) = oracle.logits([encode("abc") + oracle.greedy("abc", end)])
+        best = logits.topk(3).indices.tolist()
+        for output, wanted in ((top, best), (named, [best[0], 5, 6, 7, 8])):
+            reported = {token: entry.logprob for token, entry in output.logprobs[end].items()}
+            expected = {token: float(logits.log_softmax(0)[token]) for token in wanted}
+            assert reported == pytest.approx(expected, abs=1e-3)
+
+
+def prompts_padded_to_the_longest(engine, oracle):
+    def watch(worker):
+        batch = worker.model_runner.input_batch
+        refresh, worker.padded = batch.refresh_metadata, []
+
+        def refreshed():
+            refresh()
+            worker.padded.append(batch.sampling_metadata.prompt_token_ids is not None)
+
+        batch.refresh_metadata = refreshed
+
+    engine.on_workers(watch)
+    beside_a_witness(engine, oracle, "abc", repetition_penalty=1.1)
+    assert engine.on_workers(lambda worker: set(worker.padded)) == [{False}]
+
+
+def a_thinking_budget(engine, oracle):
+    for _ in range(2):
+        reply = beside_a_witness(engine, oracle, "abz", thinking_token_budget=5)
+    if IS_0_23:
+        assert engine.log.count("thinking_token_budget has no effect") == 1
+    else:
+        assert reply.text[:6] == bytes(oracle.greedy("abz", 5)).decode() + "X"
+
+
+ON_BOTH = [a_seed_past_its_type]
+ON_0_23 = [
+    a_stop_token_past_int32,
+    a_negative_prompt_token,
+    min_tokens_past_the_context,
+    a_grammar_that_does_not_compile,
+    a_cache_reset,
+    a_stop_string_in_a_draft,
+    a_neighbour_that_names_its_logprobs,
+    prompts_padded_to_the_longest,
+    a_thinking_budget,
+]
+ON_0_35 = [too_many_allowed_tokens]
+FAULTS = ON_BOTH + (ON_0_23 if IS_0_23 else ON_0_35)
+RIGHT_ON_0_35 = [
+    a_cache_reset,
+    a_stop_string_in_a_draft,
+    a_neighbour_that_names_its_logprobs,
+    min_tokens_past_the_context,
+    a_thinking_budget,
+]
+
+
+@pytest.mark.parametrize("case", FAULTS + ([] if IS_0_23 else RIGHT_ON_0_35))
+def test_with_the_plugin(engine, oracle, case):
+    case(engine, oracle)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("case", FAULTS)
+def test_the_stock_host_still_fails(oracle, case):
+    with eagle3(env=STOCK) as engine:
+        beside_a_witness(engine, oracle, "abc")
+        with pytest.raises((AssertionError, EngineError)):
+            case(engine, oracle)
+
+
+def test_a_penalty_past_fp32_is_served(engine, oracle):
+    fields = {"repetition_penalty": 1e-300, "allowed_token_ids": encode("az")}
+    assert beside_a_witness(engine, oracle, "abc", **fields).finish_reason == "length"
+
+
+@on_0_23
+def test_thousands_of_bad_words_beside_a_long_one(engine, oracle):
+    words = [f"{number:04}" for number in range(8000)] + ["a" * 8000, "njd"]
+    reply = beside_a_witness(engine, oracle, "abc", bad_words=words, max_tokens=24)
+    assert "njd" in bytes(oracle.greedy("abc")).decode()
+    assert reply.text == engine.generate(["abc"], bad_words=["njd"], temperature=0)[0].text
+
+
+def test_a_front_end_without_plugins_meets_the_door_in_the_engine(engine, oracle):
+    def past_the_front_door(llm):
+        processor = llm.llm_engine.input_processor
+        stock = type(processor).process_inputs.__wrapped__
+        processor.process_inputs = stock.__get__(processor)
+        try:
+            return run(llm, [("abc", GREEDY), ("abc", {"seed": 2**64})])
+        finally:
+            del processor.process_inputs
+
+    witness, reply = engine.call(past_the_front_door)
+    assert witness.tokens == oracle.greedy("abc", 12)
+    assert reply.finish_reason == "error"
+    assert "seed must be" in reply.stop_reason
+
+
+@on_0_35
+def test_the_door_knows_the_widths_of_the_hosts_tables(engine):
+    def widths(llm):
+        from vllm.v1.worker.gpu.sample import logit_bias as host
+
+        from ascend_spec.hosts.v2.door import TABLE_WIDTHS
+
+        names = ("ALLOWED_TOKEN_IDS", "LOGIT_BIAS_TOKENS", "STOP_TOKEN_IDS")
+        return [*TABLE_WIDTHS.values()], [getattr(host, f"MAX_NUM_{name}") for name in names]
+
+    ours, theirs = engine.call(widths)
+    assert ours == theirs
+
+
+def outcome(stock, **args):
+    """Of generating past a limit: the tokens, or None if the engine died."""
+    prompt, fields = args.pop("prompt"), args.pop("fields")
+    with Engine(env=STOCK if stock else {}, **args) as engine:
+        try:
+            return engine.tokens([prompt], temperature=0, **fields)[0], engine.log
+        except EngineError:
+            return None, engine.log
+
+
+ALSO_STOCK = [False, pytest.param(True, marks=pytest.mark.extended)]
+
+
+@on_0_23
+@pytest.mark.parametrize("stock", ALSO_STOCK)
+def test_ngram_at_the_context_limit(stock):
+    fields = {"allowed_token_ids": encode("a"), "max_tokens": 10}
+    args = speculating("ngram") | {"max_model_len": 40, "prompt": "a" * 30, "fields": fields}
+    assert outcome(stock, **args)[0] == (None if stock else encode("a" * 10))
+
+
+def with_32_positions(method, folder, **changes):
+    config = Path(shutil.copytree(checkpoint(method), folder / method), "config.json")
+    changes["max_position_embeddings"] = 32
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return speculating(method, model=str(config.parent))
+
+
+@pytest.mark.parametrize("stock", ALSO_STOCK)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param("eagle3", marks=on_0_23),
+        pytest.param("draft_model", marks=pytest.mark.extended),
+    ],
+)
+def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
+    args = with_32_positions(method, tmp_path)
+    tokens, log = outcome(stock, **args, prompt="ponm" * 6, fields={"max_tokens": 16})
+    assert tokens == (None if stock else oracle.greedy("ponm" * 6, 16))
+    assert ("the drafter has 32 positions, but max_model_len is 256" in log) != stock
+
+
+def test_a_short_context_that_cannot_be_extended_is_refused(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256. Set"):
+        Engine(**with_32_positions("draft_model", tmp_path, rope_parameters=rope))

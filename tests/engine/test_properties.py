@@ -1,0 +1,33 @@
+"""Short runs of the two seeded property tests. `docs/development.md` has the long ones."""
+
+from collections import Counter
+
+import pytest
+
+from tests import disturbed_traffic, odd_requests
+from tests.support.host import IS_0_23
+
+
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("ngram", marks=pytest.mark.extended)])
+def test_odd_requests_harm_no_other(method):
+    cases = 250 if IS_0_23 else 25
+    with odd_requests.start(method) as engine:
+        endings = odd_requests.throw(engine, cases)
+    assert endings.total() == cases
+    assert endings["length"] > cases / 3
+    assert endings["refused"] > cases / 10
+
+
+@pytest.mark.parametrize(
+    ("engines", "rounds"),
+    [
+        pytest.param([3], 4 if IS_0_23 else 2, id="one engine"),
+        pytest.param([0, 2, 5], 4 if IS_0_23 else 1, id="more", marks=pytest.mark.extended),
+    ],
+)
+def test_speculation_changes_no_reply(engines, rounds):
+    seen = Counter()
+    with disturbed_traffic.without_speculation() as reference:
+        for seed in engines:
+            seen += disturbed_traffic.compare(reference, seed, rounds)
+    assert seen.keys() >= {"length", "stop", "at the limit", "preemptions", "accepted drafts"}
