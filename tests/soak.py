@@ -4,64 +4,100 @@ import argparse
 import json
 import random
 import re
+import statistics
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import openai
 import psutil
+import torch
 
-from tests.checkpoints import LETTERS, POISON, checkpoint
-from tests.support.engine import speculating
+from tests.checkpoints import POISON, VOCAB, checkpoint
+from tests.support.engine import Engine, engine_args, speculating, with_graphs
 from tests.support.oracle import Oracle
-from tests.support.server import SMALL_AND_EAGER, serve
+from tests.support.server import as_flags, serve
+from tests.support.shapes import drafting
 
 # The long ones outgrow a KV block, and the cache is too small for all of them.
 PROMPTS = ["abc", "dd", ("ponm" * 32)[:124], ("jbob" * 32)[:126]]
-KINDS = ["greedy"] * 3 + ["seeded"] * 2 + ["grammar", "logprobs", "cancelled", "nan"]
-LENGTH, CLIENTS = 12, 12
-MAX_GROWTH_MIB = 48
+KINDS = ["greedy"] * 2 + ["seeded"] * 3 + ["grammar", "logprobs", "cancelled", "nan"]
+SAMPLING = {"temperature": 0.8, "top_p": 0.9}
+LENGTH, CLIENTS, STRETCHES = 12, 12, 10
+MAX_BYTES_A_REQUEST = 2500
+FEWEST_TO_SHOW_A_LEAK = 2000
 
 
-@contextmanager
-def poisoned_server(log_file, *flags, env=None):
-    """Its model gives NaN on `POISON`, which the grammar and the seeds keep from other requests."""
-    config = speculating("eagle3", draft_sample_method="probabilistic")["speculative_config"]
-    flags += ("--speculative-config", json.dumps(config), "--dtype", "float32")
-    flags += ("--max-model-len", "256", "--num-gpu-blocks-override", "8", *SMALL_AND_EAGER)
-    with serve(checkpoint("poisoned"), *flags, log_file=log_file, env=env) as server:
-        yield server
+def settings(shape):
+    """The model gives NaN on `POISON`, which the grammar and top-p keep from other requests."""
+    if shape == "dense":
+        args = speculating("eagle3", draft_sample_method="probabilistic")
+        return args | {"model": checkpoint("poisoned"), "num_gpu_blocks_override": 8}
+    args = drafting("deepseek_mtp") | with_graphs("FULL_DECODE_ONLY", [16, 32])
+    args |= {"model": checkpoint("deepseek"), "num_gpu_blocks_override": 8, "max_num_seqs": 8}
+    return args | {"options": {"verification": "coupled"}}
 
 
-def send(server, client, expected, seed):
+def poisoned_server(log_file, *flags, env=None, shape="dense"):
+    args = engine_args(**settings(shape))
+    return serve(args.pop("model"), *as_flags(args), *flags, log_file=log_file, env=env)
+
+
+@cache
+def reference(shape, seeds=8):
+    """{(prompt, seed): text}, made without the server. The seed None stands for greedy."""
+    with closing(Oracle("target" if shape == "dense" else shape)) as oracle:
+        tokens = {(prompt, None): oracle.greedy(prompt, LENGTH) for prompt in PROMPTS}
+        cases = [(prompt, seed) for prompt in PROMPTS for seed in range(seeds)]
+        if shape == "dense":  # Under `standard` the drafts count: another engine, one at a time.
+            with Engine(**settings(shape)) as engine:
+                for prompt, seed in cases:
+                    params = {"seed": seed, "max_tokens": LENGTH, **SAMPLING}
+                    (tokens[prompt, seed],) = engine.tokens([prompt], **params)
+        else:  # The host prefills MLA in bf16, so a seed counts only if no draw of it is close.
+            noises = 0.05 * torch.randn(24, VOCAB, generator=torch.Generator().manual_seed(0))
+            for prompt, seed in cases:
+                text = oracle.coupled(prompt, LENGTH, seed, **SAMPLING)
+                if all(oracle.coupled(prompt, LENGTH, seed, n, **SAMPLING) == text for n in noises):
+                    tokens[prompt, seed] = text
+    assert len(tokens) > 2 * len(PROMPTS)
+    return {case: bytes(text).decode() for case, text in tokens.items()}
+
+
+def send(server, client, expected, number):
     """One request, checked. Returns its kind."""
-    choose = random.Random(seed).choice
+    choose = random.Random(number).choice
     kind, prompt = choose(KINDS), choose(PROMPTS)
+    greedy = expected[prompt, None]
 
     def complete(prompt=prompt, **params):
         params = {"max_tokens": LENGTH, "temperature": 0, **params}
         return client.completions.create(model=server.model, prompt=prompt, **params)
 
     if kind == "greedy":
-        assert complete().choices[0].text == expected[prompt]
+        assert complete().choices[0].text == greedy
     elif kind == "seeded":
-        text = complete(seed=seed, temperature=0.8, top_p=0.9).choices[0].text
-        assert re.fullmatch(f"[{LETTERS}]{{{LENGTH}}}", text)
+        prompt, seed = choose([case for case in expected if case[1] is not None])
+        text = complete(prompt, seed=seed, **SAMPLING).choices[0].text
+        assert text == expected[prompt, seed], f"a seeded reply differs: {prompt}, {seed}, {text}"
     elif kind == "grammar":
         grammar = {"structured_outputs": {"regex": "[a-d]{4}X[e-h]{3}"}}
-        text = complete(seed=seed, temperature=1, extra_body=grammar).choices[0].text
+        text = complete(temperature=1, extra_body=grammar).choices[0].text
         assert re.fullmatch("[a-d]{4}X[e-h]{3}", text)
     elif kind == "logprobs":
         (choice,) = complete(logprobs=2).choices
-        assert choice.text == expected[prompt]
+        assert choice.text == greedy
         assert choice.logprobs.token_logprobs == [
             max(top.values()) for top in choice.logprobs.top_logprobs
         ]
     elif kind == "cancelled":
-        with complete(stream=True, max_tokens=100) as stream:
-            assert expected[prompt].startswith(next(iter(stream)).choices[0].text)
+        with complete(stream=True, max_tokens=100, frequency_penalty=1e-6) as stream:
+            text = next(iter(stream)).choices[0].text
+            assert greedy.startswith(text[:LENGTH])
     else:
         at_prefill = {"prompt": prompt[:-1] + POISON}
         midway = {"logit_bias": {str(ord(POISON)): 100}}
@@ -73,34 +109,38 @@ def send(server, client, expected, seed):
     return kind
 
 
-def resident_mib(server):
+def resident_bytes(server):
     root = psutil.Process(server.process.pid)
-    return (
-        sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) / 2**20
-    )
+    return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
 
 
-def soak(server, oracle, requests):
-    expected = {prompt: bytes(oracle.greedy(prompt, LENGTH)).decode() for prompt in PROMPTS}
-    failed_before = server.metric("ascend_spec:failed_requests_total")
-    kinds, memory, client = Counter(), [], server.client
+def soak(server, expected, requests):
+    kinds, memory, client, size = Counter(), [], server.client, requests // STRETCHES
     with ThreadPoolExecutor(CLIENTS) as pool:
-        for quarter in range(4):
-            seeds = range(quarter * requests // 4, (quarter + 1) * requests // 4)
-            kinds.update(pool.map(lambda seed: send(server, client, expected, seed), seeds))
-            memory.append(round(resident_mib(server)))
+        for stretch in range(STRETCHES):
+            numbers = range(stretch * size, (stretch + 1) * size)
+            kinds.update(pool.map(lambda number: send(server, client, expected, number), numbers))
+            memory.append(resident_bytes(server))
     preemptions = server.metric("vllm:num_preemptions_total")
     assert set(kinds) == set(KINDS)
-    assert server.metric("ascend_spec:failed_requests_total") - failed_before == kinds["nan"]
+    assert server.metric("ascend_spec:failed_requests_total") == kinds["nan"]
     assert preemptions > 0
-    assert memory[-1] - memory[0] < MAX_GROWTH_MIB
-    return {**kinds, "preemptions": preemptions, "MiB after each quarter": memory}
+    # A leak shows in every stretch, and a heap that is still settling in few of the later ones.
+    settled = memory[2:]
+    growth = statistics.median(b - a for a, b in pairwise(settled)) / size
+    if requests >= FEWEST_TO_SHOW_A_LEAK:
+        assert growth < MAX_BYTES_A_REQUEST, f"{growth:.0f} bytes leak with each request"
+    mib = [round(size / 2**20, 1) for size in memory]
+    return {**kinds, "preemptions": preemptions, "MiB": mib, "bytes a request": round(growth)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=2000)
-    count, oracle = parser.parse_args().requests, Oracle()
-    with tempfile.TemporaryDirectory() as folder, poisoned_server(Path(folder, "log")) as server:
-        print(json.dumps(soak(server, oracle, count)))
-    oracle.close()
+    parser.add_argument("--requests", type=int, default=FEWEST_TO_SHOW_A_LEAK)
+    parser.add_argument("--shape", choices=["dense", "deepseek"], default="dense")
+    given = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        poisoned_server(Path(folder, "log"), shape=given.shape) as started,
+    ):
+        print(json.dumps(soak(started, reference(given.shape), given.requests)))

@@ -29,11 +29,13 @@ def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict
         )
     if standalone is not None:
         inputs = (work.logits, work.drafts, work.params, work.batch.method, work.q)
-        calls["host"] = standalone.host_sampler(*inputs)
+        given = {"histories": work.histories} if work.histories else {}
+        calls["host"] = standalone.host_sampler(*inputs, **given)
         for backend in backends:
-            calls[f"{backend.name} in the sampler class"] = standalone.plugin_sampler(
-                *inputs, backend
-            )
+            in_class = standalone.plugin_sampler(*inputs, backend, **given)
+            calls[f"{backend.name} in the sampler class"] = in_class
+            if work.histories:  # A back end alone would leave the penalties out.
+                calls[backend.name] = in_class
     return calls
 
 

@@ -19,6 +19,7 @@ from ascend_spec.hosts.device import device_has_nan
 from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.tools import ToolError
 
 FORMAT_VERSION = 1
 
@@ -39,6 +40,12 @@ class Suite:
         if self.with_host:
             standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
         backends = [backend for backend in self._backends(dtype) if backend.name in self.wanted]
+        if not (standalone and standalone.PLUGIN_APPLIES_PENALTIES):
+            if penalised := [name for name in cases if CASES[name].history]:
+                self.notes.append(f"Left out, as they need host 0.23: {', '.join(penalised)}.")
+            cases = [name for name in cases if name not in penalised]
+            if not cases:
+                raise ToolError("these cases run beside host 0.23 alone.")
         jobs = [(name, size) for name in cases for size in sorted({*sizes, *counted_sizes})]
         for name, size in tqdm(jobs, desc="benchmarking", unit="case"):
             work = make_workload(CASES[name], size, self.num_drafts, self.vocab, dtype, self.device)

@@ -11,6 +11,7 @@ from ascend_spec.ops.interface import Batch, DraftDistributions, Method
 from ascend_spec.ops.torch_backend import TorchBackend
 
 _DISTINCT_ROWS = 256
+_PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Case:
     sampled_drafts: bool = False
     flat_rows: bool = False
     mixed_k: bool = False
+    history: tuple[int, int] | None = None  # With penalties: the first request's, and the others'.
 
 
 CASES = {
@@ -34,6 +36,8 @@ CASES = {
     "coupled": Case(method="coupled"),
     "flat-top-p": Case({"top_p": 0.95}, flat_rows=True),
     "mixed-k": Case(mixed_k=True),
+    "long-histories": Case(history=(32_768, 32_768)),
+    "one-long-history": Case(history=(32_768, 128)),
 }
 
 
@@ -44,6 +48,7 @@ class Workload:
     params: list[dict[str, Any]]  # Each request's, in vLLM's spelling.
     batch: Batch
     q: DraftDistributions | None
+    histories: list[tuple[list[int], list[int]]] | None = None  # Each prompt and output.
 
 
 def make_workload(
@@ -71,6 +76,10 @@ def make_workload(
 
     noise = torch.randn(num_drafts, vocab, generator=generator).to(device, dtype)
     draft_logits = logits.view(size, -1, vocab)[:, :num_drafts] + noise
+    if case.history:
+        first, other = (_history(length, vocab, generator) for length in case.history)
+        params, histories = [request | _PENALTIES for request in params], [first] + [other] * size
+        return Workload(logits, draft_logits.argmax(2).int(), params, batch, None, histories[:size])
     if not case.sampled_drafts:
         return Workload(logits, draft_logits.argmax(2).int(), params, batch, None)
     steps = [
@@ -80,6 +89,12 @@ def make_workload(
     drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
     q = DraftDistributions(draft_logits, summaries, batch.seeds)
     return Workload(logits, drafts.int(), params, batch, q)
+
+
+def _history(length: int, vocab: int, generator: torch.Generator) -> tuple[list[int], list[int]]:
+    """Half prompt and half output. Random tokens rarely repeat, which is the costly case."""
+    prompt, output = torch.randint(vocab, (2, length // 2), generator=generator).tolist()
+    return prompt, output
 
 
 def _zipf_rows(rows: int, vocab: int, generator: torch.Generator) -> Tensor:

@@ -93,8 +93,8 @@ def _check_context(target: dict[str, Any], drafter: dict[str, Any]) -> Iterator[
             "warning",
             "context",
             f"the drafter has {drafters:,} positions and the target {wanted:,}. Past them few "
-            "drafts may be accepted, or the start is refused if they cannot be extended; "
-            "`doctor vllm serve ...` says which.",
+            "drafts may be accepted. If they cannot be extended, 0.23 refuses the start and 0.35 "
+            "shortens the context. --max-model-len settles it.",
         )
 
 

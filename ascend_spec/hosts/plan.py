@@ -6,7 +6,6 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.checks import MAX_ROWS
-from ascend_spec.hosts.mends.short_drafter import stretch_drafter
 from ascend_spec.hosts.releases import installed
 from ascend_spec.hosts.storage import recall, store
 from ascend_spec.ops.interface import Method
@@ -105,8 +104,6 @@ def plan_for(
         sampled_drafts=asks_to_sample and not obstacle,
         sampler_option=next((name for name in ("verification", "backend") if name in given), None),
     )
-    if stretched := stretch_drafter(vllm_config):
-        plan = plan.warning(stretched)
     if host_only:
         return plan.keeping_host_sampler(host_only)
     if block_by:

@@ -78,11 +78,11 @@ def drafts_after_rejections(engine, params):
     tokens, steps = drafts_for(engine, PROMPT, LENGTH, params, leftovers=5)
     made, fresh, done, rejected = [], [], 1, 0
     for drafts in steps:
-        if done >= len(tokens):
+        if done >= len(tokens) - K - 1:  # 0.35 does not draft for a request that must end.
             break
         if rejected:
             made.append(drafts)
-            fresh.append(drafts_for(engine, PROMPT + tokens[: done - 1], 1, params)[1][0])
+            fresh.append(drafts_for(engine, PROMPT + tokens[: done - 1], 2, params)[1][0])
         pairs = zip(drafts, tokens[done:], strict=False)
         accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         done, rejected = done + accepted + 1, K - accepted
@@ -127,7 +127,7 @@ def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
 
 def drafts_after_prefill(engine):
     prompts = [encode("ponm" * 4 + text) for text in ("hello, world", "jbob", "abc", "dd", "p")]
-    return [drafts_for(engine, prompt, 1, {"temperature": 0})[1][-1] for prompt in prompts]
+    return [drafts_for(engine, prompt, 2, {"temperature": 0})[1][-2] for prompt in prompts]
 
 
 @pytest.mark.extended

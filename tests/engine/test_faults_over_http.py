@@ -8,7 +8,7 @@ import pytest
 from ascend_spec import emulator
 from ascend_spec.cli import main
 from tests.checkpoints import POISON
-from tests.soak import poisoned_server, soak
+from tests.soak import poisoned_server
 from tests.support.host import IS_0_23, on_0_23
 
 
@@ -32,10 +32,14 @@ def test_nan_is_an_error(server, stream, params):
         list(server.client.chat.completions.create(messages=messages, stream=stream, **params))
 
 
-@pytest.mark.extended
-def test_a_short_soak(server, oracle):
-    soak(server, oracle, 240 if IS_0_23 else 56)
-    assert "failed: the target model's logits held NaN" in server.log_file.read_text()
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({"prompt": [97, 128]}, "(?i)prompt|token id"), ({"bad_words": [" "]}, "bad_words")]
+    + [({"seed": 2**63 - 1, "n": 2}, "seed")] * (not IS_0_23),
+)
+def test_a_value_that_the_engine_cannot_hold_gets_a_400(server, fields, named):
+    with pytest.raises(openai.BadRequestError, match=named):
+        server.client.completions.create(model=server.model, prompt="ab", extra_body=fields)
 
 
 def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):

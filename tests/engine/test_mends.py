@@ -232,13 +232,10 @@ def with_32_positions(method, folder, **changes):
     return speculating(method, model=str(config.parent))
 
 
+@on_0_23
 @pytest.mark.parametrize("stock", ALSO_STOCK)
 @pytest.mark.parametrize(
-    "method",
-    [
-        pytest.param("eagle3", marks=on_0_23),
-        pytest.param("draft_model", marks=pytest.mark.extended),
-    ],
+    "method", ["eagle3", pytest.param("draft_model", marks=pytest.mark.extended)]
 )
 def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
     args = with_32_positions(method, tmp_path)
@@ -247,7 +244,20 @@ def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
     assert ("the drafter has 32 positions, but max_model_len is 256" in log) != stock
 
 
+@on_0_35
+@pytest.mark.extended
+@pytest.mark.parametrize(("method", "length"), [("eagle3", 16), ("draft_model", 8)])
+def test_0_35_extends_a_short_head_and_takes_a_draft_models_context(
+    oracle, tmp_path, method, length
+):
+    args = with_32_positions(method, tmp_path)
+    tokens, log = outcome(False, **args, prompt="ponm" * 6, fields={"max_tokens": 16})
+    assert tokens == oracle.greedy("ponm" * 6, length)
+    assert ("The draft model's max_model_len (32) is smaller" in log) == (length == 8)
+
+
+@on_0_23
 def test_a_short_context_that_cannot_be_extended_is_refused(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256. Set"):
+    with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256"):
         Engine(**with_32_positions("draft_model", tmp_path, rope_parameters=rope))

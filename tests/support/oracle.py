@@ -70,12 +70,15 @@ class Oracle:
         triples = (torch.stack(places, dim=1) * 3).long().clamp(max=2).view(-1, 3)
         return p_value(triples, torch.ones(3, 3, 3))
 
-    def coupled(self, prompt, length, seed, **params):
-        """What `coupled` promises for a seed, with no engine and no speculation."""
+    def coupled(self, prompt, length, seed, noise=0.0, **params):
+        """What `coupled` promises for a seed, with no engine and no speculation.
+
+        `noise` is added to the logits at each step.
+        """
         tokens = encode(prompt)
         for position in range(len(prompt), len(prompt) + length):
             batch = make_batch(1, method="coupled", seeds=seed, positions=position, **params)
-            tokens.append(int(sample_draft(self.logits([tokens]), batch, 0)))
+            tokens.append(int(sample_draft(self.logits([tokens]) + noise, batch, 0)))
         return tokens[len(prompt) :]
 
 

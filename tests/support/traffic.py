@@ -1,6 +1,5 @@
 """Drives an engine step by step, in its own process, so that a test can say when things happen."""
 
-import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -40,7 +39,7 @@ def run(llm, requests, arrivals=None, resets=(), aborts=None):
     engine, replies = llm.llm_engine, [None] * len(requests)
     arrivals, aborts = arrivals or [0] * len(requests), aborts or {}
     answered_with_400 = (ValueError, getattr(exceptions, "VLLMClientError", ValueError))
-    for step in itertools.count():
+    for step in range(MAX_STEPS):
         for index in (index for index, at in enumerate(arrivals) if at == step):
             prompt, fields = requests[index]
             try:
@@ -53,10 +52,10 @@ def run(llm, requests, arrivals=None, resets=(), aborts=None):
             engine.abort_request([str(aborts[step])])
         if step >= max(arrivals) and not engine.has_unfinished_requests():
             return replies
-        assert step < MAX_STEPS, "a request never ends"
         for result in engine.step():
             if result.finished:
                 replies[int(result.request_id)] = _reply(result)
+    raise AssertionError("a request never ends")
 
 
 def _reply(result):

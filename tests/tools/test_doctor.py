@@ -66,3 +66,14 @@ def test_an_allow_list_without_the_plugin_and_a_bad_option(monkeypatch):
     found = problems(check_activation({"ascend_spec": {"backend": "cuda"}}))
     assert "Add ascend_spec" in found["plugin"]
     assert "backend must be one of" in found["options"]
+
+
+def test_a_drafter_with_fewer_positions_gets_a_warning(tmp_path):
+    def shorten(content):
+        content["max_position_embeddings"] = 32
+
+    findings = check_pairing(
+        checkpoint("target"), edited(tmp_path, "eagle3", "config.json", shorten)
+    )
+    (warning,) = (finding.detail for finding in findings if finding.outcome == "warning")
+    assert "the drafter has 32 positions and the target 2,048" in warning

@@ -1,4 +1,4 @@
-"""0.23, and draft models on 0.35: a request that outgrows the drafter's context stops the engine.
+"""0.23: a request that outgrows the drafter's context stops the engine.
 
 The drafter reads past its table of positions. A rotary table is made long enough, which changes
 none of its entries. Any other drafter that is too short is refused.

@@ -59,7 +59,11 @@ class OwnDraftKv:
             lengths += rejected.numpy()
 
     @override
-    def _multi_step_decode(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _multi_step_decode(
+        self, stock: Stock, num_reqs: int, skip_attn: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        if skip_attn:  # A profiling run, before there is a cache.
+            return stock(num_reqs, skip_attn, *args, **kwargs)
         tables, last = self._speculator.block_tables, self._speculator.max_model_len - 1
         slots_of = tables.compute_slot_mappings
 
@@ -69,7 +73,7 @@ class OwnDraftKv:
 
         write(tables, compute_slot_mappings=shifted)
         try:
-            stock(*args, **kwargs)
+            return stock(num_reqs, skip_attn, *args, **kwargs)
         finally:
             write(tables, compute_slot_mappings=slots_of)
 

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm_ascend.utils import enable_sp
 
+from ascend_spec.hosts.mends.short_drafter import stretch_drafter
 from ascend_spec.hosts.plan import Plan, options_of, plan_for
 from ascend_spec.options import ConfigError
 
@@ -26,6 +27,8 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         block_by="enable_block_verify" if block else None,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
     )
+    if stretched := stretch_drafter(vllm_config):
+        plan = plan.warning(stretched)
     if host_only and speculative and speculative.draft_sample_method == "probabilistic":
         plan = plan.warning(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
     if block and not host_only:

@@ -1,12 +1,14 @@
 """The host's sampler class and the plugin's, called as the runner calls them, with no engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.sample.logits_processor import LogitsProcessors
@@ -21,6 +23,9 @@ from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = False
+PLUGIN_APPLIES_PENALTIES = True
+
+Histories = Sequence[tuple[list[int], list[int]]]  # Each request's prompt and output.
 
 
 def host_sampler(
@@ -29,6 +34,7 @@ def host_sampler(
     params: list[dict[str, Any]],
     method: Method,
     q: DraftDistributions | None,
+    histories: Histories = (),
 ) -> Callable[[], Tensor]:
     """It has one exact rule, for deterministic drafts, which stands in for every `method`."""
     plain = _plain_sampler()
@@ -36,6 +42,16 @@ def host_sampler(
 
     sampler = AscendRejectionSampler(plain)
     spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
+    if histories:
+        prompts = [torch.tensor(prompt) for prompt, _ in histories]
+        padded = pad_sequence(prompts, batch_first=True, padding_value=logits.shape[1])
+        sampling = replace(
+            sampling,
+            no_penalties=False,
+            prompt_token_ids=padded.to(logits.device),
+            output_token_ids=[output for _, output in histories],
+            spec_token_ids=drafts.tolist(),
+        )
     return lambda: sampler(spec, None, logits, sampling).sampled_token_ids
 
 
@@ -46,12 +62,15 @@ def plugin_sampler(
     method: Method,
     q: DraftDistributions | None,
     backend: Backend,
+    histories: Histories = (),
 ) -> Callable[[], Tensor]:
     plain = _plain_sampler()
     from ascend_spec.hosts.v1.sampler import SpecRejectionSampler
 
     sampler = SpecRejectionSampler(plain, verifier=Verifier(backend))
     requests = [describe(str(row), SamplingParams(**kw), row) for row, kw in enumerate(params)]
+    for row, (prompt, output) in enumerate(histories):
+        requests[row] = replace(requests[row], prompt_token_ids=prompt, output_token_ids=output)
     batch = RequestBatch(requests, method, logits.shape[1], logits.device)
     positions = torch.arange(len(params), device=logits.device)
     spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
@@ -74,14 +93,16 @@ def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
 
 
 def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingMetadata:
-    """For requests that all set the same parameters, and no penalty."""
+    """For requests that all set the same parameters, and have no history."""
     device, greedy = logits.device, params[0]["temperature"] == 0
 
     def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor | None:
         values = [request[name] for request in params if name in request]
         return torch.tensor(values, dtype=dtype, device=device) if values else None
 
-    no_penalty = torch.zeros(len(params), device=device)
+    def penalties(name: str, off: float) -> Tensor:
+        return torch.tensor([request.get(name, off) for request in params], device=device)
+
     return SamplingMetadata(
         temperature=None if greedy else column("temperature"),
         all_greedy=greedy,
@@ -96,9 +117,9 @@ def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingM
         max_num_logprobs=None,
         no_penalties=True,
         prompt_token_ids=None,
-        frequency_penalties=no_penalty,
-        presence_penalties=no_penalty,
-        repetition_penalties=no_penalty + 1,
+        frequency_penalties=penalties("frequency_penalty", 0.0),
+        presence_penalties=penalties("presence_penalty", 0.0),
+        repetition_penalties=penalties("repetition_penalty", 1.0),
         output_token_ids=[],
         allowed_token_ids_mask=None,
         bad_words_token_ids={},

@@ -20,6 +20,7 @@ from ascend_spec.ops.interface import Backend, DraftDistributions, Method
 from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = True
+PLUGIN_APPLIES_PENALTIES = False
 _GPU = "vllm.v1.worker.gpu"
 
 
