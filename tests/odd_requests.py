@@ -117,16 +117,17 @@ def odd_request(draw):
 
 def send_as_a_server_does(llm):
     """In one process the engine would get the front end's objects, and not their encoding."""
-    from vllm.v1.engine import EngineCoreRequest
+    from vllm import SamplingParams
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-    client, encoder, decoder = (
-        llm.llm_engine.engine_core,
-        MsgpackEncoder(),
-        MsgpackDecoder(EngineCoreRequest),
-    )
-    add = client.add_request
-    client.add_request = lambda request: add(decoder.decode(encoder.encode(request)))
+    client = llm.llm_engine.engine_core
+    add, encoder, decoder = client.add_request, MsgpackEncoder(), MsgpackDecoder(SamplingParams)
+
+    def send(request):
+        request.sampling_params = decoder.decode(encoder.encode(request.sampling_params))
+        add(request)
+
+    client.add_request = send
 
 
 def one_round(llm, seed, size):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import msgspec
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
@@ -28,8 +28,9 @@ def refuse(field: str, reason: str) -> NoReturn:
 class Door:
     SEEDS = range(-(2**63), 2**64)
 
-    def __init__(self, model: ModelConfig) -> None:
-        self._model = model
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._model: ModelConfig = vllm_config.model_config
+        self._has_connector = vllm_config.kv_transfer_config is not None
 
     @contextmanager
     def tokenizing(self, params: SamplingParams) -> Iterator[None]:
@@ -69,6 +70,9 @@ class Door:
             refuse("repetition_penalty", "cannot be NaN")
         if any(map(math.isnan, (params.logit_bias or {}).values())):
             refuse("logit_bias", "cannot hold NaN")
+        transfer = (params.extra_args or {}).get("kv_transfer_params")
+        if transfer and not isinstance(transfer, dict) and self._reads_kv_transfer_params():
+            refuse("kv_transfer_params", "must be an object")
         self._check_token_ids("allowed_token_ids", params.allowed_token_ids or ())
         words = params.bad_words_token_ids or ()
         self._check_token_ids("bad_words", (token for word in words for token in word))
@@ -76,6 +80,9 @@ class Door:
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > vocab:
                 refuse(field, f"may be {vocab} at most, the size of the vocabulary")
+
+    def _reads_kv_transfer_params(self) -> bool:
+        return self._has_connector
 
     def _fit(self, params: SamplingParams, prompt_len: int) -> None:
         vocab, context = self._model.get_vocab_size(), self._model.max_model_len

@@ -49,7 +49,7 @@ class _Doorkeeper:
     ) -> EngineCoreRequest:
         if not isinstance(params, SamplingParams) or Plan.of(host.vllm_config) is None:
             return stock(host, request_id, prompt, params, *args, **kwargs)
-        door = self._door(host.model_config)
+        door = self._door(host.vllm_config)
         with door.tokenizing(params):
             request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
         door.admit(request)

@@ -30,7 +30,7 @@ class FaultScheduler(Mixin):
         check_state(self)
         self._quarantine = Quarantine(self.kv_cache_manager.block_pool)
         check_state(self._quarantine)
-        self._door = self.DOOR(self.vllm_config.model_config)
+        self._door = self.DOOR(self.vllm_config)
         self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
         self._unreported_nan_drafts = 0
         self._log_failure = RateLimit(logger.error, per_minute=10)

@@ -19,3 +19,6 @@ class V2Door(Door):
         most = TABLE_WIDTHS["stop_token_ids"]
         if params.min_tokens and len(params.all_stop_token_ids) > most:
             refuse("stop_token_ids", f"may have {most} entries with min_tokens, counting EOS")
+
+    def _reads_kv_transfer_params(self) -> bool:
+        return True
