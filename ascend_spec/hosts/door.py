@@ -51,9 +51,8 @@ class Door:
     def admit(self, request: Request) -> None:
         """It may change the parameters. A front end's `EngineCoreRequest` serves as well."""
         params = request.sampling_params
-        if (
-            request.prompt_embeds is None and not request.mm_features
-        ):  # Media have ids of their own.
+        # The placeholders of media may lie past the vocabulary.
+        if request.prompt_embeds is None and not request.mm_features:
             self._check_token_ids("prompt", request.prompt_token_ids)
         prompt = request.prompt_token_ids or request.prompt_embeds
         self._check(params, len(prompt))

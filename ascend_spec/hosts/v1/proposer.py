@@ -102,7 +102,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
         return torch.nn.functional.pad(drafts, (0, longest - drafts.shape[1]))
 
     @override
-    def set_inputs_first_pass(
+    def set_inputs_first_pass(  # type: ignore[override]  # Each names the arguments that it reads.
         self, *, cad: AscendCommonAttentionMetadata, next_token_ids: Tensor, **kwargs: Any
     ) -> Any:
         if self.method == "dflash":  # It lays out its inputs afresh.
