@@ -27,18 +27,18 @@ from tests.support.shapes import drafting
 PROMPTS = ["abc", "dd", ("ponm" * 32)[:124], ("jbob" * 32)[:126]]
 KINDS = ["greedy"] * 2 + ["seeded"] * 3 + ["grammar", "logprobs", "cancelled", "nan"]
 SAMPLING = {"temperature": 0.8, "top_p": 0.9}
-LENGTH, CLIENTS, STRETCHES = 12, 12, 10
+LENGTH, CLIENTS, STRETCHES = 12, 64, 10
 MAX_BYTES_A_REQUEST = 2500
 FEWEST_TO_SHOW_A_LEAK = 2000
 
 
 def settings(shape):
-    """The model gives NaN on `POISON`, which the grammar and top-p keep from other requests."""
+    """The model gives NaN on `POISON`, which top-k and top-p keep from other requests."""
     if shape == "dense":
         args = speculating("eagle3", draft_sample_method="probabilistic")
         return args | {"model": checkpoint("poisoned"), "num_gpu_blocks_override": 8}
-    args = drafting("deepseek_mtp") | with_graphs("FULL_DECODE_ONLY", [16, 32])
-    args |= {"model": checkpoint("deepseek"), "num_gpu_blocks_override": 8, "max_num_seqs": 8}
+    args = drafting("deepseek_mtp") | with_graphs("FULL_DECODE_ONLY", [64, 192])
+    args |= {"model": checkpoint("deepseek"), "num_gpu_blocks_override": 52, "max_num_seqs": 48}
     return args | {"options": {"verification": "coupled"}}
 
 
@@ -85,7 +85,8 @@ def send(server, client, expected, number):
         text = complete(prompt, seed=seed, **SAMPLING).choices[0].text
         assert text == expected[prompt, seed], f"a seeded reply differs: {prompt}, {seed}, {text}"
     elif kind == "grammar":
-        grammar = {"structured_outputs": {"regex": "[a-d]{4}X[e-h]{3}"}}
+        # A drafter knows no grammar, and without a top-k would now and then draft POISON.
+        grammar = {"structured_outputs": {"regex": "[a-d]{4}X[e-h]{3}"}, "top_k": 8}
         text = complete(temperature=1, extra_body=grammar).choices[0].text
         assert re.fullmatch("[a-d]{4}X[e-h]{3}", text)
     elif kind == "logprobs":

@@ -34,7 +34,10 @@ def test_nan_is_an_error(server, stream, params):
 
 @pytest.mark.parametrize(
     ("fields", "named"),
-    [({"prompt": [97, 128]}, "(?i)prompt|token id"), ({"bad_words": [" "]}, "bad_words")]
+    [
+        ({"prompt": [97, 128]}, "(?i)prompt|token id"),
+        ({"allowed_token_ids": [128]}, "allowed_token_ids"),
+    ]
     + [({"seed": 2**63 - 1, "n": 2}, "seed")] * (not IS_0_23),
 )
 def test_a_value_that_the_engine_cannot_hold_gets_a_400(server, fields, named):

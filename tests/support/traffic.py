@@ -46,6 +46,7 @@ def run(llm, requests, arrivals=None, resets=(), aborts=None):
                 engine.add_request(str(index), prompt, sampling_params(**fields))
             except answered_with_400 as refusal:
                 replies[index] = str(refusal)
+                engine.abort_request([str(index)])  # As a server does, if the engine refused it.
         if step in resets:
             assert llm.reset_prefix_cache(reset_running_requests=True)
         if step in aborts:
