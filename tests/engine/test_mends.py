@@ -1,6 +1,6 @@
 """Each fault of a host, as a small input: mended here, and still there with the plugin off.
 
-When a case no longer fails on the stock host, its mend can go. `test_draft_cache.py` and
+When a case no longer fails on the stock host, its mend can go. `test_draft_kv.py` and
 `test_clusters.py` have the mends of the drafter's cache and of the recompute scheduler.
 """
 
