@@ -83,6 +83,18 @@ def test_bench_counts_stay_within_the_kernels_budget():
         assert ("host" in result["milliseconds"]) == IS_0_23
 
 
+@on_0_23
+@pytest.mark.extended
+@emulated
+def test_bench_holds_penalties_beside_the_hosts():
+    flags = ["--cases", "one-long-history", "--batch", "1", "--count-at", "8", "--vocab", "32768"]
+    _, report, _ = command("bench", *flags, "--only", "host,torch")
+    result = report["results"][-1]
+    # Above the fp32 copy, so the penalties did run.
+    assert result["counts"]["torch"]["peak_temporary_bytes"] > 2 * result["logits_bytes"]
+    assert result["counts"]["host"]["peak_temporary_bytes"] > 2 * result["logits_bytes"]
+
+
 @pytest.fixture
 def installed(tmp_path):
     """The package from a wheel, ahead of the checkout on the import path."""

@@ -17,6 +17,7 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
+from ascend_spec.hosts.patching import write
 from ascend_spec.hosts.requests import describe
 from ascend_spec.ops.interface import Backend, DraftDistributions, Method
 from ascend_spec.step.requests import RequestBatch
@@ -38,11 +39,14 @@ def host_sampler(
 ) -> Callable[[], Tensor]:
     """It has one exact rule, for deterministic drafts, which stands in for every `method`."""
     plain = _plain_sampler()
-    from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
+    from vllm.v1.sample.rejection_sampler import RejectionSampler
+    from vllm_ascend.sample.rejection_sampler import HAS_TRITON, AscendRejectionSampler
 
     sampler = AscendRejectionSampler(plain)
     spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
     if histories:
+        if not HAS_TRITON:  # The host's own fallback raises on more than one request with drafts.
+            write(sampler, apply_penalties=RejectionSampler.apply_penalties)
         prompts = [torch.tensor(prompt) for prompt, _ in histories]
         padded = pad_sequence(prompts, batch_first=True, padding_value=logits.shape[1])
         sampling = replace(
