@@ -21,7 +21,7 @@ def test_odd_requests_harm_no_other(method):
 @pytest.mark.parametrize(
     ("engines", "rounds"),
     [
-        pytest.param([3], 4 if IS_0_23 else 2, id="one engine"),
+        pytest.param([3], 4 if IS_0_23 else 3, id="one engine"),
         pytest.param([0, 2, 5], 4 if IS_0_23 else 1, id="more", marks=pytest.mark.extended),
     ],
 )
