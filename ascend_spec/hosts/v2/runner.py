@@ -21,6 +21,7 @@ from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 class SpecRunner(BaseSpecRunner):
     HOST = "vllm_ascend.worker.v2.model_runner:NPUModelRunner"
     _proposer: SpecProposer | None = None
+    _spec_sampler: SpecRejectionSampler | None = None
 
     def extended_parts(self) -> list[object]:
         proposer = self._proposer
@@ -45,6 +46,7 @@ class SpecRunner(BaseSpecRunner):
                 self.sampler, self._start_verifier(), *settings, grammar.take_nan_rows
             )
             write(self, rejection_sampler=sampler)
+            self._spec_sampler = sampler
         else:
             for kept in filter(None, (self.sampler, self.rejection_sampler)):
                 adopt(kept, _GuardedSampler)
@@ -57,8 +59,8 @@ class SpecRunner(BaseSpecRunner):
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.rejection_sampler, SpecRejectionSampler):
-            self.rejection_sampler.follow(orders_in(scheduler_output))
+        if self._spec_sampler is not None:
+            self._spec_sampler.follow(orders_in(scheduler_output))
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     @override
