@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tests.checkpoints import encode
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_0_23, on_0_23, on_0_35
 from tests.support.shapes import drafting, model_args
 
 PROMPT, LENGTH, K = encode("hello, world"), 40 if IS_0_23 else 24, 4
@@ -125,6 +125,27 @@ def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
     assert (engine.on_workers(probes.recorded, "waits") == [0]) == needs_no_wait
 
 
+def leave_inputs(worker, token_id):
+    speculator = worker.model_runner.speculator
+    if not hasattr(worker, "left_input"):
+        inputs = speculator.input_buffers.input_ids
+        probes.before(speculator, "propose", lambda *_, **__: inputs.fill_(worker.left_input))
+    worker.left_input = token_id
+
+
+def depends_on_earlier_inputs(engine):
+    runs = []
+    for token_id in encode("aj"):
+        engine.on_workers(leave_inputs, token_id)
+        runs.append(drafts_for(engine, PROMPT, LENGTH, GREEDY))
+    return runs[0] != runs[1]
+
+
+@on_0_35
+def test_no_draft_depends_on_an_earlier_steps_inputs(engine):
+    assert not depends_on_earlier_inputs(engine)
+
+
 def drafts_after_prefill(engine):
     prompts = [encode("ponm" * 4 + text) for text in ("hello, world", "jbob", "abc", "dd", "p")]
     return [drafts_for(engine, prompt, 2, {"temperature": 0})[1][-2] for prompt in prompts]
@@ -143,3 +164,5 @@ def test_drafts_do_not_depend_on_where_chunks_end(stock):
 def test_the_stock_host_still_attends_to_leftovers(method):
     with start(speculating(method, K) | STOCK) as engine:
         assert depends_on_leftovers(engine, {"temperature": 0})
+        if method == "eagle3" and not IS_0_23:
+            assert depends_on_earlier_inputs(engine)

@@ -2,7 +2,8 @@
 
 GQA and MLA take their lengths from host memory, where they still count the rejected tokens. Where a
 seed depends on the drafts, the right lengths are waited for. Elsewhere the steps write behind the
-rejected tokens, so that all they attend to is the request's own.
+rejected tokens, so that all they attend to is the request's own. The first pass, too, leaves an
+earlier step's input in the place of each rejected token.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,13 @@ class OwnDraftKv:
         # 310P and context parallelism lay out the cache in their own ways.
         if not (is_310p() or speculator.dcp_size > 1):
             wrap(speculator, self)
+
+    @override
+    def propose(self, stock: Stock, input_batch: AscendInputBatch, *args: Any, **kw: Any) -> Tensor:
+        count = input_batch.num_tokens
+        if input_batch.num_draft_tokens:  # The host overwrites all but the rejected.
+            self._speculator.input_buffers.input_ids[:count] = input_batch.input_ids[:count]
+        return stock(input_batch, *args, **kw)
 
     @override
     def _run_multi_step_decode(
