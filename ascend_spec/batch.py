@@ -72,7 +72,7 @@ class SamplingBatch(Batch):
             top_k = _if_used(top_k, 0, sampled)
             top_p = _if_used(top_p, 1, sampled)
             min_p = _if_used(min_p, 0, sampled)
-            hints = Hints(all_greedy=not sampled.any(), max_top_k=_bound(top_k, sampled))
+            hints = _hints(top_k, sampled)
         super().__init__(
             temperature=temperature,
             seeds=seeds,
@@ -132,7 +132,11 @@ def _if_used(values: Tensor | None, off: int, sampled: Tensor) -> Tensor | None:
     return values if values is not None and (values[sampled] != off).any() else None
 
 
-def _bound(top_k: Tensor | None, sampled: Tensor) -> int | None:
-    if top_k is None or (top_k[sampled] == 0).any():
-        return None
-    return int(top_k[sampled].max())
+def _hints(top_k: Tensor | None, sampled: Tensor) -> Hints:
+    ceiling = None if top_k is None else int(top_k[sampled].max())
+    return Hints(
+        all_greedy=not sampled.any(),
+        none_greedy=bool(sampled.all()),
+        max_top_k=ceiling if top_k is not None and top_k[sampled].all() else None,
+        top_k_ceiling=ceiling,
+    )

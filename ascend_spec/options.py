@@ -27,6 +27,7 @@ class Options:
     backend: Literal["auto", "triton", "torch"] = "auto"
     on_nan: Literal["fail_request", "raise"] = "fail_request"
     draft_len_schedule: DraftLenSchedule | None = None
+    sharded_sampling: bool = False
 
     @classmethod
     def parse(cls, given: object) -> "Options":
@@ -49,6 +50,9 @@ class Options:
                     parsed[name] = DraftLenSchedule.parse(value)
                 except ValueError as error:
                     raise ConfigError(f"option {name} {error}.") from error
+            elif name == "sharded_sampling":
+                if not isinstance(value, bool):
+                    raise ConfigError(f"option {name} must be true or false, got {value!r}.")
             elif value not in choices[name]:
                 allowed = ", ".join(f'"{choice}"' for choice in choices[name])
                 raise ConfigError(f"option {name} must be one of {allowed}, got {value!r}.")

@@ -1,43 +1,13 @@
-"""Penalties and masks for rows whose history ends in draft tokens.
+"""Masks for rows whose history ends in draft tokens, and the logits that vLLM calls processed.
 
-The drafts stay on the device, so these are exact under asynchronous scheduling, where the host
-does not know them yet. Edits are made in place on flattened fp32 `logits`, and touch only the
-tokens that they name.
+The drafts stay on the device, so the masks are exact under asynchronous scheduling, where the host
+does not know them yet. They change flattened fp32 `logits` in place, at the tokens that they name.
 """
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import GREEDY_BELOW
-
-
-def apply_penalties(
-    logits: Tensor,
-    row_starts: Tensor,  # [R, K + 1]: where each request's rows begin in `logits`
-    drafts: Tensor,  # [R, K], padded with -1
-    history: tuple[Tensor, Tensor, Tensor],  # Each distinct token's owner, id and output count.
-    penalties: Tensor,  # [3, R]: repetition, frequency, presence
-) -> None:
-    drafts = drafts.int()
-
-    def penalised(owners: Tensor, token_ids: Tensor, counts: Tensor | None) -> tuple[Tensor, ...]:
-        count = pad((drafts[owners] == token_ids[:, None]).float(), (1, 0)).cumsum(1)
-        repetition, frequency, presence = penalties[:, owners, None]
-        if counts is None:  # A draft is penalised in the rows after it alone.
-            repetition = torch.where(count > 0, repetition, 1.0)
-        else:
-            count += counts[:, None]
-        at = row_starts[owners].add_(token_ids[:, None])
-        before = logits[at]
-        after = torch.where(before > 0, before / repetition, before * repetition)
-        return at, after.sub_(frequency * count).sub_(count.clamp_(max=1).mul_(presence))
-
-    drafters = torch.arange(len(drafts), device=drafts.device)[:, None].expand_as(drafts)
-    of_drafts = penalised(drafters.flatten(), drafts.flatten().clamp(min=0), None)
-    # The history goes last: for a draft that is in it too, it alone has the whole count.
-    for at, values in (of_drafts, penalised(*history)):
-        logits[at] = values
 
 
 def ban(logits: Tensor, at: Tensor, active: Tensor) -> None:

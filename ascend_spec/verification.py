@@ -1,5 +1,7 @@
 """Verification of draft tokens against the target model's logits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -81,10 +83,11 @@ def verify_rows(
     batch: Batch,
     q: DraftDistributions | None,
     backend: Backend,
+    **serving: Any,  # The further arguments of `Backend.verify`.
 ) -> VerifyResult:
     """`verify` after its checks. Serving enters here, with the q that drafting kept."""
-    q = q if _reads_q(draft_token_ids, batch) else None
-    return backend.verify(logits, cu_num_logits, draft_token_ids, batch, q)
+    q = q if q is not None and _reads_q(draft_token_ids, batch) else None
+    return backend.verify(logits, cu_num_logits, draft_token_ids, batch, q, **serving)
 
 
 def _reads_q(draft_token_ids: Tensor, batch: Batch) -> bool:

@@ -1,6 +1,6 @@
 """What a back end receives, returns and implements. Callers have checked shapes and dtypes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, Protocol
 
@@ -29,6 +29,11 @@ class Hints:
     all_greedy: bool = False
     max_top_k: int | None = None
     """Every sampled request has a top-k between 1 and this."""
+    top_k_ceiling: int | None = field(default=None, compare=False)
+    """No top-k is larger, though some requests may have none. It affects speed alone."""
+    none_greedy: bool = field(default=False, compare=False)
+    rough: Tensor | bool = field(default=False, compare=False)
+    """A draft may skip a filter that is costly in its row. For all requests, or as [B] int64."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,6 +68,37 @@ class DraftDistributions:
 
 
 @dataclass(frozen=True, eq=False)
+class Histories:
+    """What penalties look at, with a slot for each request that has them."""
+
+    counts: Tensor  # [slots, V] int32: how often each token stands in the output
+    prompts: Tensor  # [slots, ceil(V / 32)] int32: a bit for each token of the prompt
+
+
+class EditColumn(IntEnum):
+    COPY = 0  # The first of the request's rows in `Edits.copies`, or -1.
+    SLOT = 1  # Its slot in `Edits.histories`, or -1.
+    REPETITION = 2
+    FREQUENCY = 3
+    PRESENCE = 4
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Edits:
+    """Changes to some requests' logits, which hold in fp32 and leave the logits as they are.
+
+    A copy takes the place of a request's rows. Penalties then apply, and count the earlier drafts.
+    """
+
+    table: Tensor  # [B, EditColumn] fp32
+    copied_rows: Tensor  # [N]: the row that each copy replaces
+    penalised: Tensor  # [R]: the requests that have a slot
+    penalised_rows: Tensor  # [R, K + 1]; a request with fewer rows repeats its last
+    copies: Tensor | None = None  # [N, V] fp32
+    histories: Histories | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class VerifyResult:
     """The outcome of one step. A failed request has only -1 and nothing accepted."""
 
@@ -92,4 +128,11 @@ class Backend(Protocol):
         draft_token_ids: Tensor,  # [B, K]
         batch: Batch,
         q: DraftDistributions | None,
+        *,
+        edits: Edits | None = None,
+        filler: int = -1,  # The first token of a failed request.
+        token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult: ...
+
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In `rows` [N], set to -inf what has no bit in `allowed` [N, words]. NaN stays."""

@@ -56,19 +56,19 @@ def keys(seeds: Tensor, positions: Tensor) -> Tensor:
     halves = torch.stack([seeds, positions], dim=1).view(torch.int32)
     hashed = _mix(halves[:, :, None] + _salts(seeds.device))
     # Spelled out because a reduction need not wrap on overflow.
-    return hashed[:, 0] + hashed[:, 1] + hashed[:, 2] + hashed[:, 3]
+    pairs = hashed[:, :2] + hashed[:, 2:]
+    return pairs[:, 0] + pairs[:, 1]
 
 
 def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
     """[N, 2] keys -> [N, count] fp32 in (0, 1). Values near 0 keep all 32 bits."""
     first = stream << STREAM_SHIFT
-    counter = torch.arange(first, first + count, dtype=torch.int32, device=key.device)
+    if not isinstance(step, Tensor):
+        first += step << STEP_SHIFT
+    counters = torch.arange(first, first + count, dtype=torch.int32, device=key.device)
     if isinstance(step, Tensor):
-        step = step.to(torch.int32).reshape(-1, 1)
-    bits = _mix(_mix((counter + step * (1 << STEP_SHIFT)) ^ key[:, :1]) + key[:, 1:])
-    signed = bits.float()
-    unsigned = torch.where(bits < 0, signed + 2.0**32, signed)
-    return unsigned.add_(0.5).mul_(2.0**-32).clamp_(max=BELOW_ONE)
+        counters = torch.add(counters, step.int().reshape(-1, 1), alpha=1 << STEP_SHIFT)
+    return _uniforms_at(key, counters)
 
 
 def race_clocks(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
@@ -76,8 +76,33 @@ def race_clocks(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0)
 
     A vocabulary of one tile has no race of tiles, and gets [N, vocab].
     """
-    count = vocab if vocab <= TILE else TILE + -(-vocab // TILE)
-    return uniforms(key, stream, count, step).neg_().log1p_().neg_()
+    return _clocks_of(uniforms(key, stream, _num_clocks(vocab), step))
+
+
+def for_rejection(key: Tensor, count: int, vocab: int) -> tuple[Tensor, Tensor]:
+    """`count` uniforms of `ACCEPT` and the clocks of `RECOVER`, in the launches of one."""
+    both = _uniforms_at(key, _rejection_counters(vocab, key.device)[: _num_clocks(vocab) + count])
+    return both[:, -count:], _clocks_of(both[:, :-count])
+
+
+def _num_clocks(vocab: int) -> int:
+    return vocab if vocab <= TILE else TILE + -(-vocab // TILE)
+
+
+def _clocks_of(uniform: Tensor) -> Tensor:
+    return uniform.neg().log1p_().neg_()
+
+
+def _uniforms_at(key: Tensor, counters: Tensor) -> Tensor:
+    bits = _mix(_mix(counters ^ key[:, :1]) + key[:, 1:])
+    return bits.float().remainder_(2.0**32).add_(0.5).mul_(2.0**-32).clamp_(max=BELOW_ONE)
+
+
+@cache
+def _rejection_counters(vocab: int, device: torch.device) -> Tensor:
+    counts = {Stream.RECOVER: _num_clocks(vocab), Stream.ACCEPT: MAX_DRAFTS + 1}
+    counters = [stream << STREAM_SHIFT | i for stream in counts for i in range(counts[stream])]
+    return torch.tensor(counters, dtype=torch.int32, device=device)
 
 
 def _mix(word: Tensor) -> Tensor:

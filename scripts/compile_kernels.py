@@ -1,6 +1,7 @@
 """Lowers the kernels as far as the 910B's memory plan, and judges that. See compile_kernels.sh."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -20,25 +21,29 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from ascend_spec.backends import trial_calls
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
+from ascend_spec.trials import Reach, trial_calls
 
 CHIP = "Ascend910B3"
 TIMEOUT_S = 120
 BUFFER_BYTES = 192 << 10
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STAGES = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
+INT32 = torch.int32
 TARGET = GPUTarget("npu", CHIP, 0)
 
 
-def launched_by(call: Callable[[], object]) -> list[ASTSource]:
-    """What Triton's own launcher would compile. Only the device and the binary are stood in for."""
-    sources = []
+def launched_by(calls: dict[str, Callable[[], object]]) -> dict[str, list[ASTSource]]:
+    """What Triton's own launcher would compile for each call, beyond those before it.
+
+    Only the device and the binary are stood in for.
+    """
+    sources: dict[str, list[ASTSource]] = {}
 
     def record(source: ASTSource, **_: object) -> Mock:
         source.hash()  # As a compile does. It notes the globals, which every launch then checks.
-        sources.append(source)
+        sources[name].append(source)
         return Mock()
 
     driver = Mock(get_current_target=lambda: TARGET)
@@ -46,13 +51,15 @@ def launched_by(call: Callable[[], object]) -> list[ASTSource]:
         patch.object(triton.runtime.driver, "active", driver),
         patch("triton.compiler.compile", record),
     ):
-        call()
+        for name, call in calls.items():
+            sources[name] = []
+            call()
     return sources
 
 
 def label(source: ASTSource) -> str:
     types = source.signature
-    dtypes = [types[name][1:] for name in ("logits", "q_logits") if name in types]
+    dtypes = [types[name][1:] for name in ("logits", "q_logits", "token_ids") if name in types]
     return f"{source.name}({', '.join(dtypes)})"
 
 
@@ -99,14 +106,16 @@ def scalar_loops(plan: str) -> int:
     return sum(int(length) >= TILE for length in lengths)
 
 
-def verdict(source: ASTSource) -> tuple[bool, str]:
+def verdict(source: ASTSource) -> tuple[bool, str, float]:
+    """Also the CPU seconds of the compile."""
+    start = sum(os.times()[:4])
     try:
         plan = memory_plan(source)
     except Exception as error:
-        return False, f"does not compile: {error} {error.__cause__ or ''}"
+        return False, f"does not compile: {error} {error.__cause__ or ''}", 0
     used, loops = buffer_bytes(plan), scalar_loops(plan)
-    sound = 0 < used <= BUFFER_BYTES and not loops
-    return sound, f"{used >> 10} KiB of the buffer, {loops} scalar loops"
+    text = f"{used >> 10} KiB of the buffer, {loops} scalar loops"
+    return 0 < used <= BUFFER_BYTES and not loops, text, sum(os.times()[:4]) - start
 
 
 @triton.jit
@@ -121,25 +130,36 @@ def _overflow(logits: tl.tensor) -> None:
     tl.store(at, tl.load(at) - tl.max(tl.load(at), 0))
 
 
-def _start_up_checks() -> None:
+def _start_up(dtype: torch.dtype, reach: Reach) -> None:
     device = torch.device("cpu")
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for call in trial_calls(MAX_VOCAB, dtype, device):
-            call(TritonBackend(device))
+    for call in trial_calls(MAX_VOCAB, dtype, device, reach=reach):
+        call(TritonBackend(device))
 
 
-def _verdict_at(index: int) -> tuple[bool, str]:
+def _verdict_at(index: int) -> tuple[bool, str, float]:
     return verdict(VARIANTS[index])
 
 
+STARTS = {
+    "bf16": (torch.bfloat16, Reach(method="coupled", sampled_drafts=False, token_dtype=INT32)),
+    "bf16 with sampled drafts": (torch.bfloat16, Reach(token_dtype=INT32)),
+    "fp16": (torch.float16, Reach()),
+    "fp32": (torch.float32, Reach()),
+    "an fp32 head": (torch.float32, Reach(draft_dtype=torch.bfloat16)),
+}
+
 if __name__ == "__main__":
     for faulty, sign in ((_scalar_loop, "1 scalar loops"), (_overflow, "overflow")):
-        sound, text = verdict(*launched_by(partial(faulty[(1,)], torch.empty(1))))
+        sound, text, _ = verdict(*launched_by({sign: partial(faulty[(1,)], torch.empty(1))})[sign])
         if sound or sign not in text:
             sys.exit(f"this check misses {faulty.__name__}: {text}")
-    VARIANTS = launched_by(_start_up_checks)
+    by_start = launched_by({name: partial(_start_up, *start) for name, start in STARTS.items()})
+    VARIANTS = [source for sources in by_start.values() for source in sources]
     with ProcessPoolExecutor(mp_context=get_context("fork")) as pool:
-        verdicts = list(pool.map(_verdict_at, range(len(VARIANTS))))
-    for source, (sound, text) in zip(VARIANTS, verdicts, strict=True):
-        print("ok  " if sound else "FAIL", label(source), text)
-    sys.exit(not VARIANTS or not all(sound for sound, _ in verdicts))
+        verdicts = dict(zip(VARIANTS, pool.map(_verdict_at, range(len(VARIANTS))), strict=True))
+    for name, sources in by_start.items():
+        print(f"{name}: {sum(verdicts[source][2] for source in sources):.1f} s")
+        for source in sources:
+            sound, text, seconds = verdicts[source]
+            print("  ok  " if sound else "  FAIL", label(source), f"{text}, {seconds:.1f} s")
+    sys.exit(not VARIANTS or not all(sound for sound, *_ in verdicts.values()))

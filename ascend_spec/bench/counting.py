@@ -1,11 +1,12 @@
 """Counts what a call asks of a device, which does not depend on the device that runs it.
 
 Triton kernels are counted exactly, in the interpreter. A torch operator counts as one launch that
-reads each input once, or as much as it writes if it only picks entries out.
+reads each input once, or as much as it writes if it only picks entries out, evenly on all cores.
 """
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from ascend_spec.ops.torch_backend import tiles
-
+CORES = 48  # The vector cores of a 910B.
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 _PICKING = ("gather", "index", "index_select", "searchsorted")
 _NOT_READING_FIRST = ("copy_", "fill_", "zero_", "scatter_", "index_put_", "exponential_")
@@ -29,12 +29,12 @@ class Work:
     launches: int = 0
     bytes_loaded: int = 0
     peak_temporary_bytes: int = 0
+    busiest_core_bytes: int = 0  # What it loads in each launch, added up.
 
 
 def count_work(call: Callable[[], object]) -> Work:
     work = Work()
-    as_on_a_device = patch.object(tiles, "suit_cpu", return_value=False)
-    with as_on_a_device, _counting_kernels(work), _OperatorCounter(work):
+    with _counting_kernels(work), _OperatorCounter(work):
         call()
     return work
 
@@ -51,7 +51,9 @@ class _OperatorCounter(TorchDispatchMode):
             self._work.launches += 1
             shape_only = name.endswith("_like") or name.startswith("new_")
             read = inputs[1:] if shape_only or name in _NOT_READING_FIRST else inputs
-            self._work.bytes_loaded += sum(map(_bytes, outputs if name in _PICKING else read))
+            loaded = sum(map(_bytes, outputs if name in _PICKING else read))
+            self._work.bytes_loaded += loaded
+            self._work.busiest_core_bytes += loaded // CORES
         given = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if storage.data_ptr() not in given:
@@ -73,14 +75,21 @@ def _counting_kernels(work: Work) -> Iterator[None]:
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     launch, load = executor.__call__, builder.create_masked_load
 
-    def counted_launch(*args: Any, **kwargs: Any) -> Any:
-        work.launches += 1
+    by_core: Counter[int] = Counter()
+
+    def counted_launch(*args: Any, **kwargs: Any) -> None:
+        by_core.clear()
         with _disable_current_modes():  # The interpreter's own copies are no part of the kernel.
-            return launch(*args, **kwargs)
+            launch(*args, **kwargs)
+        work.launches += 1
+        work.bytes_loaded += by_core.total()
+        work.busiest_core_bytes += max(by_core.values(), default=0)
 
     def counted_load(self: Any, pointers: Any, mask: Any, *args: Any) -> Any:
         loaded = load(self, pointers, mask, *args)
-        work.bytes_loaded += int(mask.data.sum()) * loaded.data.itemsize
+        (x, y, z), (_, height, depth) = self.grid_idx, self.grid_dim
+        program = (x * height + y) * depth + z
+        by_core[program % CORES] += int(mask.data.sum()) * loaded.data.itemsize
         return loaded
 
     with (

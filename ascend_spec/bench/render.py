@@ -1,53 +1,54 @@
-"""The benchmark's results as tables."""
+"""The benchmark's tables, a line at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
-from ascend_spec.tools.text import table
+from ascend_spec.bench.run import IN_CLASS
+
+_TITLES = {
+    "milliseconds": "Milliseconds a step at best, and times faster than the host",
+    "cpu_microseconds": "Microseconds that the CPU takes to queue a step, with the kernels stubbed",
+    "counts": "Launches; bytes loaded and peak temporaries, over the bytes of the logits; spread",
+}
 
 
-def render(report: dict[str, Any]) -> str:
-    heading = (
+def heading(report: dict[str, Any]) -> str:
+    setting = (
         "{device}, torch {torch}, host {host}\n"
         "vocabulary {vocab:,}, {num_drafts} drafts, {dtype}".format_map(report)
     )
-    parts = ["\n".join([heading, *report["notes"]])]
-    if timed := [result for result in report["results"] if result["milliseconds"]]:
-        parts.append(f"Milliseconds a step, and times faster than the host\n{_timings(timed)}")
-    if counted := [result for result in report["results"] if result["counts"]]:
-        title = "Launches, then bytes loaded and peak temporaries over the bytes of the logits"
-        parts.append(f"{title}\n{_counts(counted)}")
-    return "\n\n".join(parts)
+    return "\n".join([setting, *report["notes"]])
 
 
-def _timings(results: list[dict[str, Any]]) -> str:
-    def cell(name: str, times: dict[str, float]) -> str:
-        if name in ("floor", "host") or "host" not in times:
-            return f"{times[name]:.2f}"
-        return f"{times[name]:.2f} {times['host'] / times[name]:6.1f}x"
+class Tables:
+    """A table begins with the first result of its kind."""
 
-    names = sorted(results[0]["milliseconds"], key=lambda name: name not in ("floor", "host"))
-    rows = [
-        [
-            result["case"],
-            str(result["batch_size"]),
-            *(cell(name, result["milliseconds"]) for name in names),
-        ]
-        for result in results
-    ]
-    return table([["case", "batch", *names], *rows])
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write, self._kind = write, ""
+
+    def add(self, result: dict[str, Any], kind: str) -> None:
+        cells = {
+            name.replace(IN_CLASS, ", class"): _cell(result, kind, name) for name in result[kind]
+        }
+        if kind != self._kind:
+            self._kind = kind
+            self._write(f"\n{_TITLES[kind]}\n{_line('case', 'batch', [*cells], kind)}")
+        self._write(_line(result["case"], result["batch_size"], [*cells.values()], kind))
 
 
-def _counts(results: list[dict[str, Any]]) -> str:
-    def cell(work: dict[str, int], whole: int) -> str:
+def _line(case: str, size: object, cells: list[str], kind: str) -> str:
+    width = 26 if kind == "counts" else 17
+    return f"{case:<19} {size:>5}" + "".join(f" {cell:>{width}}" for cell in cells)
+
+
+def _cell(result: dict[str, Any], kind: str, name: str) -> str:
+    figures, whole = result[kind], result["logits_bytes"]
+    if kind == "counts":
+        work = figures[name]
         loaded, temporary = work["bytes_loaded"] / whole, work["peak_temporary_bytes"] / whole
-        return f"{work['launches']} {loaded:6.2f} {temporary:6.2f}"
-
-    rows = [
-        [
-            result["case"],
-            str(result["batch_size"]),
-            *(cell(work, result["logits_bytes"]) for work in result["counts"].values()),
-        ]
-        for result in results
-    ]
-    return table([["case", "batch", *results[0]["counts"]], *rows])
+        return f"{work['launches']} {loaded:6.2f} {temporary:5.2f} {work['spread']:5.1f}"
+    if kind == "cpu_microseconds":
+        return f"{figures[name]:.0f}"
+    if name in ("floor", "host") or "host" not in figures:
+        return f"{figures[name]:.2f}"
+    return f"{figures[name]:.2f} {figures['host'] / figures[name]:6.1f}x"

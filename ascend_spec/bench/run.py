@@ -1,48 +1,76 @@
-"""Times and counts each contender on one workload."""
+"""The contenders on one workload, and their timing."""
 
-import statistics
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ascend_spec.bench.counting import count_work
-from ascend_spec.bench.workloads import Workload
+from ascend_spec.hosts.workload import Workload
 from ascend_spec.ops.interface import Backend
+from ascend_spec.step.inputs import StepInputs
+from ascend_spec.step.layout import layout_of
+from ascend_spec.step.requests import RequestBatch
+from ascend_spec.step.verifier import Verifier
 
 Call = Callable[[], object]
 
-_TURNS, _SECONDS_PER_TURN = 3, 0.15
+IN_CLASS = " in the sampler class"
+_TURNS, _SECONDS_PER_TURN = 3, 0.1
 
 
-def contenders(work: Workload, backends: list[Backend], standalone: Any) -> dict[str, Call]:
-    """`standalone` is the host adapter's module of that name, if there is a host."""
-    calls: dict[str, Call] = {"floor": work.logits.amax}
-    if work.logits[0].nbytes % 4 == 0:  # Not every device is quick at 16-bit arithmetic.
-        calls["floor"] = work.logits.view(torch.float32).sum
-    for backend in backends:
-        calls[backend.name] = partial(
-            backend.verify, work.logits, None, work.drafts, work.batch, work.q
-        )
+def contenders(
+    work: Workload, needs_the_step: bool, backends: list[Backend], standalone: Any
+) -> dict[str, Callable[[], Call]]:
+    """What makes each one's call. `standalone` is the adapter's module, if there is a host."""
+    makers: dict[str, Callable[[], Call]] = {"floor": partial(_one_read, work.logits)}
     if standalone is not None:
-        inputs = (work.logits, work.drafts, work.params, work.batch.method, work.q)
-        given = {"histories": work.histories} if work.histories else {}
-        calls["host"] = standalone.host_sampler(*inputs, **given)
-        for backend in backends:
-            in_class = standalone.plugin_sampler(*inputs, backend, **given)
-            calls[f"{backend.name} in the sampler class"] = in_class
-            if work.histories:  # A back end alone would leave the penalties out.
-                calls[backend.name] = in_class
-    return calls
+        makers["host"] = partial(standalone.host_sampler, work)
+    for backend in backends:
+        makers[backend.name] = partial(_step if needs_the_step else _back_end, work, backend)
+    for backend in backends if standalone is not None else ():
+        makers[backend.name + IN_CLASS] = partial(standalone.plugin_sampler, work, backend)
+    return makers
+
+
+def _one_read(logits: Tensor) -> Call:
+    # Not every device is quick at 16-bit arithmetic.
+    return logits.view(torch.float32).sum if logits[0].nbytes % 4 == 0 else logits.amax
+
+
+def _back_end(work: Workload, backend: Backend) -> Call:
+    return partial(backend.verify, work.logits, None, work.drafts, work.batch, work.q)
+
+
+def _step(work: Workload, backend: Backend) -> Call:
+    """Without a host, and so without logprobs."""
+    (size, depth), logits, drafter = work.drafts.shape, work.logits, work.draft_sampler(backend)
+    verifier = Verifier(backend, drafter)
+    inputs = StepInputs(
+        requests=RequestBatch(work.requests(), work.batch.method, logits.shape[1], logits.device),
+        layout=layout_of([depth + 1] * size, logits.device),
+        logits=logits,
+        drafts=work.drafts.clone(),
+        positions=work.batch.positions,
+        grammar=work.grammar(),
+    )
+    if drafter is not None:
+        drafter.prepare(inputs.requests, inputs.positions)
+
+    def step() -> object:
+        work.draft(drafter, inputs.drafts)
+        return verifier.run(inputs)
+
+    return step
 
 
 def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, float]:
-    """Medians. The contenders take turns, so that a busy machine slows them alike.
+    """Each contender's best run: page faults and a busy machine only ever add time.
 
-    A turn is a run of calls, since the first one pays for the memory that its predecessor freed.
+    They take turns, and a turn is a run of calls, since the first one pays for the memory that its
+    predecessor freed.
     """
     synchronize = torch.get_device_module(device).synchronize
     for call in calls.values():
@@ -57,8 +85,4 @@ def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, floa
             synchronize()
             times[name].append(time.perf_counter() - start)
             spent += times[name][-1]
-    return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
-
-
-def counts(calls: dict[str, Call]) -> dict[str, dict[str, int]]:
-    return {name: asdict(count_work(call)) for name, call in calls.items()}
+    return {name: 1000 * min(seconds) for name, seconds in times.items()}

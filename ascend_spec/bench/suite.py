@@ -1,27 +1,31 @@
 """Runs the cases on the device that is there."""
 
+import itertools
 import os
 import platform
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ascend_spec import emulator
 from ascend_spec.backends import choose_backend
 from ascend_spec.bench import run
-from ascend_spec.bench.workloads import CASES, make_workload
+from ascend_spec.bench.counting import CORES, count_work
+from ascend_spec.bench.render import Tables, heading
+from ascend_spec.bench.run import Call
+from ascend_spec.bench.stubbing import kernels_stubbed
+from ascend_spec.bench.workloads import CASES, Case, make_workload
 from ascend_spec.hosts.device import device_has_nan
 from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.tools import ToolError
 
 FORMAT_VERSION = 1
+_SHORT_ROW = 256
 
 
 @dataclass
@@ -35,36 +39,76 @@ class Suite:
     notes: list[str] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
 
-    def run(self, cases: Sequence[str], sizes: Sequence[int], counted_sizes: Sequence[int]) -> None:
-        dtype, standalone = getattr(torch, self.dtype), None
+    def run(
+        self,
+        cases: Sequence[str],
+        sizes: Sequence[int],
+        counted_sizes: Sequence[int],
+        write: Callable[[str], None],  # Takes each line as it is ready.
+    ) -> None:
+        self._dtype, self._standalone = getattr(torch, self.dtype), None
         if self.with_host:
-            standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
-        backends = [backend for backend in self._backends(dtype) if backend.name in self.wanted]
-        if not (standalone and standalone.PLUGIN_APPLIES_PENALTIES):
-            if penalised := [name for name in cases if CASES[name].history]:
-                self.notes.append(f"Left out, as they need host 0.23: {', '.join(penalised)}.")
-            cases = [name for name in cases if name not in penalised]
-            if not cases:
-                raise ToolError("these cases run beside host 0.23 alone.")
-        jobs = [(name, size) for name in cases for size in sorted({*sizes, *counted_sizes})]
-        for name, size in tqdm(jobs, desc="benchmarking", unit="case"):
-            work = make_workload(CASES[name], size, self.num_drafts, self.vocab, dtype, self.device)
-            calls = run.contenders(work, backends, standalone)
-            timed = {
-                who: call for who, call in calls.items() if not self._interpreted(who, standalone)
-            }
-            counted = {
-                who: call for who, call in calls.items() if who in ("host", "torch", "triton")
-            }
-            with torch.inference_mode():
-                result = {
-                    "case": name,
-                    "batch_size": size,
-                    "logits_bytes": work.logits.nbytes,
-                    "milliseconds": run.milliseconds(timed, self.device) if size in sizes else {},
-                }
-            result["counts"] = run.counts(counted) if size in counted_sizes else {}
-            self.results.append(result)
+            self._standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
+        self._backends = [found for found in self._find_backends() if found.name in self.wanted]
+        if not self.with_host and any(CASES[name].logprobs for name in cases):
+            self.notes.append("Without a host, which works them out, no case includes logprobs.")
+        write(heading(self.report()))
+        tables, interpreted = Tables(write), self.device.type == "cpu" and self._has_kernels()
+        for kind, measure, wanted_sizes in (
+            ("milliseconds", self._milliseconds, sizes),
+            ("cpu_microseconds", self._cpu_microseconds, counted_sizes if interpreted else ()),
+            ("counts", self._counts, counted_sizes),
+        ):
+            for name, size in itertools.product(cases, sorted(set(wanted_sizes))):
+                if figures := measure(CASES[name], size):
+                    result = self._result(name, size)
+                    result[kind] = figures
+                    tables.add(result, kind)
+
+    def _milliseconds(self, case: Case, size: int) -> dict[str, float]:
+        with torch.inference_mode():
+            makers = self._contenders(case, size, self.vocab, self._backends)
+            calls = {who: make() for who, make in makers.items() if not self._interpreted(who)}
+            return run.milliseconds(calls, self.device)
+
+    def _cpu_microseconds(self, case: Case, size: int) -> dict[str, float]:
+        """On rows so short that an operator's time is that of its launch."""
+        if case.logprobs:  # It would index by the tokens that no kernel has written.
+            return {}
+        # A back end remembers its binaries, so these are apart from the ones that are counted.
+        kernels = [self._interpreted_backend()]
+        with torch.inference_mode(), kernels_stubbed():
+            makers = self._contenders(case, size, _SHORT_ROW, kernels)
+            calls = {who: make() for who, make in makers.items() if self._interpreted(who)}
+            return {who: 1000 * ms for who, ms in run.milliseconds(calls, self.device).items()}
+
+    def _counts(self, case: Case, size: int) -> dict[str, dict[str, float]]:
+        counts, share = {}, self._logits_bytes(size) / CORES
+        for who, make in self._contenders(case, size, self.vocab, self._backends).items():
+            if who != "floor":
+                call = make()
+                if case.needs_the_step or "triton" not in who:
+                    call()  # The first step uploads what later ones reuse.
+                work = count_work(call)
+                counts[who] = {**asdict(work), "spread": work.busiest_core_bytes / share}
+        return counts
+
+    def _contenders(
+        self, case: Case, size: int, vocab: int, backends: list[Backend]
+    ) -> dict[str, Callable[[], Call]]:
+        work = make_workload(case, size, self.num_drafts, vocab, self._dtype, self.device)
+        return run.contenders(work, case.needs_the_step, backends, self._standalone)
+
+    def _result(self, name: str, size: int) -> dict[str, Any]:
+        for result in self.results:
+            if (result["case"], result["batch_size"]) == (name, size):
+                return result
+        result = {"case": name, "batch_size": size, "logits_bytes": self._logits_bytes(size)}
+        self.results.append(result | {"milliseconds": {}, "cpu_microseconds": {}, "counts": {}})
+        return self.results[-1]
+
+    def _logits_bytes(self, size: int) -> int:
+        return int(size * (self.num_drafts + 1) * self.vocab * self._dtype.itemsize)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -80,10 +124,10 @@ class Suite:
             "results": self.results,
         }
 
-    def _backends(self, dtype: torch.dtype) -> list[Backend]:
+    def _find_backends(self) -> list[Backend]:
         if self.device.type != "cpu":
             has_nan = self.device.type != "npu" or device_has_nan()
-            choice = choose_backend("auto", self.vocab, dtype, self.device, has_nan=has_nan)
+            choice = choose_backend("auto", self.vocab, self._dtype, self.device, has_nan=has_nan)
             self.notes += [choice.warning] if choice.warning else []
             return [TorchBackend(), *([choice.backend] if choice.backend.name != "torch" else [])]
         self.notes.append("These are CPU timings, and say nothing about an NPU.")
@@ -91,13 +135,21 @@ class Suite:
             return [TorchBackend()]
         self.notes.append("Triton kernels are interpreted here, so they are counted and not timed.")
         os.environ["TRITON_INTERPRET"] = "1"
-        from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
+        from ascend_spec.ops.triton_backend.backend import MAX_VOCAB
 
-        return [TorchBackend(), *([TritonBackend(self.device)] if self.vocab <= MAX_VOCAB else [])]
+        return [TorchBackend(), *([self._interpreted_backend()] if self.vocab <= MAX_VOCAB else [])]
 
-    def _interpreted(self, contender: str, standalone: Any) -> bool:
-        triton = standalone.HOST_NEEDS_TRITON if contender == "host" else "triton" in contender
-        return triton and self.device.type == "cpu"
+    def _interpreted_backend(self) -> Backend:
+        from ascend_spec.ops.triton_backend import TritonBackend
+
+        return TritonBackend(self.device, CORES)
+
+    def _has_kernels(self) -> bool:
+        return any(backend.name == "triton" for backend in self._backends)
+
+    def _interpreted(self, who: str) -> bool:
+        triton = self._standalone.HOST_NEEDS_TRITON if who == "host" else "triton" in who
+        return bool(triton) and self.device.type == "cpu"
 
     def _device_name(self) -> str:
         if self.device.type != "cpu":

@@ -1,16 +1,20 @@
 """The benchmark's cases, and the seeded inputs that they run on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch
-from ascend_spec.ops.interface import Batch, DraftDistributions, Method
+from ascend_spec.hosts.workload import Workload
+from ascend_spec.ops.interface import DraftDistributions, Method
 from ascend_spec.ops.torch_backend import TorchBackend
 
 _DISTINCT_ROWS = 256
+_INT32 = -(2**31), 2**31
 _PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
 
 
@@ -22,7 +26,15 @@ class Case:
     sampled_drafts: bool = False
     flat_rows: bool = False
     mixed_k: bool = False
-    history: tuple[int, int] | None = None  # With penalties: the first request's, and the others'.
+    history: tuple[int, int] = (0, 0)  # The first request's, and the others'; 0 for no penalties.
+    grammar: bool = False
+    logprobs: bool = False
+    drafting: bool = False
+
+    @property
+    def needs_the_step(self) -> bool:
+        """A back end alone would leave part of the work out."""
+        return any([*self.history, self.grammar, self.logprobs, self.drafting])
 
 
 CASES = {
@@ -35,29 +47,24 @@ CASES = {
     "block": Case(method="block", sampled_drafts=True),
     "coupled": Case(method="coupled"),
     "flat-top-p": Case({"top_p": 0.95}, flat_rows=True),
+    "large-k": Case({"top_k": 2000}),
     "mixed-k": Case(mixed_k=True),
+    "penalties": Case({"top_k": 20, "top_p": 0.95}, history=(4096, 4096)),
+    "one-penalised": Case(history=(4096, 0)),
     "long-histories": Case(history=(32_768, 32_768)),
     "one-long-history": Case(history=(32_768, 128)),
+    "grammar": Case(grammar=True),
+    "logprobs": Case(logprobs=True),
+    "drafting": Case({"top_p": 0.95}, drafting=True),
+    "unfiltered-drafting": Case(drafting=True),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Workload:
-    logits: Tensor  # [B * (K + 1), V]
-    drafts: Tensor  # [B, K]
-    params: list[dict[str, Any]]  # Each request's, in vLLM's spelling.
-    batch: Batch
-    q: DraftDistributions | None
-    histories: list[tuple[list[int], list[int]]] | None = None  # Each prompt and output.
 
 
 def make_workload(
     case: Case, size: int, num_drafts: int, vocab: int, dtype: torch.dtype, device: torch.device
 ) -> Workload:
-    generator = torch.Generator().manual_seed(0)
-    rows = size * (num_drafts + 1)
-    make_rows = _flat_rows if case.flat_rows else _zipf_rows
-    distinct = make_rows(min(rows, _DISTINCT_ROWS), vocab, generator).to(device, dtype)
+    rows, generator = size * (num_drafts + 1), torch.Generator().manual_seed(1)
+    distinct = _distinct_rows(case.flat_rows, min(rows, _DISTINCT_ROWS), vocab, dtype).to(device)
     logits = distinct[torch.arange(rows, device=device) % len(distinct)]
 
     params: list[dict[str, Any]] = [{"temperature": 1.0, **case.params} for _ in range(size)]
@@ -71,24 +78,37 @@ def make_workload(
     }
     seeds = torch.arange(size)
     batch = SamplingBatch(seeds=seeds, positions=seeds, method=case.method, **columns).to(device)
-    if case.seeded:
-        params = [{**request, "seed": seed} for seed, request in enumerate(params)]
-
     noise = torch.randn(num_drafts, vocab, generator=generator).to(device, dtype)
     draft_logits = logits.view(size, -1, vocab)[:, :num_drafts] + noise
-    if case.history:
-        first, other = (_history(length, vocab, generator) for length in case.history)
-        params, histories = [request | _PENALTIES for request in params], [first] + [other] * size
-        return Workload(logits, draft_logits.argmax(2).int(), params, batch, None, histories[:size])
+
+    first, other = (_history(length, vocab, generator) for length in case.history)
+    histories = [first] + [other] * (size - 1)
+    for seed, (request, (prompt, _)) in enumerate(zip(params, histories, strict=True)):
+        request |= _PENALTIES if prompt else {}
+        request |= {"seed": seed} if case.seeded else {}
+        request |= {"logprobs": min(5, vocab)} if case.logprobs else {}
+    drafts = draft_logits.argmax(2).int()
+    work = Workload(logits=logits, drafts=drafts, params=params, batch=batch, histories=histories)
+    if case.grammar:  # It allows half of the tokens.
+        shape = rows, -(-vocab // 32)
+        return replace(work, allowed=np.random.default_rng(0).integers(*_INT32, shape, np.int32))
+    if case.drafting:
+        return replace(work, draft_logits=[rows.contiguous() for rows in draft_logits.unbind(1)])
     if not case.sampled_drafts:
-        return Workload(logits, draft_logits.argmax(2).int(), params, batch, None)
+        return work
     steps = [
         TorchBackend().sample_draft(rows, batch, step)
         for step, rows in enumerate(draft_logits.unbind(1))
     ]
     drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
     q = DraftDistributions(draft_logits, summaries, batch.seeds)
-    return Workload(logits, drafts.int(), params, batch, q)
+    return replace(work, drafts=drafts.int(), q=q)
+
+
+@lru_cache(maxsize=8)
+def _distinct_rows(flat: bool, rows: int, vocab: int, dtype: torch.dtype) -> Tensor:
+    make_rows = _flat_rows if flat else _zipf_rows
+    return make_rows(rows, vocab, torch.Generator().manual_seed(0)).to(dtype)
 
 
 def _history(length: int, vocab: int, generator: torch.Generator) -> tuple[list[int], list[int]]:

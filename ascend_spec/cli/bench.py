@@ -1,6 +1,8 @@
 """`ascend-spec bench`: what does verification cost here?"""
 
 import argparse
+import os
+from functools import partial
 from typing import Any
 
 from ascend_spec import emulator
@@ -53,7 +55,6 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from ascend_spec.bench.render import render
     from ascend_spec.bench.suite import Suite
     from ascend_spec.bench.workloads import CASES
 
@@ -71,10 +72,14 @@ def run(args: argparse.Namespace) -> int:
         use_npu_or_emulator(args)
     counted = [size for size in args.count_at or [1] if size and device == "cpu"]
     suite = Suite(torch.device(device), with_host, args.only, args.vocab, args.drafts, args.dtype)
-    try:
-        with stdout_to_stderr():
-            suite.run(args.cases or list(CASES), args.batch, counted)
-    finally:
-        if suite.results:
-            print_json(suite.report()) if args.json else print(render(suite.report()))
+    # Rows are printed as they finish: to stdout, which the host's logs are kept from, unless it is
+    # for the JSON.
+    with open(os.dup(2 if args.json else 1), "w") as lines:
+        try:
+            with stdout_to_stderr():
+                write = partial(print, file=lines, flush=True)
+                suite.run(args.cases or list(CASES), args.batch, counted, write)
+        finally:
+            if args.json and suite.results:
+                print_json(suite.report())
     return 0

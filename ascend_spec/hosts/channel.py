@@ -33,7 +33,11 @@ class StepOrders:
     given_tokens: Mapping[str, int] = field(default_factory=dict)  # Not to be drawn; by request id.
 
     def given_tokens_by_index(self, batch: Sequence[str]) -> dict[int, int]:
-        return {batch.index(request_id): token for request_id, token in self.given_tokens.items()}
+        """`batch` may be one rank's share of the step."""
+        given = self.given_tokens.items()
+        return {
+            batch.index(request_id): token for request_id, token in given if request_id in batch
+        }
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options
 from ascend_spec.schedule import DraftLenSchedule
 
 _PLAN_KEY = f"{KEY}_plan"
+_SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Plan:
     extends_drafter: bool
     drafter_sp: bool
     sampled_drafts: bool
+    sharded: bool = False  # Each TP rank verifies its share of the requests.
     eager_drafter: bool = False  # Although the user did not ask for one.
     serves_sampling: bool = True  # If not, the host's sampler is kept.
     sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
@@ -102,7 +104,8 @@ def plan_for(
         extends_drafter=extends_drafter,
         drafter_sp=drafter_sp,
         sampled_drafts=asks_to_sample and not obstacle,
-        sampler_option=next((name for name in ("verification", "backend") if name in given), None),
+        sharded=options.sharded_sampling,
+        sampler_option=next((name for name in _SAMPLER_OPTIONS if given.get(name)), None),
     )
     if host_only:
         return plan.keeping_host_sampler(host_only)

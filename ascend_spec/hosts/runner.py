@@ -3,6 +3,7 @@
 import secrets
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 
@@ -21,9 +22,13 @@ from ascend_spec.options import KEY
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
 from ascend_spec.step.verifier import Verifier
+from ascend_spec.trials import Reach
 
 
 class BaseSpecRunner(WipingRunner):
+    _TOKEN_DTYPE: torch.dtype  # That in which the host takes a step's tokens.
+    _MASKS_GRAMMARS: bool  # If not, the host does.
+
     def attach(self, plan: Plan) -> None:
         """Takes the place of `__init__`: the host has built this runner, and loaded nothing."""
         has_nan, model = device_has_nan(), self.model_config
@@ -34,9 +39,17 @@ class BaseSpecRunner(WipingRunner):
             choice = choose_backend(
                 plan.backend,
                 model.get_vocab_size(),
-                model.dtype,
+                model.head_dtype,
                 self.device,
                 has_nan=has_nan,
+                reach=Reach(
+                    method=plan.rule,
+                    sampled_drafts=plan.sampled_drafts,
+                    draft_dtype=model.dtype,
+                    grammar_masks=self._MASKS_GRAMMARS,
+                    token_dtype=self._TOKEN_DTYPE,
+                ),
+                log=_log_once_a_replica,
                 on_any_rank=first_among_ranks,
             )
             self._backend = choice.backend
@@ -62,7 +75,7 @@ class BaseSpecRunner(WipingRunner):
                 size = f"{cache.logits.nbytes / 2**20:.1f} MiB"
                 layout = f"{' x '.join(map(str, cache.logits.shape))}, {model.dtype}"
                 logger.info("%s: the draft-logit cache takes %s (%s).", KEY, size, layout)
-        return Verifier(self._backend, self._draft_sampler)
+        return Verifier(self._backend, self._draft_sampler, self._TOKEN_DTYPE)
 
     def _queue_report(self, faults: Tensor) -> None:
         nan_drafts = self._nan_drafts.take(len(faults)) if self._plan.extends_drafter else None
@@ -73,7 +86,7 @@ class BaseSpecRunner(WipingRunner):
         return output if report is None or output is None else report.send_with(output)
 
     def _announce(self, drafter: object, *further_traits: str) -> None:
-        if not (get_pp_group().is_last_rank and get_tp_group().is_first_rank):
+        if not _speaks_for_the_replica():
             return
         plan, proposer = self._plan, "none"
         if drafter is not None:
@@ -86,12 +99,24 @@ class BaseSpecRunner(WipingRunner):
             proposer = f"{name} ({', '.join(traits)})"
         for warning in plan.warnings:
             logger.warning("%s: %s", KEY, warning)
+        sharded = ", sharded" if plan.sharded else ""
         logger.info(
             "%s %s on vllm-ascend %s: proposer=%s, sampler=%s, backend=%s",
             KEY,
             installed("ascend-spec"),
             installed("vllm-ascend"),
             proposer,
-            f"SpecRejectionSampler ({plan.method})" if plan.serves_sampling else "the host's",
+            f"SpecRejectionSampler ({plan.method}{sharded})"
+            if plan.serves_sampling
+            else "the host's",
             self._backend.name if plan.serves_sampling else "the host's",
         )
+
+
+def _speaks_for_the_replica() -> bool:
+    return bool(get_pp_group().is_last_rank and get_tp_group().is_first_rank)
+
+
+def _log_once_a_replica(message: str) -> None:
+    if _speaks_for_the_replica():
+        logger.info("%s: %s", KEY, message)

@@ -1,6 +1,7 @@
 """Draws the drafter's tokens, and keeps their distributions for the verifier."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -45,6 +46,7 @@ class DraftSampler:
             for name, idle in _IDLE.items()
         }
         self._slots = torch.empty_like(self._buffers["seeds"])
+        self._rough = torch.empty_like(self._slots)
         # `coupled` compares tokens alone, so it needs no q.
         self.cache = None if method == "coupled" else DraftCache(*shape, dtype, device)
         self.idle()
@@ -63,6 +65,7 @@ class DraftSampler:
             self._buffers[name].fill_(idle)
         if self.cache is not None:
             self._slots.fill_(self.cache.spare_slot)
+            self._rough.fill_(1)
 
     def prepare(self, requests: RequestBatch, positions: Tensor) -> None:
         """Before drafting for a step whose first token will stand at `positions`."""
@@ -75,6 +78,8 @@ class DraftSampler:
                     buffer[:size] = values
             if self.cache is not None:
                 self._slots[:size] = upload(self.cache.assign(requests.ids), self._device)
+                unseeded = [not request.seeded for request in requests.requests]
+                self._rough[:size] = upload(unseeded, self._device)
                 # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft
                 # because of its value would bias the output, so these requests draft by argmax.
                 with_grammar = [request.has_grammar for request in requests.requests]
@@ -101,6 +106,9 @@ class DraftSampler:
 
         # A graph freezes the choice of path, so it gets the one that serves any batch.
         known = None if captured else self._batch
+        # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
+        all_rough = self.cache is None or not (known is None or self.shapes_a_seeded_text)
+        rough = all_rough or by_row(self._rough)
         batch = Batch(
             **{
                 name: by_row(buffer)
@@ -108,7 +116,8 @@ class DraftSampler:
                 if known is None or getattr(known, name) is not None
             },
             method=self._method,
-            hints=Hints() if known is None else known.hints,
+            # Padding drafts by argmax, and so does a request under a grammar.
+            hints=replace(known.hints if known else Hints(), rough=rough, none_greedy=False),
         )
         tokens, summaries = draw_draft(drawn_from, batch, step, self._backend)
         if self.cache is not None and not batch.hints.all_greedy:

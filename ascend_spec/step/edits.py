@@ -1,100 +1,110 @@
-"""Applies each request's masks, bias and penalties to its rows, in vLLM's order."""
+"""Each request's masks, bias and penalties, in vLLM's order.
+
+Masks and bias go into an fp32 copy of that request's rows. The back end applies the penalties.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_spec import processors
 from ascend_spec.batch import upload
-from ascend_spec.step.histories import Histories
-from ascend_spec.step.layout import RowLayout
+from ascend_spec.ops.interface import EditColumn, Edits
+from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
+from ascend_spec.step.histories import HistoryTable
+from ascend_spec.step.inputs import StepInputs
+from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.token_lists import TokenLists
 
 
+class Editor:
+    """For a host whose requests bring their histories and lists."""
+
+    def __init__(self) -> None:
+        self._histories, self._table = HistoryTable(), EditTable()
+        self._lists: TokenLists | None = None
+
+    def __call__(self, inputs: StepInputs, logits: Tensor) -> Edits | None:
+        batch, histories, slots = inputs.requests, None, {}
+        if batch.penalised:
+            requests = [batch.requests[index] for index in batch.penalised]
+            histories, places = self._histories.update(requests, batch.vocab, batch.device)
+            slots = dict(zip(batch.penalised, places, strict=True))
+        else:
+            self._histories.clear()
+        stopped = batch.with_min_tokens if _is_any_short_of_min_tokens(batch) else []
+        copied = sorted({*batch.restricted, *batch.with_bad_words, *stopped, *batch.biased})
+        if not (copied or slots):
+            return None
+        edits = self._table.of(batch, inputs.layout, copied, slots)
+        if not copied:
+            return completed(edits, histories, None, None)
+
+        if self._lists is None or self._lists.batch is not batch:
+            self._lists = TokenLists(batch)
+        rows, has_nan = rows_to_copy(logits, edits)
+        copies = rows.to(torch.float32, copy=rows is logits, memory_format=torch.contiguous_format)
+        lists = _ListEdits(self._lists, inputs, edits, copies)
+        for edit, owners in (
+            (lists.keep_allowed, batch.restricted),
+            (lists.ban_bad_words, batch.with_bad_words),
+            (lists.ban_early_stops, stopped),
+            (lists.add_bias, batch.biased),
+        ):
+            if owners:
+                edit()
+        return completed(edits, histories, copies, has_nan)
+
+
+def _is_any_short_of_min_tokens(batch: RequestBatch) -> bool:
+    """The host's count may run ahead of the device's, which makes the final decision."""
+    return bool(batch.with_min_tokens) and any(
+        len(request.output_token_ids) - batch.max_unconfirmed_tokens < request.min_tokens
+        for request in (batch.requests[index] for index in batch.with_min_tokens)
+    )
+
+
 @dataclass(frozen=True, eq=False)
-class LogitEdits:
+class _ListEdits:
     lists: TokenLists
-    histories: Histories
-    layout: RowLayout
-    drafts: Tensor  # [B, K]
-    positions: Tensor  # [B]
+    inputs: StepInputs
+    edits: Edits
+    copies: Tensor
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """An edited fp32 copy, or `logits` itself if no request asks for an edit."""
-        batch = self.lists.batch
-        wanted = [
-            (self._keep_allowed, batch.restricted),
-            (self._ban_bad_words, batch.with_bad_words),
-            (self._ban_early_stops, self._is_any_short_of_min_tokens()),
-            (self._add_bias, batch.biased),
-            (self._penalise, batch.penalised),
-        ]
-        if not batch.penalised:
-            self.histories.clear()
-        if not (edits := [edit for edit, is_wanted in wanted if is_wanted]):
-            return logits
-        edited = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for edit in edits:
-            edit(edited.view(-1))
-        return edited
+    def keep_allowed(self) -> None:
+        flat, at = self.copies.view(-1), self._index(*self.lists.allowed)
+        kept = flat[at]
+        rows = self._rows[upload(self.lists.batch.restricted, flat.device)].flatten()
+        self.copies[rows] = flat.new_full((), -torch.inf)
+        flat[at] = kept
 
-    def _is_any_short_of_min_tokens(self) -> bool:
-        """The host's count may run ahead of the device's, which makes the final decision."""
-        batch = self.lists.batch
-        return any(
-            len(request.output_token_ids) - batch.max_unconfirmed_tokens < request.min_tokens
-            for request in (batch.requests[index] for index in batch.with_min_tokens)
-        )
-
-    def _keep_allowed(self, logits: Tensor) -> None:
-        at = self._index(*self.lists.allowed)
-        kept = logits[at]
-        rows = self._rows[upload(self.lists.batch.restricted, logits.device)].flatten()
-        logits.view(self.layout.num_rows, -1)[rows] = logits.new_full((), -torch.inf)
-        logits[at] = kept
-
-    def _ban_bad_words(self, logits: Tensor) -> None:
-        (owners, last_tokens, recent_ends), prefixes = self.lists.bad_words
+    def ban_bad_words(self) -> None:
+        (owners, last_tokens, ends), prefixes = self.lists.bad_words
         complete = processors.completes_prefix(
-            self.lists.recent_tokens(), recent_ends, self.drafts, owners, self._steps, prefixes
+            self.lists.recent_tokens(), ends, self.inputs.drafts, owners, self._steps, prefixes
         )
-        processors.ban(logits, self._index(owners, last_tokens), complete)
+        processors.ban(self.copies.view(-1), self._index(owners, last_tokens), complete)
 
-    def _ban_early_stops(self, logits: Tensor) -> None:
+    def ban_early_stops(self) -> None:
         owners, token_ids, first_allowed = self.lists.early_stops
-        too_early = (self.positions[:, None] + self._steps)[owners] < first_allowed[:, None]
-        processors.ban(logits, self._index(owners, token_ids), too_early)
+        too_early = (self.inputs.positions[:, None] + self._steps)[owners] < first_allowed[:, None]
+        processors.ban(self.copies.view(-1), self._index(owners, token_ids), too_early)
 
-    def _add_bias(self, logits: Tensor) -> None:
+    def add_bias(self) -> None:
         (owners, token_ids), values = self.lists.biases
-        logits[self._index(owners, token_ids)] += values[:, None]
-
-    def _penalise(self, logits: Tensor) -> None:
-        batch, (indices, penalties) = self.lists.batch, self.lists.penalties
-        requests = [batch.requests[index] for index in batch.penalised]
-        is_padding = self._steps[:, 1:] == self._steps[:, :-1]
-        drafts = self.drafts.masked_fill(is_padding | (self.drafts >= batch.vocab), -1)
-        processors.apply_penalties(
-            logits,
-            self._rows[indices] * batch.vocab,
-            drafts[indices],
-            self.histories.entries(requests, batch.vocab, logits.device),
-            penalties,
-        )
-
-    @cached_property
-    def _rows(self) -> Tensor:
-        """[B, K + 1]. A request with fewer rows repeats its last, and edits it alike each time."""
-        return self.layout.by_request(upload(np.arange(self.layout.num_rows), self.drafts.device))
+        self.copies.view(-1)[self._index(owners, token_ids)] += values[:, None]
 
     @cached_property
     def _steps(self) -> Tensor:
-        """[B, K + 1]: how many drafts precede each of `_rows`."""
-        return self._rows - self._rows[:, :1]
+        return upload(self.inputs.layout.steps, self.copies.device)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        """[B, K + 1], among the copies. A repeated row is edited alike each time."""
+        return self.edits.table[:, EditColumn.COPY, None].long() + self._steps
 
     def _index(self, owners: Tensor, token_ids: Tensor) -> Tensor:
-        """[N, K + 1]: where each token stands in its owner's rows of the flat logits."""
-        return (self._rows * self.lists.batch.vocab)[owners].add_(token_ids[:, None])
+        """[N, K + 1]: where each token stands in its owner's rows of the flat copies."""
+        return (self._rows * self.copies.shape[1])[owners].add_(token_ids[:, None])

@@ -9,22 +9,15 @@ import torch
 from torch import Tensor
 
 from ascend_spec.batch import upload
+from ascend_spec.ops.interface import Histories
 from ascend_spec.step.requests import Request
-
-_SPARE_ENTRIES = 256
 
 
 class _Tally:
-    """One request's part of the table: an entry for each distinct token, the prompt's first."""
+    """One request's output, as far as it has reached its slot."""
 
-    def __init__(self, request: Request, vocab: int) -> None:
-        # Only the repetition penalty looks at the prompt.
-        prompt = request.prompt_token_ids if request.repetition_penalty != 1 else ()
-        distinct = np.unique(np.asarray(prompt, np.int64))
-        self.prompt = distinct[(distinct >= 0) & (distinct < vocab)].astype(np.int32)
-        self.size, self.start, self.capacity = len(self.prompt), 0, 0
-        self._output, self._num_read = request.output_token_ids, 0
-        self._places: dict[int, int] = {}
+    def __init__(self, request: Request, slot: int) -> None:
+        self.slot, self._output, self._num_read = slot, request.output_token_ids, 0
         self._counts: Counter[int] = Counter()
 
     @property
@@ -33,22 +26,14 @@ class _Tally:
         return self._num_read <= len(self._output)
 
     def read_new_tokens(self) -> list[tuple[int, int, int]]:
-        """The entries that they change, as (place, token, count)."""
+        """The entries that they change, as (slot, token, count)."""
         new = list(takewhile(lambda token: token >= 0, self._output[self._num_read :]))
         self._num_read += len(new)
         self._counts.update(new)
-        return [(self._place(token), token, self._counts[token]) for token in set(new)]
-
-    def _place(self, token: int) -> int:
-        if token not in self._places:
-            place = int(self.prompt.searchsorted(token))
-            if place == len(self.prompt) or self.prompt[place] != token:
-                place, self.size = self.size, self.size + 1
-            self._places[token] = place
-        return self._places[token]
+        return [(self.slot, token, self._counts[token]) for token in set(new)]
 
 
-class Histories:
+class HistoryTable:
     """A step uploads only the entries that changed."""
 
     def __init__(self) -> None:
@@ -56,46 +41,61 @@ class Histories:
 
     def clear(self) -> None:
         self._tallies: dict[Request, _Tally] = {}
-        self._table = torch.empty(0, 2, dtype=torch.int32)  # Token ids, and counts in the output.
+        self._table: Histories | None = None
 
-    def entries(
+    def update(
         self, requests: Sequence[Request], vocab: int, device: torch.device
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """For each distinct token of each request: the request's index, the token, its count."""
-        known = {request: tally for request, tally in self._tallies.items() if tally.is_current}
+    ) -> tuple[Histories, list[int]]:
+        """The table, and the slot of each request. Any other request loses its own."""
+        table, known = self._with_room(len(requests), vocab, device), self._tallies
         self._tallies = {
-            request: known.get(request) or _Tally(request, vocab) for request in requests
+            request: tally
+            for request in requests
+            if (tally := known.get(request)) and tally.is_current
         }
-        tallies = list(self._tallies.values())
-        changes = [tally.read_new_tokens() for tally in tallies]
-        if any(tally.size >= tally.capacity for tally in tallies):
-            self._make_room(device)
-        changed = [
-            (tally.start + place, token, count)
-            for tally, of_tally in zip(tallies, changes, strict=True)
-            for place, token, count in of_tally
-        ]
-        if changed:
-            update = upload(changed, device)
-            self._table[update[:, 0]] = update[:, 1:].int()
+        if arrivals := [request for request in requests if request not in self._tallies]:
+            self._admit(arrivals, table)
+        changes = [entry for tally in self._tallies.values() for entry in tally.read_new_tokens()]
+        _write(table.counts, changes)
+        return table, [self._tallies[request].slot for request in requests]
 
-        starts, sizes = np.array([(tally.start, tally.size) for tally in tallies]).T
-        ends, gaps = upload([sizes.cumsum(), starts + sizes - sizes.cumsum()], device)
-        entries = torch.arange(int(sizes.sum()), device=device)
-        owners = torch.searchsorted(ends, entries, right=True)
-        token_ids, counts = self._table[entries.add_(gaps[owners])].T
-        return owners, token_ids, counts
+    def _admit(self, arrivals: list[Request], table: Histories) -> None:
+        capacity, vocab = table.counts.shape
+        taken = {tally.slot for tally in self._tallies.values()}
+        slots = [slot for slot in range(capacity) if slot not in taken][: len(arrivals)]
+        words = []
+        for request, slot in zip(arrivals, slots, strict=True):
+            self._tallies[request] = _Tally(request, slot)
+            table.counts[slot].zero_()
+            table.prompts[slot].zero_()
+            bits = _prompt_bits(request, vocab)
+            words += [(slot, place, bits[place]) for place in bits.nonzero()[0]]
+        _write(table.prompts, words)
 
-    def _make_room(self, device: torch.device) -> None:
-        """Copies on the device. It leaves out the requests that have gone."""
-        parts, start = [], 0
-        for tally in self._tallies.values():
-            part = self._table[tally.start : tally.start + tally.capacity]
-            if not tally.capacity:
-                part = upload(np.pad(tally.prompt[:, None], ((0, 0), (0, 1))), device, np.int32)
-            parts.append(part)
-            if tally.size >= tally.capacity:
-                tally.capacity = tally.size + _SPARE_ENTRIES
-                parts.append(part.new_empty(tally.capacity - len(part), 2))
-            tally.start, start = start, start + tally.capacity
-        self._table = torch.cat(parts)
+    def _with_room(self, size: int, vocab: int, device: torch.device) -> Histories:
+        old = self._table
+        if old is not None and size <= len(old.counts):
+            return old
+        capacity = size if old is None else size + size // 4
+        counts, prompts = (
+            torch.empty(capacity, width, dtype=torch.int32, device=device)
+            for width in (vocab, -(-vocab // 32))
+        )
+        if old is not None:
+            counts[: len(old.counts)], prompts[: len(old.counts)] = old.counts, old.prompts
+        self._table = Histories(counts, prompts)
+        return self._table
+
+
+def _write(table: Tensor, entries: list[tuple[int, int, int]]) -> None:
+    if entries:
+        rows, columns, values = upload(np.transpose(entries), table.device)
+        table[rows, columns] = values.int()
+
+
+def _prompt_bits(request: Request, vocab: int) -> np.ndarray:
+    present = np.zeros(-(-vocab // 32) * 32, np.bool_)
+    if request.repetition_penalty != 1:  # No other penalty looks at the prompt.
+        prompt = np.asarray(request.prompt_token_ids, np.int64)
+        present[prompt[(prompt >= 0) & (prompt < vocab)]] = True
+    return np.packbits(present, bitorder="little").view(np.int32)

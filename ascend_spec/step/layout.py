@@ -1,6 +1,7 @@
 """Which rows of the logits belong to which request."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -27,21 +28,38 @@ class RowLayout:
         return self.counts.cumsum() - self.counts
 
     @cached_property
+    def steps(self) -> np.ndarray:
+        """[B, width]: how many drafts precede each row. A request with fewer repeats its last."""
+        return np.minimum(np.arange(self.width), self.counts[:, None] - 1)
+
+    @cached_property
     def bounds(self) -> Tensor:
         """[B + 1], on the device."""
         return upload([*self.starts, self.num_rows], self._device)
 
     def by_request(self, rows: Tensor) -> Tensor:
         """[rows, ...] -> [B, width, ...]. A request with fewer rows repeats its last."""
-        return self._table(rows, self.starts, self.counts, self.width)
+        return rows.view(self.size, self.width, *rows.shape[1:]) if self.uniform else rows[self._at]
 
     def drafts_by_request(self, drafts: Tensor) -> Tensor:
         """[drafts, ...] -> [B, width - 1, ...]. Entries past a request's count mean nothing."""
-        starts = self.starts - np.arange(self.size)
-        return self._table(drafts, starts, self.counts - 1, self.width - 1)
-
-    def _table(self, values: Tensor, starts: np.ndarray, counts: np.ndarray, width: int) -> Tensor:
         if self.uniform:
-            return values.view(self.size, width, *values.shape[1:])
-        index = starts[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
-        return values[upload(index.clip(min=0), self._device)]
+            return drafts.view(self.size, self.width - 1, *drafts.shape[1:])
+        return drafts[self._drafts_at]
+
+    @cached_property
+    def _at(self) -> Tensor:
+        return upload(self.starts[:, None] + self.steps, self._device)
+
+    @cached_property
+    def _drafts_at(self) -> Tensor:
+        index = (self.starts - np.arange(self.size))[:, None] + self.steps[:, 1:] - 1
+        return upload(index.clip(min=0), self._device)
+
+
+def layout_of(row_counts: Iterable[int], device: torch.device, width: int = 0) -> RowLayout:
+    """Most steps have the layout of the one before, and reuse what it has uploaded."""
+    return _recent_layouts(tuple(row_counts), device, width)
+
+
+_recent_layouts = lru_cache(maxsize=8)(RowLayout)

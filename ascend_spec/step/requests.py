@@ -69,10 +69,19 @@ class RequestBatch:
             request.seeded and request.temperature >= GREEDY_BELOW for request in requests
         )
         self._batch = _sampling_batch(requests, method, vocab).to(device)
+        self._parts: dict[tuple[int, int], RequestBatch] = {}
+
+    def part(self, first: int, last: int) -> "RequestBatch":
+        if (first, last) not in self._parts:
+            settings = self._batch.method, self.vocab, self.device, self.max_unconfirmed_tokens
+            self._parts[first, last] = RequestBatch(self.requests[first:last], *settings)
+        return self._parts[first, last]
 
     def at(self, positions: Tensor) -> Batch:
         """The batch for a step whose first new tokens stand at `positions`."""
-        return replace(self._batch, positions=positions)
+        batch = Batch.__new__(Batch)  # It runs at every step, and `replace` would check it all.
+        vars(batch).update(vars(self._batch), positions=positions)
+        return batch
 
     def repeated(self, indices: Tensor) -> Batch:
         """The batch with an entry for each of `indices`."""

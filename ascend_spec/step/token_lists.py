@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ascend_spec.batch import upload
@@ -76,19 +75,6 @@ class TokenLists:
             recent += [-1] * (length - len(output))
             recent += output[max(len(output) - length, 0) :]
         return upload(recent, self.batch.device)
-
-    @cached_property
-    def penalties(self) -> tuple[Tensor, Tensor]:
-        """The owners; and [3, owners]: repetition, frequency, presence."""
-        rows = [
-            (request.repetition_penalty, request.frequency_penalty, request.presence_penalty)
-            for request in self.batch.requests
-            if request.penalised
-        ]
-        values, limits = np.transpose(rows), torch.finfo(torch.float32)
-        values[0] = values[0].clip(limits.tiny, limits.max)  # 0 and inf would make NaN.
-        device = self.batch.device
-        return upload(self.batch.penalised, device), upload(values, device, np.float32)
 
     @cached_property
     def _look_back(self) -> dict[int, int]:

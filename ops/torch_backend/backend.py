@@ -1,42 +1,53 @@
 """The back end's entry points: lay out the rows, choose the rule, assemble the result."""
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ascend_spec.ops import noise
-from ascend_spec.ops.interface import GREEDY_BELOW, Batch, DraftDistributions, Fault, VerifyResult
+from ascend_spec.ops.interface import (
+    FLOAT32_MAX,
+    GREEDY_BELOW,
+    Batch,
+    DraftDistributions,
+    Edits,
+    Fault,
+    VerifyResult,
+)
 from ascend_spec.ops.torch_backend import rules
 from ascend_spec.ops.torch_backend.draws import draw
-from ascend_spec.ops.torch_backend.rejection import Rejection
-from ascend_spec.ops.torch_backend.rows import RowParams
-from ascend_spec.ops.torch_backend.scan import scan
+from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
+from ascend_spec.ops.torch_backend.rejection import Rejection, RejectionWithQ
+from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
+from ascend_spec.ops.torch_backend.scan import Scan
+
+_WARMEST_GREEDY = float(np.nextafter(np.float32(GREEDY_BELOW), np.float32(0)))
 
 
 class TorchBackend:
     name = "torch"
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
-        params = RowParams.of(batch)
-        summaries = [_of_sampled(scan(rows, params).summary, batch) for rows in logits.unbind(1)]
+        params, invalid = RowParams.of(batch), _invalid_parameters(batch)
+        scans = (Scan(rows, params) for rows in logits.unbind(1))
+        summaries = [_summary(found, batch, _drawable(found, invalid)) for found in scans]
         return torch.stack(summaries, dim=1)
 
     def sample_draft(
         self, logits: Tensor, batch: Batch, step: int | Tensor
     ) -> tuple[Tensor, Tensor]:
-        params = RowParams.of(batch)
-        found = scan(logits, params)
-        tokens = found.best
-        if not batch.hints.all_greedy:
-            if batch.method == "coupled":
-                key = noise.keys(batch.seeds, batch.positions + step)
-                clocks = noise.race_clocks(key, noise.Stream.COUPLED, logits.shape[1])
-            else:
-                key = noise.keys(batch.seeds, batch.positions)
-                clocks = noise.race_clocks(key, noise.Stream.DRAFT, logits.shape[1], step)
-            drawn = draw(logits, found, None, params.temperature, clocks)
-            tokens = torch.where(batch.temperature < GREEDY_BELOW, tokens, drawn)
-        drawable = (found.summary[:, 0] > -torch.inf) & _valid_parameters(batch)
-        return torch.where(drawable, tokens, -1), _of_sampled(found.summary, batch)
+        found, vocab = Scan(logits, RowParams.of(batch)), logits.shape[1]
+        if batch.hints.all_greedy:
+            tokens = found.best
+        elif batch.method == "coupled":
+            key = noise.keys(batch.seeds, batch.positions + step)
+            tokens = _picks(found, noise.race_clocks(key, noise.Stream.COUPLED, vocab), batch)
+        else:
+            key = noise.keys(batch.seeds, batch.positions)
+            tokens = _picks(found, noise.race_clocks(key, noise.Stream.DRAFT, vocab, step), batch)
+        drawable = _drawable(found, _invalid_parameters(batch))
+        return torch.where(drawable, tokens, -1), _summary(found, batch, drawable)
 
     def verify(
         self,
@@ -45,77 +56,107 @@ class TorchBackend:
         draft_token_ids: Tensor,
         batch: Batch,
         q: DraftDistributions | None,
+        *,
+        edits: Edits | None = None,
+        filler: int = -1,
+        token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult:
-        (num_rows, vocab), (size, max_drafts) = logits.shape, draft_token_ids.shape
-        device = logits.device
-        if cu_num_logits is None:
-            cu_num_logits = torch.arange(0, num_rows + 1, max_drafts + 1, device=device)
-        starts, ends = cu_num_logits[:-1].long(), cu_num_logits[1:].long()
-        row_counts = ends - starts
-        valid = _valid_parameters(batch) & (starts >= 0) & (ends <= num_rows)
-        valid &= (row_counts >= 1) & (row_counts <= max_drafts + 1)
+        if edits is not None:
+            logits = edited_logits(logits, draft_token_ids, edits)
+        size, max_drafts = draft_token_ids.shape
+        table = RowTable(logits, cu_num_logits, size, max_drafts + 1)
+        invalid, missing = _invalid_parameters(batch), draft_token_ids < 0
+        if table.counts is not None:
+            invalid |= table.counts[:, 0] < 1
+            missing |= table.steps[1:] >= table.counts
+        missing = missing.float().cumsum(1).bool()  # And all that follow one.
+        drafts = pad(draft_token_ids.long().masked_fill(missing, -1), (0, 1), value=-1)
 
-        steps = torch.arange(max_drafts + 1, device=device)
-        rows = (starts[:, None] + steps).clamp_(0, num_rows - 1)
-        num_drafts = torch.minimum(rules.leading_true(draft_token_ids >= 0), row_counts - 1)
-        drafts = torch.nn.functional.pad(draft_token_ids.long(), (0, 1))
-        drafts.masked_fill_(steps >= num_drafts[:, None], -1)
+        found = Scan(logits, RowParams.of(batch)[table.owners])
+        peaks = table.of(found.peak)
+        kept, last = _decide(found, table, peaks, drafts, batch, q if max_drafts else None)
 
-        params = RowParams.of(batch)
-        all_rows = torch.arange(num_rows, device=device)
-        owner = torch.searchsorted(ends, all_rows, right=True).clamp_(max=size - 1)
-        row_params = params[owner]
-        found = scan(logits, row_params)
-        peaks = found.summary[rows, 0]
+        has_nan = peaks.isnan()
+        has_nan[:, 1:].masked_fill_(missing, False)
+        fault = peaks.gather(1, kept)[:, 0].isneginf().int()  # Which is `Fault.ALL_MASKED`.
+        fault.masked_fill_(has_nan.any(1), Fault.NAN).masked_fill_(invalid, Fault.BAD_PARAMETER)
+        failed = fault.bool()
+        token_ids = drafts.scatter_(1, kept, last)
+        token_ids.masked_fill_(table.steps > kept.masked_fill_(failed[:, None], -1), -1)
+        token_ids = token_ids.to(token_dtype)
+        if filler >= 0:
+            token_ids[:, 0].masked_fill_(failed, filler)
+        return VerifyResult(token_ids, kept[:, 0].clamp_(min=0), failed, fault)
 
-        # Greedy and coupled requests: the target picks its own token in every row.
-        greedy = batch.temperature < GREEDY_BELOW
-        picks = found.best[rows]
-        if batch.method == "coupled" and not batch.hints.all_greedy:
-            key = noise.keys(batch.seeds[owner], (batch.positions - starts)[owner] + all_rows)
-            clocks = noise.race_clocks(key, noise.Stream.COUPLED, vocab)
-            drawn = draw(logits, found, None, row_params.temperature, clocks)
-            picks = torch.where(greedy[:, None], picks, drawn[rows])
-        agreed = (picks == drafts) & (drafts >= 0) & (peaks > -torch.inf)
-        num_accepted = rules.leading_true(agreed)
-        last = picks.gather(1, num_accepted[:, None])[:, 0]
-        if batch.method != "coupled" and not batch.hints.all_greedy:
-            kept, drawn = Rejection(
-                logits, found, rows, drafts, params, q if max_drafts else None
-            ).run(batch)
-            num_accepted = torch.where(greedy, num_accepted, kept)
-            last = torch.where(greedy, last, drawn)
-
-        all_masked = peaks.gather(1, num_accepted[:, None])[:, 0] == -torch.inf
-        fault = all_masked.int() * Fault.ALL_MASKED
-        fault.masked_fill_((peaks.isnan() & (steps <= num_drafts[:, None])).any(1), Fault.NAN)
-        fault.masked_fill_(~valid, Fault.BAD_PARAMETER)
-        failed = fault != Fault.NONE
-
-        token_ids = drafts.scatter(1, num_accepted[:, None], last[:, None])
-        token_ids.masked_fill_((steps > num_accepted[:, None]) | failed[:, None], -1)
-        return VerifyResult(token_ids, num_accepted.masked_fill_(failed, 0), failed, fault)
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        mask_in_place(logits, rows, allowed)
 
 
-def _valid_parameters(batch: Batch) -> Tensor:
-    """[B]: the values are in range and agree with the hints. NaN fails every comparison."""
-    greedy = batch.temperature < GREEDY_BELOW
-    valid = (batch.temperature >= 0) & (batch.temperature < torch.inf) & (batch.positions >= 0)
+def _decide(
+    found: Scan,
+    table: RowTable,
+    peaks: Tensor,
+    drafts: Tensor,
+    batch: Batch,
+    q: DraftDistributions | None,
+) -> tuple[Tensor, Tensor]:
+    """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
+
+    def while_equal_to(picks_by_row: Tensor) -> tuple[Tensor, Tensor]:
+        picks = table.of(picks_by_row)
+        kept = rules.leading_true((picks == drafts) & (peaks > -torch.inf))
+        return kept, picks.gather(1, kept)
+
     if batch.hints.all_greedy:
-        valid &= greedy
+        return while_equal_to(found.best)
+    if batch.method == "coupled":
+        positions = (batch.positions - table.rows[:, 0])[table.owners].add_(table.indices)
+        key = noise.keys(batch.seeds[table.owners], positions)
+        clocks = noise.race_clocks(key, noise.Stream.COUPLED, found.logits.shape[1])
+        return while_equal_to(_picks(found, clocks, batch, table.owners))
+    parts = found, table, drafts
+    kept, last = (Rejection(*parts) if q is None else RejectionWithQ(*parts, q)).run(batch)
+    if batch.hints.none_greedy:
+        return kept, last
+    greedy, (agreed, best) = batch.temperature[:, None] < GREEDY_BELOW, while_equal_to(found.best)
+    return torch.where(greedy, agreed, kept), torch.where(greedy, best, last)
+
+
+def _picks(found: Scan, clocks: Tensor, batch: Batch, owners: Tensor | None = None) -> Tensor:
+    """The token that each row gives by itself."""
+    drawn = draw(found, clocks)
+    if batch.hints.none_greedy:
+        return drawn
+    greedy = batch.temperature < GREEDY_BELOW
+    return torch.where(greedy if owners is None else greedy[owners], found.best, drawn)
+
+
+def _invalid_parameters(batch: Batch) -> Tensor:
+    """[B]: a value is out of range, or belies the hints. NaN differs from its own clamp."""
+    hints, temperature = batch.hints, batch.temperature
+    coldest = GREEDY_BELOW if hints.none_greedy else 0
+    warmest = _WARMEST_GREEDY if hints.all_greedy else FLOAT32_MAX
+    invalid = (temperature.clamp(coldest, warmest) != temperature) | (batch.positions < 0)
     if batch.top_k is not None:
-        valid &= batch.top_k >= 0
-        if batch.hints.max_top_k is not None:
-            valid &= greedy | ((batch.top_k > 0) & (batch.top_k <= batch.hints.max_top_k))
+        invalid |= batch.top_k < 0
+        if hints.max_top_k is not None:
+            beyond = batch.top_k.clamp(1, hints.max_top_k) != batch.top_k
+            invalid |= beyond & (temperature >= GREEDY_BELOW)
     if batch.top_p is not None:
-        valid &= (batch.top_p > 0) & (batch.top_p <= 1)
+        invalid |= (batch.top_p.clamp(max=1) != batch.top_p) | (batch.top_p <= 0)
     if batch.min_p is not None:
-        valid &= (batch.min_p >= 0) & (batch.min_p <= 1)
-    return valid
+        invalid |= batch.min_p.clamp(0, 1) != batch.min_p
+    return invalid
 
 
-def _of_sampled(summary: Tensor, batch: Batch) -> Tensor:
-    """Zero the total of each row that no draft is sampled from."""
-    sampled = (batch.temperature >= GREEDY_BELOW) & (summary[:, 0] > -torch.inf)
-    summary[:, 2].masked_fill_(~(sampled & _valid_parameters(batch)), 0)
-    return summary
+def _drawable(found: Scan, invalid: Tensor) -> Tensor:
+    return (found.peak > -torch.inf).masked_fill_(invalid, False)
+
+
+def _summary(found: Scan, batch: Batch, drawable: Tensor) -> Tensor:
+    """[B, 3], with a total of 0 in each row that no draft is sampled from."""
+    if batch.hints.all_greedy:
+        return pad(found.peak[:, None], (0, 2))
+    _, cut, total, _ = found.softmax.table.unbind(1)
+    sampled = drawable & (batch.temperature >= GREEDY_BELOW)
+    return torch.stack([found.peak, cut, torch.where(sampled, total, 0.0)], dim=1)

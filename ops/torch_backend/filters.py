@@ -2,6 +2,7 @@
 
 A cut keeps ties whole. It is found on the row's levels: logit values in descending order, each
 with the number of tokens that it stands for. Three ways to list the levels suit different rows.
+Long fp32 rows have too many levels to list, and go to `radix.py`. Every `peak` here is finite.
 """
 
 from functools import cache
@@ -9,8 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ascend_spec.ops.interface import FLOAT32_MAX
 from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.torch_backend import radix
 from ascend_spec.ops.torch_backend.rows import RowParams, weights
 from ascend_spec.ops.torch_backend.tiles import by_chunk, per_tile, read_tiles
 
@@ -18,36 +19,63 @@ _PATTERNS = 1 << 16
 _HISTOGRAM_FROM_VOCAB = 1 << 13
 
 
-def min_p_cut(peak: Tensor, params: RowParams) -> Tensor:
-    if params.min_p is None:
-        return torch.full_like(peak, -torch.inf)
-    return peak.clamp(max=FLOAT32_MAX) + params.temperature * params.min_p.log()
-
-
 def apply(
     logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
+    (count, vocab), max_top_k = logits.shape, params.hints.max_top_k
 
     def in_best_tiles(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         return _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
 
     def on_all_levels(rows: slice) -> tuple[Tensor, Tensor]:
-        return _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], logits.shape[1])
+        return _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], vocab)
 
-    max_top_k = params.hints.max_top_k
-    if params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
-        width = max_top_k * max(max_top_k, TILE)
-        cut, total, masses = by_chunk(in_best_tiles, len(logits), logits, width)
+    def by_radix(rows: slice) -> list[Tensor]:
+        return [_radix_cut(logits[rows], peak[rows], params[rows])]
+
+    def kept_masses(rows: slice) -> list[Tensor]:
+        least = cut[rows] if params.filtered else None
+        weight = weights(logits[rows], peak[rows], params.temperature[rows], least)
+        return [per_tile(torch.sum, weight)]
+
+    if params.top_k is None and params.top_p is None:
+        cut = _min_p_cut(peak, params)
+    elif params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
+        cut, total, masses = by_chunk(in_best_tiles, count, max_top_k * max(max_top_k, TILE))
         return cut, total, masses
-    cut, total = by_chunk(on_all_levels, len(logits), logits)
-    return cut, total, None
+    elif vocab < _HISTOGRAM_FROM_VOCAB or logits.element_size() == 2:
+        width = vocab if vocab < _HISTOGRAM_FROM_VOCAB else max(vocab, 2 * _PATTERNS)
+        cut, total = by_chunk(on_all_levels, count, width)
+        return cut, total, None
+    else:
+        (cut,) = by_chunk(by_radix, count, 4 * max(vocab, radix.BINS))
+    (masses,) = by_chunk(kept_masses, count, vocab)
+    return cut, masses.sum(1, keepdim=True), masses
+
+
+def _min_p_cut(peak: Tensor, params: RowParams) -> Tensor:
+    if params.min_p is None:
+        return torch.full_like(peak, -torch.inf)
+    return peak + params.temperature * params.min_p.log()
+
+
+def _radix_cut(logits: Tensor, peak: Tensor, params: RowParams) -> Tensor:
+    cut = _min_p_cut(peak, params)
+    if params.top_k is not None:
+        kth = radix.kth_largest(logits, params.top_k)
+        cut = torch.where(params.top_k > 0, torch.maximum(cut, kth), cut)
+    if params.top_p is not None:
+        weight = weights(logits, peak, params.temperature, cut)
+        last = radix.nucleus_cut(logits, weight, params.top_p)
+        cut = torch.where(params.top_p < 1, torch.maximum(cut, last), cut)
+    return cut
 
 
 def _cut_and_total(
     values: Tensor, counts: Tensor, peak: Tensor, params: RowParams, vocab: int
 ) -> tuple[Tensor, Tensor]:
-    cut = min_p_cut(peak, params)
+    cut = _min_p_cut(peak, params)
     if params.top_k is not None:
         kth = _level_reaching(values, counts, params.top_k.clamp(max=vocab).float())
         cut = torch.where(params.top_k > 0, torch.maximum(cut, kth), cut)
@@ -100,11 +128,11 @@ def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:
         reaching = torch.ge(logits[rows], least[rows], out=torch.empty_like(logits[rows]))
         return [per_tile(torch.sum, reaching)]
 
-    return by_chunk(count, len(logits), logits)[0].float()
+    return by_chunk(count, *logits.shape)[0].float()
 
 
 def _all_levels(logits: Tensor) -> tuple[Tensor, Tensor]:
-    if logits.element_size() == 2 and logits.shape[1] >= _HISTOGRAM_FROM_VOCAB:
+    if logits.shape[1] >= _HISTOGRAM_FROM_VOCAB:
         return _levels_from_histogram(logits)
     values = logits.float().sort(dim=1, descending=True).values
     return values, torch.ones_like(values)

@@ -7,119 +7,145 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops import noise
-from ascend_spec.ops.interface import Batch, DraftDistributions
-from ascend_spec.ops.torch_backend import rules, tiles
-from ascend_spec.ops.torch_backend.draws import draw, draw_from
-from ascend_spec.ops.torch_backend.rows import RowParams, probabilities
+from ascend_spec.ops.interface import FLOAT32_MAX, Batch, DraftDistributions
+from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.torch_backend import draws, rules, tiles
+from ascend_spec.ops.torch_backend.rows import Index, RowTable, Softmax
 from ascend_spec.ops.torch_backend.scan import Scan
+
+# This share of p in a residual changes no draw, unless rounding has left nothing else.
+_TRACE = 2.0**-64
 
 
 @dataclass(frozen=True, eq=False)
 class Rejection:
-    """One step's drafts beside the target's rows. Index i is the row that judges draft i."""
+    """For drafts that were not sampled. Column i of a [B, K + 1] tensor is about draft i."""
 
-    logits: Tensor  # [rows, V]
     found: Scan
-    rows: Tensor  # [B, K + 1]
+    table: RowTable
     drafts: Tensor  # [B, K + 1], -1 from the first missing draft on
-    params: RowParams  # per request
-    q: DraftDistributions | None
-
-    @cached_property
-    def summaries(self) -> Tensor:
-        return self.found.summary[self.rows]
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """How many drafts each request keeps, and the token that follows them."""
-        key = noise.keys(batch.seeds, batch.positions)
-        max_drafts = self.drafts.shape[1] - 1
-        num_accepted = torch.zeros_like(batch.seeds)
-        survival = torch.ones_like(batch.temperature)
-        if max_drafts:
-            p, q = self._draft_probabilities()
-            uniforms = noise.uniforms(key, noise.Stream.ACCEPT, max_drafts)
-            if batch.method == "block":
-                chain = rules.block_survival(p, q)
-                num_accepted = rules.block(chain[:, 1:], self._surplus(chain, p), uniforms)
-                survival = chain.gather(1, num_accepted[:, None])[:, 0]
-            else:
-                num_accepted = rules.standard(p, q, uniforms)
-        return num_accepted, self._recovered_tokens(num_accepted, survival, key)
-
-    def _draft_probabilities(self) -> tuple[Tensor, Tensor]:
-        """p and q of each draft token, as [B, K]."""
-        drafts, vocab = self.drafts[:, :-1], self.logits.shape[1]
-        token_ids = drafts.clamp(0, vocab - 1)
-        temperature, filtered = self.params.temperature[:, None], self.params.filtered
-
-        def of_drafts(logits: Tensor, summaries: Tensor) -> Tensor:
-            return probabilities(logits[..., None], summaries, temperature, filtered)[..., 0]
-
-        p = of_drafts(self.logits[self.rows[:, :-1], token_ids], self.summaries[:, :-1])
-        p = torch.where(drafts == token_ids, p, 0.0)
-        if self.q is None:
-            return p, torch.ones_like(p)
-        slots, steps = self.q.slots[:, None], torch.arange(p.shape[1], device=p.device)
-        summaries = self.q.summaries[slots, steps]
-        q = of_drafts(self.q.logits[slots, steps, token_ids], summaries)
-        return p, torch.where(summaries[..., 2] > 0, q, 1.0)
-
-    def _surplus(self, chain: Tensor, p: Tensor) -> Tensor:
-        """The mass of max(w p - q, 0) in the rows 1..K, as [B, K]."""
-        surplus = chain[:, 1:].clone()
-        if self.q is None:
-            surplus[:, :-1] *= 1 - p[:, 1:]
-            return surplus
-        for step in range(1, p.shape[1]):
-            index = torch.full_like(self.q.slots, step, dtype=torch.int64)
-            for chunk in tiles.chunks(len(index), self.logits):
-                target = self._target(chunk, index)
-                residual = self._residual(target.mul_(chain[chunk, step, None]), chunk, index)
-                surplus[chunk, step - 1] = residual.sum(1)
+        """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
+        key, width = noise.keys(batch.seeds, batch.positions), self.drafts.shape[1]
+        uniforms, clocks = noise.for_rejection(key, width, self.found.logits.shape[1])
+        if batch.method != "block" or width == 1:
+            kept = rules.standard(self._ratio(), uniforms)
+            return kept, self._recovered_token(kept, None, clocks)
+        # NaN here is 0 / 0, as in a row with no mass.
+        chain = rules.block_survival(self._ratio().nan_to_num(0.0))
         # A row with no mass ends the block, so that the request fails if it gets there.
-        return torch.where(self.summaries[:, 1:, 2] > 0, surplus, chain[:, 1:])
+        surplus = torch.where(self._target.total[:, 1:, 0] > 0, self._surplus(chain), chain[:, 1:])
+        kept = rules.block(chain[:, 1:], surplus, uniforms[:, :-1], self.table.steps[1:])
+        return kept, self._recovered_token(kept, chain, clocks)
 
-    def _recovered_tokens(self, index: Tensor, survival: Tensor, key: Tensor) -> Tensor:
-        """One draw per request from max(w p - q, 0) at `index`; the bonus token has q = 0."""
-        vocab = self.logits.shape[1]
-        clocks = noise.race_clocks(key, noise.Stream.RECOVER, vocab)
-        if self.q is None:
-            row, rejected = (
-                self.rows.gather(1, index[:, None]),
-                self.drafts.gather(1, index[:, None]),
-            )
-            token = draw(
-                self.logits, self.found, row[:, 0], self.params.temperature, clocks, rejected
-            )
-            # Only the rejected draft had mass, which rounding alone can bring about.
-            return torch.where(token < 0, rejected[:, 0], token)
-        tokens = torch.empty_like(index)
-        for chunk in tiles.chunks(len(index), self.logits):
-            target = self._target(chunk, index)
-            residual = self._residual(target * survival[chunk, None], chunk, index)
-            empty = residual.amax(1, keepdim=True) <= 0
-            tokens[chunk] = draw_from(residual.add_(target.mul_(empty)), clocks[chunk])
-        return tokens
+    @cached_property
+    def _target(self) -> Softmax:
+        return Softmax(self.table.of(self.found.softmax.table), self.found.softmax.filtered)
 
-    def _target(self, chunk: slice, index: Tensor) -> Tensor:
-        """p at each request's `index`, as [requests, V]."""
-        at = (torch.arange(len(index), device=index.device)[chunk], index[chunk])
-        logits = self.logits.index_select(0, self.rows[at])
-        temperature = self.params.temperature[chunk]
-        return probabilities(logits, self.summaries[at], temperature, self.params.filtered)
+    @cached_property
+    def _token_ids(self) -> Tensor:
+        return self.drafts.clamp(0, self.found.logits.shape[1] - 1)
 
-    def _residual(self, target: Tensor, chunk: slice, index: Tensor) -> Tensor:
-        """max(target - q, 0) at each request's `index`, in place."""
-        vocab = target.shape[1]
-        draft = self.drafts[chunk].gather(1, index[chunk, None])
-        token_id = draft.clamp(0, vocab - 1)
-        assert self.q is not None
-        at = (self.q.slots[chunk], index[chunk].clamp(max=self.drafts.shape[1] - 2))
-        summary = self.q.summaries[at]
-        sampled = (draft >= 0) & (summary[:, 2:] > 0)
-        temperature = self.params.temperature[chunk]
-        q = probabilities(self.q.logits[at], summary, temperature, self.params.filtered)
-        # Masked rather than multiplied: an unused row may hold NaN.
-        target.sub_(q.masked_fill_(~sampled, 0)).clamp_(min=0)
-        one_hot = (draft == token_id) & ~sampled
-        return target.scatter_(1, token_id, target.gather(1, token_id).masked_fill_(one_hot, 0))
+    @cached_property
+    def _is_token(self) -> Tensor:
+        return self.drafts == self._token_ids
+
+    @cached_property
+    def _p(self) -> Tensor:
+        logits = self.found.logits[self.table.rows, self._token_ids]
+        p = self._target.weights(logits[..., None]).div_(self._target.total)
+        return p[..., 0].mul_(self._is_token)
+
+    def _ratio(self) -> Tensor:
+        """p / q of each draft."""
+        return self._p
+
+    def _surplus(self, chain: Tensor) -> Tensor:
+        """The mass of max(w p - q, 0) in the rows 1..K."""
+        return chain[:, 1:] * (1 - self._p[:, 1:])
+
+    def _recovered_token(self, kept: Tensor, chain: Tensor | None, clocks: Tensor) -> Tensor:
+        """A draw from p without the rejected draft, whose tile alone is weighed again."""
+        logits, row = self.found.logits, self.table.rows.gather(1, kept)
+        rejected, target = self.drafts.gather(1, kept), self.found.softmax[row[:, 0]]
+        lanes = torch.arange(min(TILE, logits.shape[1]), device=logits.device)
+
+        def weigh(tile: Tensor) -> Tensor:
+            weights = target.weights(tiles.read_tiles(logits, tile, -torch.inf, row))
+            return weights.masked_fill_(lanes == torch.sub(rejected, tile, alpha=TILE), 0)
+
+        its_tile = self._token_ids.gather(1, kept) // TILE
+        masses = self.found.masses_of(row[:, 0])
+        masses.scatter_(1, its_tile, weigh(its_tile).sum(1, keepdim=True))
+        tile = draws.winning_tile(masses, clocks)
+        score, lane = weigh(tile).div_(clocks[:, :TILE]).max(1, keepdim=True)
+        # Only the rejected draft had mass, which rounding alone can bring about.
+        return torch.where(score > 0, lane.add_(tile, alpha=TILE), rejected)
+
+
+@dataclass(frozen=True, eq=False)
+class RejectionWithQ(Rejection):
+    """For a batch in which any draft may have been sampled."""
+
+    q: DraftDistributions
+
+    @cached_property
+    def _q_at(self) -> tuple[Tensor, Tensor]:
+        """The slot and step of each q. The last column has no draft, and repeats its neighbour."""
+        return self.q.slots[:, None], self.table.steps.clamp(max=len(self.table.steps) - 2)
+
+    @cached_property
+    def _drafter(self) -> Softmax:
+        """A total of 0 marks a draft that was not sampled, or is missing."""
+        table = torch.cat([self.q.summaries[self._q_at], self._target.table[..., 3:]], dim=2)
+        table[..., 0].clamp_(max=FLOAT32_MAX)
+        table[..., 2].mul_(self._is_token)
+        return Softmax(table, self._target.filtered)
+
+    @cached_property
+    def _one_hot(self) -> Tensor:
+        """1 for a draft that was not sampled."""
+        return torch.gt(self._is_token, self._drafter.total[..., 0].bool()).float()
+
+    def _ratio(self) -> Tensor:
+        logits = self.q.logits[(*self._q_at, self._token_ids)]
+        q = _probabilities(self._drafter, logits[..., None])[..., 0].add_(self._one_hot)
+        return (self._p / q).masked_fill_(q == 0, 0)
+
+    def _surplus(self, chain: Tensor) -> Tensor:
+        (size, width), vocab = chain.shape, self.found.logits.shape[1]
+        if width == 2:
+            return chain[:, 1:]
+
+        def sums(chunk: slice) -> list[Tensor]:
+            return [self._residual((chunk, slice(1, -1)), chain)[0].sum(2)]
+
+        inner = tiles.by_chunk(sums, size, width * vocab)[0]
+        return torch.cat([inner, chain[:, -1:]], dim=1)
+
+    def _recovered_token(self, kept: Tensor, chain: Tensor | None, clocks: Tensor) -> Tensor:
+        """A draw from max(w p - q, 0); the bonus token has q = 0."""
+
+        def tokens(chunk: slice) -> list[Tensor]:
+            at = self.table.indices[: len(kept)][chunk], kept[chunk, 0]
+            residual, target = self._residual(at, chain)
+            return [draws.draw_from(residual.add_(target, alpha=_TRACE), clocks[chunk])]
+
+        return tiles.by_chunk(tokens, len(kept), 2 * self.found.logits.shape[1])[0][:, None]
+
+    def _residual(self, at: Index, chain: Tensor | None) -> tuple[Tensor, Tensor]:
+        """max(w p - q, 0) and w p, at some requests and columns."""
+        target = self._target[at]
+        p = target.weights(self.found.logits[self.table.rows[at]]).div_(target.total)
+        if chain is not None:
+            p.mul_(chain[at][..., None])
+        slots, steps = torch.broadcast_tensors(*self._q_at)
+        q = _probabilities(self._drafter[at], self.q.logits[slots[at], steps[at]])
+        q.scatter_add_(-1, self._token_ids[at][..., None], self._one_hot[at][..., None])
+        return torch.sub(p, q, out=q).clamp_(min=0), p
+
+
+def _probabilities(drafter: Softmax, logits: Tensor) -> Tensor:
+    """0 where the total is 0, whatever the row holds."""
+    return drafter.weights(logits).div_(drafter.total).nan_to_num_(0.0, posinf=0.0)

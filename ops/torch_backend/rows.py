@@ -1,11 +1,34 @@
-"""Rows of logits with their sampling parameters, and the distributions that they stand for."""
+"""Rows of logits: whose they are, their parameters, and the distributions that they stand for."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ascend_spec.ops.interface import FLOAT32_MAX, GREEDY_BELOW, Batch, Hints
+from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints
+
+Index = Tensor | slice | tuple[Tensor | slice, Tensor | slice]
+
+
+class RowTable:
+    """Moves values between rows and [B, width]. Without `bounds`, each request has that many."""
+
+    def __init__(self, logits: Tensor, bounds: Tensor | None, size: int, width: int) -> None:
+        self.indices = torch.arange(max(len(logits), width), device=logits.device)
+        self.steps, self.indices = self.indices[:width], self.indices[: len(logits)]
+        self.counts: Tensor | None = None  # [B, 1], if they may differ; 0 for bad bounds.
+        if bounds is None:
+            self.rows, self.owners = self.indices.view(size, width), self.indices // width
+            return
+        starts, ends = bounds[:-1, None].long(), bounds[1:, None].long()
+        counts = ends - starts
+        self.counts = counts.masked_fill_((starts < 0) | (ends > len(logits)) | (counts > width), 0)
+        self.rows = (starts + self.steps).clamp_(0, len(logits) - 1)
+        self.owners = torch.searchsorted(ends[:, 0], self.indices, right=True).clamp_(max=size - 1)
+
+    def of(self, by_row: Tensor) -> Tensor:
+        """[rows, ...] -> [B, width, ...]. Entries past a request's count mean nothing."""
+        return by_row.unflatten(0, self.rows.shape) if self.counts is None else by_row[self.rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +43,9 @@ class RowParams:
 
     @classmethod
     def of(cls, batch: Batch) -> "RowParams":
-        temperature = batch.temperature.masked_fill(batch.temperature < GREEDY_BELOW, 1.0)
+        temperature = batch.temperature
+        if not batch.hints.none_greedy:
+            temperature = temperature.masked_fill(temperature < GREEDY_BELOW, 1.0)
         params = cls(temperature, batch.top_k, batch.top_p, batch.min_p, batch.hints)
         return params[:, None]
 
@@ -41,21 +66,27 @@ class RowParams:
         return not (self.top_k is None and self.top_p is None and self.min_p is None)
 
 
-def weights(logits: Tensor, peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    """What turns rows of logits into probabilities. One table, so that one launch picks rows."""
+
+    table: Tensor  # [..., 4]: the finite peak, the cut, the total, the temperature
+    filtered: bool
+
+    def __getitem__(self, rows: Index) -> "Softmax":
+        return Softmax(self.table[rows], self.filtered)
+
+    @property
+    def total(self) -> Tensor:
+        return self.table[..., 2:3]
+
+    def weights(self, logits: Tensor) -> Tensor:
+        peak, cut, _, temperature = self.table.split(1, dim=-1)
+        return weights(logits, peak, temperature, cut if self.filtered else None)
+
+
+def weights(logits: Tensor, finite_peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
     """Unnormalised probabilities exp((x - peak) / T) in a new fp32 tensor; 0 below the cut."""
-    return weigh_in_place(logits.to(torch.float32, copy=True), peak, temperature, cut)
-
-
-def weigh_in_place(weight: Tensor, peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
-    # Same-dtype output spares a second cast; out of place, `ge` would make bools.
-    kept = None if cut is None else torch.ge(weight, cut, out=torch.empty_like(weight))
     # With a finite peak, -inf gives 0 and the clamp gives every +inf a weight of 1.
-    weight.sub_(peak.clamp(-FLOAT32_MAX, FLOAT32_MAX)).clamp_(max=0).div_(temperature).exp_()
-    return weight if kept is None else weight.mul_(kept)
-
-
-def probabilities(logits: Tensor, summary: Tensor, temperature: Tensor, filtered: bool) -> Tensor:
-    """[..., N] logits of rows with [..., 3] summaries -> probabilities; 0 if the total is 0."""
-    peak, cut, total = summary.split(1, dim=-1)
-    scale = torch.where(total > 0, total.reciprocal(), 0.0)
-    return weights(logits, peak, temperature, cut if filtered else None).mul_(scale)
+    weight = (logits - finite_peak).clamp_(max=0).div_(temperature).exp_()
+    return weight if cut is None else weight.masked_fill_(logits < cut, 0)

@@ -1,56 +1,48 @@
 """The pass over all rows of logits, which leaves a few numbers for each row and for each tile."""
 
-from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ascend_spec.ops.interface import FLOAT32_MAX
 from ascend_spec.ops.torch_backend import filters, tiles
-from ascend_spec.ops.torch_backend.rows import RowParams, weigh_in_place, weights
+from ascend_spec.ops.torch_backend.rows import RowParams, Softmax
 
 
-@dataclass(frozen=True, eq=False)
 class Scan:
-    best: Tensor  # [rows]: the greedy token
-    summary: Tensor  # [rows, 3]: peak, cut, total; the peak of a row with NaN is NaN
-    tile_masses: Tensor | None  # [rows, tiles], where they came at no cost
+    """Each part is worked out when it is first asked for."""
 
-    def masses_of(self, logits: Tensor, rows: Tensor | None, temperature: Tensor) -> Tensor:
+    def __init__(self, logits: Tensor, params: RowParams) -> None:
+        self.logits, self._params = logits, params
+        self._tile_peaks = tiles.per_tile(torch.amax, logits).float()
+        self.peak = self._tile_peaks.amax(1)  # NaN for a row that holds one.
+
+    @cached_property
+    def best(self) -> Tensor:
+        """[rows]: the greedy token."""
+        return tiles.argmax(self.logits, self._tile_peaks)
+
+    @property
+    def softmax(self) -> Softmax:
+        return self._weighed[0]
+
+    def masses_of(self, rows: Tensor | None) -> Tensor:
         """The kept mass of each tile in some rows, or in all."""
-        if self.tile_masses is not None:
-            return self.tile_masses if rows is None else self.tile_masses[rows]
+        softmax, at_hand = self._weighed
+        if at_hand is not None:
+            return at_hand if rows is None else at_hand[rows]
 
         def masses(chunk: slice) -> list[Tensor]:
             at = chunk if rows is None else rows[chunk]
-            values = logits[chunk] if rows is None else logits.index_select(0, rows[chunk])
-            peak, cut, _ = self.summary[at].split(1, dim=1)
-            return [tiles.per_tile(torch.sum, weights(values, peak, temperature[chunk], cut))]
+            return [tiles.per_tile(torch.sum, softmax[at].weights(self.logits[at]))]
 
-        return tiles.by_chunk(masses, len(temperature), logits)[0]
+        count = len(self.logits if rows is None else rows)
+        return tiles.by_chunk(masses, count, self.logits.shape[1])[0]
 
-
-def scan(logits: Tensor, params: RowParams) -> Scan:
-    if params.top_k is None and params.top_p is None and not params.hints.all_greedy:
-        tile_peaks, masses = tiles.by_chunk(
-            lambda rows: _weigh(logits[rows], params[rows]), len(logits), logits
-        )
-        peak = tile_peaks.amax(1, keepdim=True)
-        summary = [peak, filters.min_p_cut(peak, params), masses.sum(1, keepdim=True)]
-        return Scan(tiles.argmax(logits, tile_peaks), torch.cat(summary, dim=1), masses)
-
-    tile_peaks = tiles.peaks(logits)
-    peak, best = tile_peaks.amax(1, keepdim=True), tiles.argmax(logits, tile_peaks)
-    if params.hints.all_greedy:
-        return Scan(best, torch.nn.functional.pad(peak, (0, 2)), None)
-    cut, total, kept = filters.apply(logits, tile_peaks, peak, params)
-    return Scan(best, torch.cat([peak, cut, total], dim=1), kept)
-
-
-def _weigh(logits: Tensor, params: RowParams) -> tuple[Tensor, Tensor]:
-    """Each tile's peak and mass, for rows with no filter but min-p."""
-    values = logits.to(torch.float32, copy=True)
-    tile_peaks = tiles.per_tile(torch.amax, values)
-    peak = tile_peaks.amax(1, keepdim=True)
-    cut = filters.min_p_cut(peak, params) if params.filtered else None
-    weight = weigh_in_place(values, peak, params.temperature, cut)
-    return tile_peaks, tiles.per_tile(torch.sum, weight)
+    @cached_property
+    def _weighed(self) -> tuple[Softmax, Tensor | None]:
+        peak, params = self.peak[:, None].clamp(-FLOAT32_MAX, FLOAT32_MAX), self._params
+        cut, total, masses = filters.apply(self.logits, self._tile_peaks, peak, params)
+        table = torch.cat([peak, cut, total, params.temperature], dim=1)
+        return Softmax(table, params.filtered), masses

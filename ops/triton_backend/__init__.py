@@ -4,10 +4,10 @@ No vector is int64, nothing is gathered, sorted or summed cumulatively, and a gr
 dimension, no larger than the number of cores. Kernels stay short and shallow, because the time
 that the NPU's compiler takes to order their memory accesses grows very steeply with both.
 
-    scan -> filter -> pick -> residual -> recovered_tokens -> finish
+    scan -> filter -> search -> pick -> residual -> recovered_tokens -> finish
 
-A batch without filters skips `filter`, one without sampled drafts the two before `finish`, and a
-greedy one runs only the first and the last.
+A batch without filters skips `filter` and `search`, and one with small top-ks `search`. One without
+sampled drafts skips the two before `finish`, and a greedy one runs only the first and the last.
 """
 
 from ascend_spec.ops.triton_backend.backend import TritonBackend

@@ -1,16 +1,20 @@
 """Lays out the kernels' arguments and launches them. No other device work happens here."""
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from ascend_spec.ops.interface import Batch, DraftDistributions, VerifyResult
+from ascend_spec.ops.interface import Batch, DraftDistributions, Edits, VerifyResult
 from ascend_spec.ops.noise import TILE
-from ascend_spec.ops.triton_backend import common
-from ascend_spec.ops.triton_backend.filter import filter_kernel
+from ascend_spec.ops.triton_backend import common, search
+from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
+from ascend_spec.ops.triton_backend.launcher import Launcher
+from ascend_spec.ops.triton_backend.mask import mask_kernel
 from ascend_spec.ops.triton_backend.pick import pick_kernel
 from ascend_spec.ops.triton_backend.recovery import recovered_tokens_kernel, residual_kernel
 from ascend_spec.ops.triton_backend.scan import scan_kernel
@@ -26,13 +30,15 @@ _PROGRAMS_PER_SM = 8
 class TritonBackend:
     name = "triton"
 
-    def __init__(self, device: torch.device) -> None:
-        self._programs = _parallel_programs(device)
+    def __init__(self, device: torch.device, programs: int | None = None) -> None:
+        """`programs` share each kernel's work; by default, as many as the device runs at once."""
+        self._programs = programs or _parallel_programs(device)
+        self._launcher = Launcher()
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
         size, width, vocab = logits.shape
         args = _arguments(logits.reshape(-1, vocab), width, batch)
-        self._write_records(args)
+        self._write_records(args, _searches(batch))
         return args["records"].view(size, width, -1)[..., :3]
 
     def sample_draft(
@@ -42,8 +48,12 @@ class TritonBackend:
         args.update(shared_step=step, flags=args["flags"] | common.DRAFTING.value)
         if isinstance(step, Tensor):
             args.update(steps=step.long().expand(len(batch)).contiguous(), shared_step=-1)
-        self._write_records(args)
-        return self._finish(args).token_ids[:, 0], args["records"][:, :3]
+        if isinstance(rough := batch.hints.rough, Tensor):
+            args.update(rough=rough.contiguous(), flags=args["flags"] | common.HAS_ROUGH.value)
+        elif rough:
+            args["flags"] |= common.ALL_ROUGH.value
+        self._write_records(args, 0 if rough is True else _searches(batch))
+        return self._finish(args, -1, torch.int64).token_ids[:, 0], args["records"][:, :3]
 
     def verify(
         self,
@@ -52,6 +62,10 @@ class TritonBackend:
         draft_token_ids: Tensor,
         batch: Batch,
         q: DraftDistributions | None,
+        *,
+        edits: Edits | None = None,
+        filler: int = -1,
+        token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult:
         size, max_drafts = draft_token_ids.shape
         args = _arguments(logits, max_drafts + 1, batch)
@@ -61,102 +75,151 @@ class TritonBackend:
         if max_drafts:
             if draft_token_ids.dtype != torch.int32:
                 draft_token_ids = draft_token_ids.clamp(-1, MAX_VOCAB).int()
-            args.update(drafts=draft_token_ids.contiguous(), max_drafts=max_drafts)
+            args["drafts"] = draft_token_ids.contiguous()
+        if edits is not None:
+            args.update(edits=edits.table, flags=args["flags"] | common.EDITED.value)
+            if edits.copies is not None:
+                args["copies"] = edits.copies
+            if edits.histories is not None:
+                args.update(counts=edits.histories.counts, prompts=edits.histories.prompts)
 
         spans = size * args["width"] * args["spans"]
         if batch.hints.all_greedy:
             self._launch(scan_kernel, spans, args)
         elif q is None or not max_drafts or batch.method == "coupled":
-            self._write_records(args)
+            self._write_records(args, _searches(batch))
         else:
             args.update(
                 q_logits=q.logits.contiguous(),
                 q_summaries=q.summaries.contiguous(),
                 q_slots=q.slots.long().contiguous(),
                 q_depth=q.logits.shape[1],
+                variant=(args["variant"], q.logits.dtype),
                 flags=args["flags"] | common.HAS_Q.value,
             )
-            self._write_records(args)
+            self._write_records(args, _searches(batch))
             self._launch(residual_kernel, spans, args)
             self._launch(recovered_tokens_kernel, size, args)
-        return self._finish(args)
+        return self._finish(args, filler, token_dtype)
 
-    def _write_records(self, args: dict[str, Any]) -> None:
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        (num_masks, words), vocab = allowed.shape, logits.shape[1]
+        args: dict[str, Any] = {"logits": logits, "row_stride": logits.stride(0), "vocab": vocab}
+        args.update(rows=rows.long(), num_masks=num_masks, allowed=allowed.contiguous())
+        args.update(words=words, variant=(logits.dtype, logits.stride(0) >> 31))
+        self._launch(mask_kernel, num_masks * math.ceil(vocab / common.SPAN.value), args)
+
+    def _write_records(self, args: dict[str, Any], searches: int) -> None:
         rows = args["size"] * args["width"]
         self._launch(scan_kernel, rows * args["spans"], args)
         if args["flags"] & common.FILTERED.value:
-            self._launch(filter_kernel, rows, args)
+            self._filter(args, rows, searches)
         self._launch(pick_kernel, rows, args)
 
-    def _finish(self, args: dict[str, Any]) -> VerifyResult:
-        size, empty = args["size"], args["seeds"].new_empty
-        failed = empty(size, dtype=torch.bool)
-        outputs = {
-            "token_ids": empty(size, args["width"]),
-            "num_accepted": empty(size),
-            "failed": failed.view(torch.int8),
-            "faults": empty(size, dtype=torch.int32),
-        }
-        self._launch(finish_kernel, size, args | outputs)
-        return VerifyResult(
-            outputs["token_ids"], outputs["num_accepted"], failed, outputs["faults"]
-        )
+    def _filter(self, args: dict[str, Any], rows: int, searches: int) -> None:
+        passes = 6 if args["flags"] & common.EDITED.value or not args["SPARE_BITS"] else 3
+        if searches:
+            args["sums"] = args["records"].new_empty(args["num_rows"], search.SUMS_PER_ROW.value)
+        for done in range(max(searches, 1)):
+            args.update(searches_done=done, searches_left=searches - done, side=passes % 2)
+            self._launch(filter_kernel, rows, args)
+            for later in reversed(range(passes if searches else 0)):
+                args.update(side=later % 2, max_stride=search.MOST_PIVOTS**later)
+                self._launch(search.search_kernel, rows * args["parts"], args)
+
+    def _finish(self, args: dict[str, Any], filler: int, token_dtype: torch.dtype) -> VerifyResult:
+        size, seeds = args["size"], args["seeds"]
+        token_ids = seeds.new_empty(size, args["width"], dtype=token_dtype)
+        num_accepted, failed = torch.empty_like(seeds), torch.empty_like(seeds, dtype=torch.bool)
+        faults = torch.empty_like(seeds, dtype=torch.int32)
+        args.update(token_ids=token_ids, num_accepted=num_accepted, faults=faults, filler=filler)
+        args.update(failed=failed.view(torch.int8), variant=(args["variant"], token_dtype))
+        self._launch(finish_kernel, size, args)
+        return VerifyResult(token_ids, num_accepted, failed, faults)
 
     def _launch(self, kernel: Any, items: int, args: dict[str, Any]) -> None:
-        kernel[(min(items, self._programs),)](*(args[name] for name in kernel.arg_names))
+        self._launcher(kernel, min(items, self._programs), args)
+
+
+def _searches(batch: Batch) -> int:
+    """How many of its two cuts a row may have to search for: min-p with top-k, and top-p."""
+    hints, walked = batch.hints, WALKED_TOP_K.value
+    if batch.top_k is not None and (hints.max_top_k or math.inf) <= walked:
+        return 0
+    deep_top_k = batch.top_k is not None and (hints.top_k_ceiling or math.inf) > walked
+    return (deep_top_k or batch.min_p is not None) + (batch.top_p is not None)
 
 
 def _arguments(logits: Tensor, width: int, batch: Batch) -> dict[str, Any]:
     """By the kernels' parameter names. An unused pointer gets any tensor of its dtype."""
-    if logits.stride(1) != 1:
-        logits = logits.contiguous()
+    row_stride, stride = logits.stride()
     num_rows, vocab = logits.shape
+    if stride != 1:
+        logits, row_stride = logits.contiguous(), vocab
+    temperatures, seeds = batch.temperature.contiguous(), batch.seeds.contiguous()
+    args = _constants(vocab, logits.dtype, logits.device).copy()
+    flags = _RULE_FLAGS[batch.method] | batch.hints.all_greedy * common.ALL_GREEDY.value
+    args.update(
+        logits=logits,
+        row_stride=row_stride,
+        num_rows=num_rows,
+        size=seeds.shape[0],
+        width=width,
+        temperatures=temperatures,
+        seeds=seeds,
+        positions=batch.positions.contiguous(),
+        tile_peaks=temperatures.new_empty(num_rows, args["num_tiles"]),
+        tile_masses=temperatures.new_empty(num_rows, args["num_tiles"]),
+        records=temperatures.new_empty(num_rows, common.RECORD.value),
+        q_logits=logits,
+        variant=(logits.dtype, row_stride >> 31),
+        # These are loaded for every request, and then ignored.
+        top_ks=seeds,
+        top_ps=temperatures,
+        min_ps=temperatures,
+        rough=seeds,
+        steps=seeds,
+    )
+    if batch.top_k is not None:
+        args.update(top_ks=batch.top_k.long().contiguous(), max_top_k=batch.hints.max_top_k or 0)
+        flags |= common.HAS_TOP_K.value
+    if batch.top_p is not None:
+        args["top_ps"] = batch.top_p.contiguous()
+        flags |= common.HAS_TOP_P.value
+    if batch.min_p is not None:
+        args["min_ps"] = batch.min_p.contiguous()
+        flags |= common.HAS_MIN_P.value
+    args["flags"] = flags
+    return args
+
+
+_RULE_FLAGS = {"standard": 0, "block": common.BLOCK.value, "coupled": common.COUPLED.value}
+
+
+@cache
+def _constants(vocab: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """What is the same at every step of a model, and the defaults of what a step may lack."""
     if vocab > MAX_VOCAB:
         raise ValueError(f"the Triton back end takes {MAX_VOCAB:,} tokens at most, got {vocab:,}")
-    spans = triton.cdiv(vocab, common.SPAN.value)
-    num_tiles = spans * common.SPAN_TILES.value
-    temperatures, seeds = batch.temperature.contiguous(), batch.seeds.contiguous()
-    tile_peaks, tile_masses = logits.new_empty(2, num_rows, num_tiles, dtype=torch.float32)
-    records = logits.new_empty(num_rows, common.RECORD.value, dtype=torch.float32)
-    flags = {
-        common.ALL_GREEDY.value: batch.hints.all_greedy,
-        common.HAS_TOP_K.value: batch.top_k is not None,
-        common.HAS_TOP_P.value: batch.top_p is not None,
-        common.HAS_MIN_P.value: batch.min_p is not None,
-        common.BLOCK.value: batch.method == "block",
-        common.COUPLED.value: batch.method == "coupled",
+    spans = math.ceil(vocab / common.SPAN.value)
+    unread = {
+        torch.int64: ("bounds", "q_slots"),
+        torch.int32: ("drafts", "counts", "prompts"),
+        torch.float32: ("edits", "copies", "q_summaries", "sums"),
     }
     return {
-        "logits": logits,
-        "row_stride": logits.stride(0),
         "vocab": vocab,
-        "num_rows": num_rows,
-        "size": len(batch),
-        "width": width,
-        "bounds": seeds,
-        "temperatures": temperatures,
-        "seeds": seeds,
-        "positions": batch.positions.contiguous(),
-        "top_ks": seeds if batch.top_k is None else batch.top_k.long().contiguous(),
-        "top_ps": temperatures if batch.top_p is None else batch.top_p.contiguous(),
-        "min_ps": temperatures if batch.min_p is None else batch.min_p.contiguous(),
-        "max_top_k": 0 if batch.top_k is None else batch.hints.max_top_k or 0,
-        "drafts": records.view(torch.int32),
-        "max_drafts": 0,
-        "q_logits": logits,
-        "q_summaries": records,
-        "q_slots": seeds,
-        "q_depth": 0,
-        "tile_peaks": tile_peaks,
-        "tile_masses": tile_masses,
         "spans": spans,
-        "num_tiles": num_tiles,
-        "records": records,
-        "steps": seeds,
-        "shared_step": 0,
-        "flags": sum(flag for flag, is_set in flags.items() if is_set),
+        "num_tiles": spans * common.SPAN_TILES.value,
+        "parts": min(math.ceil(vocab / search.CHUNK.value), search.MOST_PARTS.value),
         "TILES": _TILES,
-        "SPARE_BITS": _SPARE_BITS[logits.dtype],
+        "SPARE_BITS": _SPARE_BITS[dtype],
+        **dict.fromkeys(("max_top_k", "q_depth", "shared_step"), 0),
+        **{
+            name: torch.empty(1, dtype=kind, device=device)
+            for kind, names in unread.items()
+            for name in names
+        },
     }
 
 

@@ -27,6 +27,9 @@ HAS_Q = tl.constexpr(32)
 BLOCK = tl.constexpr(64)
 COUPLED = tl.constexpr(128)
 DRAFTING = tl.constexpr(256)
+EDITED = tl.constexpr(512)
+HAS_ROUGH = tl.constexpr(1024)
+ALL_ROUGH = tl.constexpr(2048)
 
 # The fields of a row's record, in fp32. The first three are its summary.
 PEAK, CUT, TOTAL = map(tl.constexpr, (0, 1, 2))
@@ -35,7 +38,8 @@ P_OF_DRAFT, Q_OF_DRAFT = map(tl.constexpr, (4, 5))
 UNIFORM = tl.constexpr(6)  # For the test of this row's draft.
 SURPLUS = tl.constexpr(7)  # The residual's mass; -1 if it was not summed.
 Q_SUMMARY = tl.constexpr(8)
-RECORD = tl.constexpr(16)
+SEARCH = tl.constexpr(16)  # From here on, the state of the search for the cut.
+RECORD = tl.constexpr(32)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -62,10 +66,16 @@ def nan_if(condition: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """Two vector instructions on the NPU, where `tl.minimum` takes five for its rules on NaN."""
+    return tl.where(x < limit, x, limit)
+
+
+@triton.jit
 def weights(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """exp((x - peak) / T). With a finite peak, -inf gives 0 and every +inf gives 1."""
-    finite_peak = tl.minimum(tl.maximum(peak, -FLOAT32_MAX), FLOAT32_MAX)
-    return tl.exp(tl.minimum(x - finite_peak, 0.0) / temperature)
+    finite_peak = at_most(tl.where(peak > -INF, peak, -FLOAT32_MAX), FLOAT32_MAX)
+    return tl.exp(at_most(x - finite_peak, 0.0) / temperature)
 
 
 @triton.jit

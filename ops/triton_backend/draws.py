@@ -4,9 +4,7 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops import noise
-from ascend_spec.ops.triton_backend.common import (
-    first_equal,
-)
+from ascend_spec.ops.triton_backend.common import TILE, at_most, first_equal
 
 # The first counter of each stream.
 DRAFT_STREAM = tl.constexpr(noise.Stream.DRAFT << noise.STREAM_SHIFT)
@@ -42,17 +40,34 @@ def make_key(seed: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor
 def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor:
     signed = _mix(_mix(counters ^ key0) + key1).to(tl.float32)
     unsigned = tl.where(signed < 0, signed + _WORD, signed)
-    return tl.minimum((unsigned + 0.5) * _PER_WORD, _BELOW_ONE)
+    return at_most((unsigned + 0.5) * _PER_WORD, _BELOW_ONE)
 
 
 @triton.jit
-def race(
-    mass: tl.tensor, key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
+def race_clocks(
+    key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The clocks of a draw's tiles, and of the tokens within one."""
+    clocks, of_tokens = tl.zeros((TILES,), tl.float32), tl.zeros((TILE,), tl.float32)
+    # A loop, because a second copy of the hash would treble the kernel's compile time.
+    for level in range(2):
+        u = uniforms(key0, key1, tl.arange(0, TILES) + (counter + level * TILE))
+        # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
+        series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+        clocks = tl.where(u < 1 / 16, series, -tl.log(1 - u))
+        if level == 0:
+            first_tile = tl.where(tl.arange(0, TILES) < TILE, clocks, 0.0)
+            of_tokens = tl.sum(tl.reshape(first_tile, (TILES // TILE, TILE)), 0)
+    return clocks, of_tokens
+
+
+@triton.jit
+def race_scores(mass: tl.tensor, clocks: tl.tensor) -> tl.tensor:
+    return tl.where(mass > 0, mass / clocks, -1.0)
+
+
+@triton.jit
+def race(mass: tl.tensor, clocks: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """An index drawn in proportion to `mass`."""
-    u = uniforms(key0, key1, tl.arange(0, WIDTH) + counter)
-    # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
-    clocks = tl.where(u < 1 / 16, series, -tl.log(1 - u))
-    scores = tl.where(mass > 0, mass / clocks, -1.0)
+    scores = race_scores(mass, clocks)
     return first_equal(scores, tl.max(scores, 0), WIDTH)

@@ -20,6 +20,7 @@ from ascend_spec.ops.triton_backend.common import (
     row_at,
     row_peak,
 )
+from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import filters_of, parameters_valid, rows_of
 from ascend_spec.ops.triton_backend.rules import count_accepted
 
@@ -29,19 +30,13 @@ _BAD_PARAMETER = tl.constexpr(int(Fault.BAD_PARAMETER))
 
 
 @triton.jit
-def _best_token(
-    row: tl.tensor,
-    tile_peaks: tl.tensor,
-    vocab: tl.tensor,
-    num_tiles: tl.tensor,
-    TILES: tl.constexpr,
+def _best_tile(
+    tile_peaks: tl.tensor, num_tiles: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The peak, and the lowest id that has it; -1 if all are masked."""
+    """The row's peak, and the first token of the first tile that has it."""
     peaks = load_padded(tile_peaks, 0, num_tiles, -INF, TILES)
     peak = row_peak(peaks)
-    first = first_equal(peaks, peak, TILES) * TILE
-    lane = first_equal(load_padded(row, first, vocab, -INF, TILE), peak, TILE)
-    return peak, tl.where(peak > -INF, first + lane, -1)
+    return peak, first_equal(peaks, peak, TILES) * TILE
 
 
 @kernel
@@ -60,9 +55,14 @@ def finish_kernel(
     min_ps: tl.tensor,
     max_top_k: tl.tensor,
     drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
     tile_peaks: tl.tensor,
     num_tiles: tl.tensor,
     records: tl.tensor,  # Not read for greedy requests, which then need no launch to write them.
+    filler: tl.tensor,
     token_ids: tl.tensor,  # out
     num_accepted: tl.tensor,  # out
     failed: tl.tensor,  # out
@@ -91,8 +91,12 @@ def finish_kernel(
         for step in range(tl.where(fault == 0, num_drafts + 1, 0)):
             row = start + step
             if greedy:
-                source, peaks = row_at(logits, row, row_stride), row_at(tile_peaks, row, num_tiles)
-                peak, token = _best_token(source, peaks, vocab, num_tiles, TILES)
+                peak, at = _best_tile(row_at(tile_peaks, row, num_tiles), num_tiles, TILES)
+                source, edit = row_at(logits, row, row_stride), edit_of(request, edits)
+                values = read(
+                    source, at, vocab, edit, copies, counts, prompts, its_drafts, step, flags, TILE
+                )
+                token = tl.where(peak > -INF, at + first_equal(values, peak, TILE), -1)
             else:
                 peak = tl.load(its_records + step * RECORD + PEAK)
                 token = tl.load(its_records + step * RECORD + TOKEN).to(tl.int32)
@@ -103,11 +107,12 @@ def finish_kernel(
 
         fault = tl.where((fault == 0) & (last < 0), _ALL_MASKED, fault)
         accepted = tl.where(fault == 0, accepted, 0)
+        last = tl.where(fault == 0, last, filler)
         for step in range(width):
-            emitted = tl.where((step == accepted) & (fault == 0), last, -1)
+            emitted = tl.where(step == accepted, last, -1)
             if step < accepted:
                 emitted = tl.load(its_drafts + step)
-            tl.store(token_ids + request * width + step, emitted.to(tl.int64))
+            tl.store(token_ids + request * width + step, emitted.to(token_ids.dtype.element_ty))
         tl.store(num_accepted + request, accepted.to(tl.int64))
         tl.store(failed + request, (fault != 0).to(tl.int8))
         tl.store(faults + request, fault)

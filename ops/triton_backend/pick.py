@@ -1,4 +1,8 @@
-"""Writes each row's record, with the token that the request would emit if it stopped there."""
+"""Writes each row's record, with the token that the request would emit if it stopped there.
+
+The scan's masses include what a cut drops, so they only bound each tile's score in the race. Tiles
+are read in the order of those bounds, until no other can win: as a rule, after one or two.
+"""
 
 import triton
 import triton.language as tl
@@ -21,6 +25,7 @@ from ascend_spec.ops.triton_backend.common import (
     TOKEN,
     TOTAL,
     UNIFORM,
+    first_equal,
     has,
     kept_weights,
     kernel,
@@ -37,33 +42,18 @@ from ascend_spec.ops.triton_backend.draws import (
     RECOVER_STREAM,
     make_key,
     race,
+    race_clocks,
+    race_scores,
     uniforms,
 )
+from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.search import found_cut
 
 
 @triton.jit
 def _put(record: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
     return tl.where(tl.arange(0, RECORD) == field, value, record)
-
-
-@triton.jit
-def _summarise(
-    tile_peaks: tl.tensor,
-    tile_masses: tl.tensor,
-    num_tiles: tl.tensor,
-    record: tl.tensor,
-    temperature: tl.tensor,
-    flags: tl.tensor,
-    TILES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A row's peak, its cut, and each tile's kept mass relative to that peak."""
-    peaks = load_padded(tile_peaks, 0, num_tiles, -INF, TILES)
-    masses = load_padded(tile_masses, 0, num_tiles, 0.0, TILES)
-    peak = row_peak(peaks)
-    # The scan weighs a tile against its own peak. The filter has already rescaled its masses.
-    masses *= tl.where(has(flags, FILTERED), 1.0, weights(peaks, peak, temperature))
-    return peak, tl.where(has(flags, FILTERED), tl.load(record + CUT), -INF), masses
 
 
 @triton.jit
@@ -77,22 +67,6 @@ def _q_of_draft(
 
 
 @triton.jit
-def _weigh_draft(
-    row: tl.tensor,
-    vocab: tl.tensor,
-    draft: tl.tensor,
-    peak: tl.tensor,
-    cut: tl.tensor,
-    temperature: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The target's mass at the draft, and in the rest of the draft's tile."""
-    first = tl.minimum(tl.maximum(draft, 0), vocab - 1) // TILE * TILE
-    tile = kept_weights(load_padded(row, first, vocab, -INF, TILE), peak, cut, temperature)
-    is_draft = first + tl.arange(0, TILE) == draft
-    return tl.sum(tl.where(is_draft, tile, 0.0), 0), tl.sum(tl.where(is_draft, 0.0, tile), 0)
-
-
-@triton.jit
 def _noise_of(
     seed: tl.tensor, position: tl.tensor, step: tl.tensor, flags: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -101,26 +75,6 @@ def _noise_of(
     counter = DRAFT_STREAM + step.to(tl.int32) * PER_STEP
     counter = tl.where(has(flags, DRAFTING), counter, RECOVER_STREAM)
     return key0, key1, tl.where(has(flags, COUPLED), COUPLED_STREAM, counter)
-
-
-@triton.jit
-def _draw_in_tile(
-    row: tl.tensor,
-    vocab: tl.tensor,
-    first: tl.tensor,
-    left_out: tl.tensor,
-    peak: tl.tensor,
-    cut: tl.tensor,
-    temperature: tl.tensor,
-    key0: tl.tensor,
-    key1: tl.tensor,
-    counter: tl.tensor,
-) -> tl.tensor:
-    tile = kept_weights(load_padded(row, first, vocab, -INF, TILE), peak, cut, temperature)
-    tile = tl.where(first + tl.arange(0, TILE) == left_out, 0.0, tile)
-    token = first + race(tile, key0, key1, counter, TILE)
-    # If only the draft had mass, it is the token: rounding alone can have rejected it.
-    return tl.where(tl.max(tile, 0) > 0, token, left_out)
 
 
 @kernel
@@ -138,7 +92,10 @@ def pick_kernel(
     steps: tl.tensor,  # The draft step of each request's first row,
     shared_step: tl.tensor,  # unless this is at least 0.
     drafts: tl.tensor,
-    max_drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
     q_logits: tl.tensor,
     q_summaries: tl.tensor,
     q_slots: tl.tensor,
@@ -146,7 +103,9 @@ def pick_kernel(
     tile_peaks: tl.tensor,
     tile_masses: tl.tensor,
     num_tiles: tl.tensor,
-    records: tl.tensor,  # out
+    sums: tl.tensor,
+    parts: tl.tensor,
+    records: tl.tensor,  # in, from the filter; out
     flags: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
@@ -157,21 +116,19 @@ def pick_kernel(
             row = start + step
             source, destination = row_at(logits, row, row_stride), row_at(records, row, RECORD)
             temperature = tl.load(temperatures + request)
-            peak, cut, masses = _summarise(
-                row_at(tile_peaks, row, num_tiles),
-                row_at(tile_masses, row, num_tiles),
-                num_tiles,
-                destination,
-                temperature,
-                flags,
-                TILES,
-            )
+            peaks = load_padded(row_at(tile_peaks, row, num_tiles), 0, num_tiles, -INF, TILES)
+            masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
+            peak = row_peak(peaks)
+            masses *= weights(peaks, peak, temperature)
             sampled = (temperature >= GREEDY_BELOW) & (peak > -INF)
-            total = tl.where(sampled, tl.sum(masses, 0), 0.0)
+            cut, total = -INF, tl.where(sampled, tl.sum(masses, 0), 0.0)
+            if has(flags, FILTERED) & sampled:
+                cut, total = found_cut(destination, sums, parts, row)
 
+            edit, before = edit_of(request, edits), drafts + request * (width - 1)
             draft = -1
-            if (step < max_drafts) & (step < count - 1):
-                draft = tl.load(drafts + request * max_drafts + step)
+            if step < count - 1:
+                draft = tl.load(before + step)
             in_range = tl.minimum(tl.maximum(draft, 0), vocab - 1)
             record = _put(tl.zeros((RECORD,), tl.float32), Q_OF_DRAFT, 1.0)
             q_total = 0.0
@@ -188,16 +145,30 @@ def pick_kernel(
             # After a draft that was not sampled, the recovered token comes from p without it.
             keeps_draft = (has(flags, COUPLED) | (q_total > 0)) | (draft != in_range)
             left_out = tl.where(keeps_draft, -1, draft)
-            at_draft, rest = _weigh_draft(source, vocab, draft, peak, cut, temperature)
-            masses = tl.where(tl.arange(0, TILES) == (left_out + TILE) // TILE - 1, rest, masses)
-
             draft_step = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
             seed, position = tl.load(seeds + request), tl.load(positions + request)
             key0, key1, counter = _noise_of(seed, position, draft_step, flags)
-            first = race(masses, key0, key1, counter + TILE, TILES) * TILE
-            token = _draw_in_tile(
-                source, vocab, first, left_out, peak, cut, temperature, key0, key1, counter
-            )
+            clocks, lane_clocks = race_clocks(key0, key1, counter, TILES)
+            bounds_left = race_scores(tl.where(peaks >= cut, masses, 0.0), clocks)
+
+            # If only the draft has mass, it is the token: rounding alone can have rejected it.
+            token, best, at_draft = left_out, -1.0, 0.0
+            tile = tl.where(sampled, in_range // TILE, -1)  # The draft's is needed in any case.
+            while tile >= 0:
+                first = tile * TILE
+                x = read(
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
+                )
+                kept, ids = kept_weights(x, peak, cut, temperature), first + tl.arange(0, TILE)
+                at_draft += tl.sum(tl.where(ids == draft, kept, 0.0), 0)
+                kept = tl.where(ids == left_out, 0.0, kept)
+                here = tl.arange(0, TILES) == tile
+                score = race_scores(tl.sum(kept, 0), tl.sum(tl.where(here, clocks, 0.0), 0))
+                token = tl.where(score > best, first + race(kept, lane_clocks, TILE), token)
+                best = tl.maximum(best, score)
+                bounds_left = tl.where(here, -1.0, bounds_left)
+                bound = tl.max(bounds_left, 0)
+                tile = tl.where(bound > best, first_equal(bounds_left, bound, TILES), -1)
 
             record = _put(_put(_put(record, PEAK, peak), CUT, cut), TOTAL, total)
             record = _put(record, Q_SUMMARY + TOTAL, tl.where(sampled, q_total, 0.0))

@@ -21,7 +21,8 @@ from ascend_spec.ops.triton_backend.common import (
     row_at,
     sum_tiles,
 )
-from ascend_spec.ops.triton_backend.draws import RECOVER_STREAM, make_key, race
+from ascend_spec.ops.triton_backend.draws import RECOVER_STREAM, make_key, race, race_clocks
+from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
 from ascend_spec.ops.triton_backend.rules import residual_weight
 
@@ -34,20 +35,11 @@ def _probabilities(x: tl.tensor, summary: tl.tensor, temperature: tl.tensor) -> 
 
 @triton.jit
 def _residual(
-    row: tl.tensor,
-    q_row: tl.tensor,
-    record: tl.tensor,
-    weight: tl.tensor,
-    temperature: tl.tensor,
-    first: tl.tensor,
-    vocab: tl.tensor,
-    WIDTH: tl.constexpr,
+    x: tl.tensor, q_x: tl.tensor, record: tl.tensor, weight: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    p = _probabilities(load_padded(row, first, vocab, -INF, WIDTH), record, temperature)
-    q = _probabilities(
-        load_padded(q_row, first, vocab, -INF, WIDTH), record + Q_SUMMARY, temperature
-    )
-    return tl.maximum(p * weight - q, 0.0)
+    p = _probabilities(x, record, temperature)
+    surplus = p * weight - _probabilities(q_x, record + Q_SUMMARY, temperature)
+    return tl.where(surplus > 0, surplus, 0.0)
 
 
 @kernel
@@ -60,6 +52,11 @@ def residual_kernel(
     width: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
+    drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
     q_logits: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
@@ -79,7 +76,12 @@ def residual_kernel(
                 source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
                 q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
                 temperature, first = tl.load(temperatures + request), span * SPAN
-                values = _residual(source, q_row, record, weight, temperature, first, vocab, SPAN)
+                edit, before = edit_of(request, edits), drafts + request * (width - 1)
+                x = read(
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
+                )
+                q_x = load_padded(q_row, first, vocab, -INF, SPAN)
+                values = _residual(x, q_x, record, weight, temperature)
                 tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
                 tl.store(row_at(tile_masses, row, num_tiles) + tiles, sum_tiles(values))
 
@@ -96,6 +98,11 @@ def recovered_tokens_kernel(
     temperatures: tl.tensor,
     seeds: tl.tensor,
     positions: tl.tensor,
+    drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
     q_logits: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
@@ -116,9 +123,15 @@ def recovered_tokens_kernel(
                 source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
                 q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
                 masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-                first = race(masses, key0, key1, RECOVER_STREAM + TILE, TILES) * TILE
-                near = _residual(source, q_row, record, weight, temperature, first, vocab, TILE)
-                token = first + race(near, key0, key1, RECOVER_STREAM, TILE)
+                clocks, lane_clocks = race_clocks(key0, key1, RECOVER_STREAM, TILES)
+                first = race(masses, clocks, TILES) * TILE
+                edit, before = edit_of(request, edits), drafts + request * (width - 1)
+                x = read(
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
+                )
+                q_x = load_padded(q_row, first, vocab, -INF, TILE)
+                near = _residual(x, q_x, record, weight, temperature)
+                token = first + race(near, lane_clocks, TILE)
                 tl.store(record + SURPLUS, tl.sum(masses, 0))
                 if tl.max(near, 0) > 0:
                     tl.store(record + TOKEN, token.to(tl.float32))

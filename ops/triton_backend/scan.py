@@ -4,17 +4,16 @@ import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
     GREEDY_BELOW,
-    INF,
     SPAN,
     SPAN_TILES,
     TILE,
     is_nan,
     kernel,
-    load_padded,
     nan_if,
     row_at,
     weights,
 )
+from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
 
 
@@ -28,6 +27,11 @@ def scan_kernel(
     width: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
+    drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
     tile_peaks: tl.tensor,  # out: NaN for a tile that holds one
     tile_masses: tl.tensor,  # out: for sampled requests
     num_tiles: tl.tensor,
@@ -39,7 +43,11 @@ def scan_kernel(
         start, count = rows_of(request, bounds, width, num_rows, flags)
         if step < count:
             row = start + step
-            flat = load_padded(row_at(logits, row, row_stride), span * SPAN, vocab, -INF, SPAN)
+            source, first = row_at(logits, row, row_stride), span * SPAN
+            edit, before = edit_of(request, edits), drafts + request * (width - 1)
+            flat = read(
+                source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
+            )
             values = tl.reshape(flat, (SPAN_TILES, TILE))
             tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
             peaks = tl.max(values, 1)

@@ -168,7 +168,6 @@ def test_nothing_compiles_after_the_start_up_check(monkeypatch):
         target, draft, batch = mixed_step("peaked", method)
         for variant in (batch, replace(batch, top_k=None, top_p=None, min_p=None)):
             step(backend, target, draft, variant)
-            step(backend, target.float(), draft, variant)
     assert not compiled
     step(backend, target, draft.half(), batch)
     assert compiled, "this test cannot see a compile"

@@ -78,9 +78,9 @@ def test_they_agree_where_every_outcome_is_likely(triton, method):
 
 
 class Miscompiled(TritonBackend):
-    def verify(self, logits, cu_num_logits, drafts, batch, q):
+    def verify(self, logits, cu_num_logits, drafts, batch, q, **serving):
         return super().verify(
-            logits, cu_num_logits, drafts, replace(batch, seeds=batch.seeds + 1), q
+            logits, cu_num_logits, drafts, replace(batch, seeds=batch.seeds + 1), q, **serving
         )
 
 
@@ -125,7 +125,7 @@ def test_auto_falls_back_with_a_warning(device):
 def test_a_torch_back_end_that_errs_on_the_device_never_serves(monkeypatch, device, wanted, first):
     trial_calls = backends.trial_calls
 
-    def wrong_on_the_device(vocab, dtype, on, has_nan):
+    def wrong_on_the_device(vocab, dtype, on, has_nan, reach):
         for call in trial_calls(vocab, dtype, on):
             yield lambda backend, call=call: call(backend) + (on == device)
 
@@ -147,13 +147,13 @@ def test_kernels_that_fail_on_another_rank_serve_on_none(monkeypatch, device):
 def test_a_device_without_nan_passes_a_check_without_nan(monkeypatch, device):
     trial_calls = backends.trial_calls
 
-    def saturating(vocab, dtype, on, has_nan):
-        for call in trial_calls(vocab, dtype, on, has_nan):
+    def saturating(vocab, dtype, on, has_nan, reach):
+        for call in trial_calls(vocab, dtype, on, has_nan, reach):
             yield lambda backend, call=call: call(Saturating() if on == device else backend)
 
     class Saturating(TorchBackend):
-        def verify(self, logits, *rest):
-            return super().verify(logits.nan_to_num(), *rest)
+        def verify(self, logits, *rest, **serving):
+            return super().verify(logits.nan_to_num(), *rest, **serving)
 
     monkeypatch.setattr(backends, "trial_calls", saturating)
     with pytest.raises(ConfigError, match="the torch back end failed"):

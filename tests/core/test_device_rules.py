@@ -6,20 +6,22 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import mangle_type
 
 from ascend_spec import processors, sample_draft, verify
-from ascend_spec.backends import trial_calls
 from ascend_spec.drafting import DraftCache
-from ascend_spec.ops.interface import DraftDistributions
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
+from ascend_spec.step.drafts import DraftSampler
+from ascend_spec.step.inputs import GrammarMask, StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
-from ascend_spec.step.verifier import StepInputs, Verifier
+from ascend_spec.step.verifier import Verifier
+from ascend_spec.trials import Reach, trial_calls
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
 SLOW_ON_INTEGERS = {"cumsum", "sort", "argsort", "topk"}  # They run on the NPU's slow AI CPU.
@@ -70,6 +72,7 @@ def step_with_every_edit():
         drafts=drafts,
         positions=drafts[:, 0].long(),
         given_tokens={1: 7},
+        grammar=GrammarMask(np.array([1]), np.zeros((1, 4), np.int32)),
     )
 
 
@@ -139,23 +142,31 @@ class Signatures(TritonBackend):
         self.seen.add((kernel, *kinds))
 
 
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_start_up_check_compiles_all_that_serving_launches(dtype):
-    at_start, serving = Signatures(), Signatures()
-    for call in trial_calls(9001, dtype, torch.device("cpu")):
+def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, method, sampled):
+    at_start, serving, cpu = Signatures(), Signatures(), torch.device("cpu")
+    reach = Reach(method=method, sampled_drafts=sampled, token_dtype=torch.int32)
+    for call in trial_calls(9001, dtype, cpu, reach=reach):
         call(at_start)
-    shapes = itertools.product((2, 16), (0, 1, 5), (dtype, torch.float32))
-    for (size, depth, edited), method, params in itertools.product(shapes, METHODS, PARAMS[:5]):
-        batch = make_batch(size, method=method, **params)
-        logits, cache = (
-            torch.empty(size, depth + 1, 9001, dtype=edited),
-            torch.empty(1, 5, 9001, dtype=dtype),
+    sampler = DraftSampler(serving, method, (16, 5, 9001), dtype, cpu) if sampled else None
+    verifier = Verifier(serving, sampler, torch.int32)
+    edits = [{}, {"logit_bias": {1: 1.0}}, {"presence_penalty": 1.0}]
+    for counts, params, edit in itertools.product(([1, 1], [6] * 16, [2, 6]), PARAMS[:5], edits):
+        layout = RowLayout(counts, cpu)
+        requests = [Request(id=str(i), seed=0, **params, **edit) for i in range(layout.size)]
+        inputs = StepInputs(
+            requests=RequestBatch(requests, method, 9001, cpu),
+            layout=layout,
+            logits=torch.zeros(layout.num_rows, 9001, dtype=dtype),
+            drafts=torch.zeros(layout.size, layout.width - 1, dtype=torch.int32),
+            positions=torch.arange(layout.size),
+            grammar=GrammarMask(np.array([0]), np.zeros((1, 282), np.int32)),
         )
-        drafts = torch.zeros(size, depth, dtype=torch.int32)
-        serving.sample_draft(logits[:, 0].to(dtype), batch, depth)
-        serving.summarise(logits, batch)
-        for q in (None, DraftDistributions(cache, torch.empty(1, 5, 3), batch.seeds)):
-            serving.verify(logits.flatten(0, 1), torch.arange(size + 1), drafts, batch, q)
+        verifier.run(inputs)
+        for captured in (False, True) if sampled else ():
+            sampler.sample(inputs.logits[: layout.size], 0, captured)
     assert serving.seen == at_start.seen
 
 

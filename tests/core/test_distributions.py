@@ -171,12 +171,11 @@ def test_a_flat_tail_keeps_its_mass():
 
 class TestKnownMistakesAreCaught:
     def test_recovery_that_reuses_the_drafts_noise(self, monkeypatch):
-        race_clocks = noise.race_clocks
-        monkeypatch.setattr(
-            noise,
-            "race_clocks",
-            lambda key, stream, *rest: race_clocks(key, noise.Stream.DRAFT, *rest),
-        )
+        def reusing(key, count, vocab):
+            uniforms = noise.uniforms(key, noise.Stream.ACCEPT, count)
+            return uniforms, noise.race_clocks(key, noise.Stream.DRAFT, vocab)
+
+        monkeypatch.setattr(noise, "for_rejection", reusing)
         simulation = Simulation(P, Q, trials=TRIALS)
         assert not fits(simulation.run(), simulation.joint())
 
@@ -190,8 +189,13 @@ class TestKnownMistakesAreCaught:
                 return torch.cat(tests, dim=1)
             return uniforms(keys(seeds, positions + step), stream, count)
 
+        def in_two_calls(key, count, vocab):
+            tests = noise.uniforms(key, noise.Stream.ACCEPT, count)
+            return tests, noise.race_clocks(key, noise.Stream.RECOVER, vocab)
+
         monkeypatch.setattr(noise, "keys", lambda *key: key)
         monkeypatch.setattr(noise, "uniforms", by_position)
+        monkeypatch.setattr(noise, "for_rejection", in_two_calls)
         simulation = Simulation(P, Q, "block", trials=TRIALS)
         assert not fits(simulation.run(), simulation.joint())
         # The same keys do no harm where no later test decides an earlier token.

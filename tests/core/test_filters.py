@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend.rows import RowParams
-from ascend_spec.ops.torch_backend.scan import scan
+from ascend_spec.ops.torch_backend.scan import Scan
 from tests.support.reference import distribution
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, logs, make_batch
@@ -72,8 +72,8 @@ def test_a_small_top_k_leaves_each_tile_its_mass(kind, top_p):
     """Draws race these masses, which the torch back end builds from the k values alone."""
     logits, top_k = make_rows(kind, 3, 9001, seed=0).bfloat16(), [1, 6, 17]
     batch = make_batch(3, temperature=2.0, top_k=top_k, top_p=top_p)
-    found = scan(logits, RowParams.of(batch))
-    shares = (found.tile_masses / found.summary[:, 2:]).double()
+    found = Scan(logits, RowParams.of(batch))
+    shares = (found.masses_of(None) / found.softmax.total).double()
     for row, k, actual in zip(logits, top_k, shares, strict=True):
         tiles = distribution(row, 2.0, k, top_p).split(TILE)
         expected = torch.stack([tile.sum() for tile in tiles])

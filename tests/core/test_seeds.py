@@ -105,7 +105,7 @@ def test_coupled_tokens_ignore_speculation():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("params", [{}, {"top_p": 0.9}, {"top_k": 2}], ids=str)
-def test_a_cpus_way_of_working_changes_nothing(monkeypatch, method, params):
+def test_the_size_of_chunks_changes_nothing(monkeypatch, method, params):
     logits = make_rows("normal", 28, 1100, seed=2).view(7, 4, -1).bfloat16()
     batch = make_batch(7, method=method, temperature=torch.linspace(0, 2, 7), **params)
     draft_logits = logits[:, :3] * 0.8
@@ -114,7 +114,6 @@ def test_a_cpus_way_of_working_changes_nothing(monkeypatch, method, params):
         drafts = torch.stack([sample_draft(draft_logits[:, i], batch, i) for i in range(3)], 1)
         return verify(logits, drafts, batch, draft_logits=draft_logits).token_ids
 
-    monkeypatch.setattr(tiles, "CPU_CHUNK_ELEMENTS", 2500)
-    in_small_chunks = run()
-    monkeypatch.setattr(tiles, "suit_cpu", lambda logits: False)
-    assert run().equal(in_small_chunks)
+    in_one_chunk = run()
+    monkeypatch.setattr(tiles, "CHUNK_ELEMENTS", 2500)
+    assert run().equal(in_one_chunk)

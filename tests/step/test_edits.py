@@ -8,10 +8,10 @@ import torch
 from ascend_spec import batch
 from ascend_spec.bench.counting import count_work
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.step import histories
+from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
-from ascend_spec.step.verifier import StepInputs, Verifier
+from ascend_spec.step.verifier import Verifier
 
 CPU = torch.device("cpu")
 
@@ -53,8 +53,7 @@ def by_hand(row, request, output):
 
 
 @pytest.mark.parametrize("vocab", [3, 40])
-def test_edits_hold_while_requests_come_grow_and_go(vocab, monkeypatch):
-    monkeypatch.setattr(histories, "_SPARE_ENTRIES", 2)
+def test_edits_hold_while_requests_come_grow_and_go(vocab):
     draw, generator = random.Random(vocab), torch.Generator().manual_seed(0)
 
     def tokens(least, most):

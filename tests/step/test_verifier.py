@@ -8,9 +8,10 @@ from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
+from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
-from ascend_spec.step.verifier import StepInputs, Verifier
+from ascend_spec.step.verifier import Verifier
 from tests.support.reference import distribution
 from tests.support.rows import make_rows
 from tests.support.simulation import METHODS, make_batch

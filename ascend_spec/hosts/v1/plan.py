@@ -48,6 +48,8 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         plan = replace(plan, eager_drafter=True).warning(
             "the drafter runs without graphs, which the host rules out for a dense one under SP."
         )
+    if plan.sharded:
+        _check_sharding_can_work(vllm_config)
     if plan.schedule is not None:
         _check_schedule_can_work(vllm_config)
         if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
@@ -127,6 +129,26 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     if speculative.target_parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"
     return None
+
+
+def _check_sharding_can_work(vllm_config: VllmConfig) -> None:
+    parallel = vllm_config.parallel_config
+    if parallel.tensor_parallel_size == 1:
+        raise ConfigError("sharded_sampling needs --tensor-parallel-size above 1. Remove it.")
+    finegrained = vllm_config.additional_config.get("finegrained_tp_config", {})
+    launched_outside = parallel.distributed_executor_backend == "external_launcher"
+    obstacles = {
+        "lmhead_tensor_parallel_size": finegrained.get("lmhead_tensor_parallel_size"),
+        "LoRA": vllm_config.lora_config is not None,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "a pipeline under external_launcher": launched_outside
+        and parallel.pipeline_parallel_size > 1,
+    }
+    if obstacle := next((name for name, is_on in obstacles.items() if is_on), None):
+        raise ConfigError(
+            f"sharded_sampling cannot work with {obstacle}, which lays out the logits in its own "
+            "way. Remove one of the two."
+        )
 
 
 def _check_schedule_can_work(vllm_config: VllmConfig) -> None:

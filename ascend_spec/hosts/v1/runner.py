@@ -4,7 +4,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
@@ -20,21 +22,26 @@ from ascend_spec.hosts.patching import adopt, override, wrap, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.requests import describe
 from ascend_spec.hosts.runner import BaseSpecRunner
+from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.proposer import SpecProposer
-from ascend_spec.hosts.v1.sampler import SpecRejectionSampler
+from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
+from ascend_spec.hosts.v1.sharding import ShardedLogits
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
-from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.step.sharding import Shard
 
 
 class SpecRunner(BaseSpecRunner, ResumesAfresh):
     HOST = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
+    _TOKEN_DTYPE, _MASKS_GRAMMARS = torch.int32, True
 
     def attach(self, plan: Plan) -> None:
         super().attach(plan)
         self._described: dict[str, Request] = {}
         self._metadata_of_requests = None
         self._spec_sampler: SpecRejectionSampler | None = None
+        self._sharded_logits: ShardedLogits | None = None
+        self._shard: Shard | None = None
         if plan.serves_sampling:
             write(self.ascend_config, enable_async_exponential=False)
         self._proposer: SpecProposer | None = None
@@ -58,6 +65,8 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
             self._spec_sampler = sampler
             if self.drafter is not None:  # Without one the host has no rejection sampler.
                 write(self, rejection_sampler=sampler)
+        if self._plan.sharded and get_pp_group().is_last_rank and not self.is_pooling_model:
+            self._sharded_logits = ShardedLogits(self.get_model())
         if self._proposer is not None:
             self._proposer.sample_drafts_with(self._draft_sampler)
 
@@ -82,14 +91,25 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
         return super()._update_states(scheduler_output)
 
     @override
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_inputs(*args, **kwargs)
+        if self._sharded_logits is not None:
+            layout = layout_in(prepared[1], self.input_batch.num_reqs, self.device)
+            self._shard = Shard(layout, get_tp_group().device_group, self.device)
+            self._sharded_logits.shard = self._shard
+        return prepared
+
+    @override
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        if self._sharded_logits is not None:  # Prompt logprobs and the drafter need every row.
+            self._sharded_logits.shard = None
         state: ExecuteModelState | None = self.execute_model_state
         if state is not None:
-            step: SchedulerOutput = state.scheduler_output
-            self._scheduled_tokens, self._orders = step.num_scheduled_tokens, orders_in(step)
-            # A grammar's mask overwrites NaN, and the host's sampler hides it.
-            look_first = grammar_output is not None or self._spec_sampler is None
-            self._nan_rows = nan_rows(state.logits) if look_first else None
+            self._step: SchedulerOutput = state.scheduler_output
+            if self._spec_sampler is None:  # A grammar's mask, and the host's sampler, hide NaN.
+                self._nan_rows = nan_rows(state.logits)
+            else:
+                self._grammar, grammar_output = grammar_output, None
         del state  # The host frees the logits as early as it can.
         return self._with_report(super().sample_tokens(grammar_output))
 
@@ -98,27 +118,26 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
         self, logits: Tensor, spec_decode_metadata: SpecDecodeMetadata | None
     ) -> SamplerOutput:
         metadata, batch = spec_decode_metadata, self.input_batch
-        num_drafts = np.array(metadata.num_draft_tokens if metadata else [0] * batch.num_reqs)
+        layout = layout_in(metadata, batch.num_reqs, self.device)
         if self._spec_sampler is None:
-            assert self._nan_rows is not None
-            bounds = RowLayout(num_drafts + 1, self.device).bounds
-            self._queue_report(faults_of_nan_rows(self._nan_rows, bounds))
+            self._queue_report(faults_of_nan_rows(self._nan_rows, layout.bounds))
             return super()._sample(logits, metadata)
 
         batch.update_async_output_token_ids()
-        requests = self._current_requests()
+        requests, step, grammar = self._current_requests(), self._step, self._grammar
         # Under asynchronous scheduling only the device knows how many tokens were computed.
-        scheduled = np.array([self._scheduled_tokens[name] for name in requests.ids])
+        scheduled = np.array([step.num_scheduled_tokens[name] for name in requests.ids])
         computed = self.num_computed_tokens[: batch.num_reqs]
-        positions = computed + upload(scheduled - num_drafts, self.device)
+        positions = computed + upload(scheduled - layout.counts + 1, self.device)
         output, faults = self._spec_sampler.step(
             metadata,
             logits,
             batch.sampling_metadata,
             requests,
             positions,
-            nan_rows=self._nan_rows,
-            given_tokens=self._orders.given_tokens_by_index(requests.ids),
+            self._shard,
+            grammar=grammar and grammar_mask(grammar, step, batch.req_id_to_index, layout),
+            given_tokens=orders_in(step).given_tokens_by_index(requests.ids),
         )
         self._queue_report(faults)
         return output

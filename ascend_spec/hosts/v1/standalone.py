@@ -1,16 +1,17 @@
 """The host's sampler class and the plugin's, called as the runner calls them, with no engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
@@ -18,67 +19,73 @@ from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
 from ascend_spec.hosts.patching import write
-from ascend_spec.hosts.requests import describe
-from ascend_spec.ops.interface import Backend, DraftDistributions, Method
+from ascend_spec.hosts.workload import Workload
+from ascend_spec.ops.interface import Backend
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = False
-PLUGIN_APPLIES_PENALTIES = True
-
-Histories = Sequence[tuple[list[int], list[int]]]  # Each request's prompt and output.
 
 
-def host_sampler(
-    logits: Tensor,
-    drafts: Tensor,
-    params: list[dict[str, Any]],
-    method: Method,
-    q: DraftDistributions | None,
-    histories: Histories = (),
-) -> Callable[[], Tensor]:
-    """It has one exact rule, for deterministic drafts, which stands in for every `method`."""
-    plain = _plain_sampler()
+def host_sampler(work: Workload) -> Callable[[], Tensor]:
+    """It drafts by argmax, and has one exact rule, which stands in for the others."""
+    plain, logits, drafts = _plain_sampler(), work.logits, work.drafts.clone()
     from vllm.v1.sample.rejection_sampler import RejectionSampler
     from vllm_ascend.sample.rejection_sampler import HAS_TRITON, AscendRejectionSampler
 
     sampler = AscendRejectionSampler(plain)
-    spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
-    if histories:
+    spec, sampling = spec_metadata(drafts), sampling_metadata(work.params, logits)
+    if any(prompt for prompt, _ in work.histories):
         if not HAS_TRITON:  # The host's own fallback raises on more than one request with drafts.
             write(sampler, apply_penalties=RejectionSampler.apply_penalties)
-        prompts = [torch.tensor(prompt) for prompt, _ in histories]
+        prompts = [torch.tensor(prompt, dtype=torch.int64) for prompt, _ in work.histories]
         padded = pad_sequence(prompts, batch_first=True, padding_value=logits.shape[1])
         sampling = replace(
             sampling,
             no_penalties=False,
             prompt_token_ids=padded.to(logits.device),
-            output_token_ids=[output for _, output in histories],
+            output_token_ids=[output for _, output in work.histories],
             spec_token_ids=drafts.tolist(),
         )
-    return lambda: sampler(spec, None, logits, sampling).sampled_token_ids
+
+    def step() -> Tensor:
+        for index, draft_logits in enumerate(work.draft_logits or ()):
+            drafts[:, index] = draft_logits.argmax(1)
+        masked = logits if work.allowed is None else _masked_as_by_the_runner(work)
+        return sampler(spec, None, masked, sampling).sampled_token_ids
+
+    return step
 
 
-def plugin_sampler(
-    logits: Tensor,
-    drafts: Tensor,
-    params: list[dict[str, Any]],
-    method: Method,
-    q: DraftDistributions | None,
-    backend: Backend,
-    histories: Histories = (),
-) -> Callable[[], Tensor]:
-    plain = _plain_sampler()
+def _masked_as_by_the_runner(work: Workload) -> Tensor:
+    from vllm.v1.structured_output.utils import apply_grammar_bitmask
+
+    ids, copy = [str(row) for row in range(len(work.params))], work.logits.cpu().float()
+    drafts = dict.fromkeys(ids, range(work.drafts.shape[1]))
+    step, batch = SimpleNamespace(scheduled_spec_decode_tokens=drafts), SimpleNamespace(req_ids=ids)
+    apply_grammar_bitmask(step, GrammarOutput(ids, work.allowed), batch, copy)
+    return copy.to(work.logits.device).to(work.logits.dtype)
+
+
+def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
+    plain, logits, drafts = _plain_sampler(), work.logits, work.drafts.clone()
     from ascend_spec.hosts.v1.sampler import SpecRejectionSampler
 
-    sampler = SpecRejectionSampler(plain, verifier=Verifier(backend))
-    requests = [describe(str(row), SamplingParams(**kw), row) for row, kw in enumerate(params)]
-    for row, (prompt, output) in enumerate(histories):
-        requests[row] = replace(requests[row], prompt_token_ids=prompt, output_token_ids=output)
-    batch = RequestBatch(requests, method, logits.shape[1], logits.device)
-    positions = torch.arange(len(params), device=logits.device)
-    spec, sampling = spec_metadata(drafts), sampling_metadata(params, logits)
-    return lambda: sampler.step(spec, logits, sampling, batch, positions, q=q)[0].sampled_token_ids
+    drafter = work.draft_sampler(backend)
+    verifier = Verifier(backend, drafter, torch.int32)
+    sampler = SpecRejectionSampler(plain, verifier=verifier)
+    batch = RequestBatch(work.requests(), work.batch.method, logits.shape[1], logits.device)
+    positions, inputs = work.batch.positions, {"q": work.q, "grammar": work.grammar()}
+    spec, sampling = spec_metadata(drafts), sampling_metadata(work.params, logits)
+    if drafter is not None:
+        drafter.prepare(batch, positions)
+
+    def step() -> Tensor:
+        work.draft(drafter, drafts)
+        output, _ = sampler.step(spec, logits, sampling, batch, positions, None, **inputs)
+        return output.sampled_token_ids
+
+    return step
 
 
 def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
@@ -97,7 +104,7 @@ def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
 
 
 def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingMetadata:
-    """For requests that all set the same parameters, and have no history."""
+    """For requests that all set the same filters, and have no history."""
     device, greedy = logits.device, params[0]["temperature"] == 0
 
     def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor | None:
@@ -118,7 +125,7 @@ def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingM
             for row, request in enumerate(params)
             if "seed" in request
         },
-        max_num_logprobs=None,
+        max_num_logprobs=params[0].get("logprobs"),
         no_penalties=True,
         prompt_token_ids=None,
         frequency_penalties=penalties("frequency_penalty", 0.0),

@@ -20,6 +20,11 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
             f'drafter_sp="{choice}" cannot work: on this host each draft model does its own '
             "sequence parallelism. Remove it."
         )
+    if options_of(vllm_config).sharded_sampling:
+        raise ConfigError(
+            "sharded_sampling is for vllm-ascend 0.23. This host has its own flag for it: use "
+            "--enable-batch-sharded-sampling."
+        )
     speculative = vllm_config.speculative_config
     asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
     return plan_for(
@@ -42,7 +47,6 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
     features = {
         "enable_entropy_verify": host_sampler.get("enable_entropy_verify"),
         "watermarking": vllm_config.watermark_config is not None,
-        "enable_batch_sharded_sampling": vllm_config.parallel_config.enable_batch_sharded_sampling,
         "enable_trace_replay": model.enable_trace_replay,
         "return_sampling_mask": model.return_sampling_mask,
         "use_fp64_gumbel": model.use_fp64_gumbel,

@@ -1,6 +1,7 @@
 """The step's requests, by the slot that the host gives to each."""
 
 import itertools
+from functools import lru_cache
 
 import torch
 from vllm.sampling_params import SamplingParams
@@ -15,7 +16,8 @@ class RequestSlots:
         self._method, self._seeds, self._ids = method, seeds, map(str, itertools.count())
         # The host's dummy runs sample for slots that hold no request.
         self._by_slot = [Request(id="idle", seed=0)] * count
-        self._batch: RequestBatch | None = None
+        # Under sharded sampling a step has two batches: this rank's share, and all.
+        self._batch_of = lru_cache(maxsize=2)(RequestBatch)
 
     def replace(self, slot: int, params: SamplingParams) -> Request:
         """Returns the request that had the slot."""
@@ -24,7 +26,5 @@ class RequestSlots:
         return gone
 
     def batch_of(self, slots: list[int], vocab: int, device: torch.device) -> RequestBatch:
-        requests = [self._by_slot[slot] for slot in slots]
-        if self._batch is None or self._batch.ids != [request.id for request in requests]:
-            self._batch = RequestBatch(requests, self._method, vocab, device)
-        return self._batch
+        requests = tuple(map(self._by_slot.__getitem__, slots))
+        return self._batch_of(requests, self._method, vocab, device)

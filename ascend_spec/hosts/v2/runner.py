@@ -1,7 +1,9 @@
 """Puts the plugin's sampler and proposer in the place of those that the host has built."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -20,6 +22,7 @@ from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
 class SpecRunner(BaseSpecRunner):
     HOST = "vllm_ascend.worker.v2.model_runner:NPUModelRunner"
+    _TOKEN_DTYPE, _MASKS_GRAMMARS = torch.int64, False
     _proposer: SpecProposer | None = None
     _spec_sampler: SpecRejectionSampler | None = None
 
@@ -35,7 +38,7 @@ class SpecRunner(BaseSpecRunner):
         # A model or a device can bring a sampler, which is known only now.
         if self._plan.serves_sampling and type(self.sampler) is not Sampler:
             self._plan = self._plan.keeping_host_sampler("sampling for this model or device")
-        plan = self._plan
+        self._plan = plan = replace(self._plan, sharded=self.batch_sharder is not None)
         grammar: _NanBeforeGrammar = self.structured_outputs_worker
         adopt(grammar, _NanBeforeGrammar)
         if plan.sampled_drafts:
@@ -43,7 +46,7 @@ class SpecRunner(BaseSpecRunner):
         if plan.serves_sampling:
             settings = (plan.rule, self.num_speculative_steps, self._seed_source)
             sampler = SpecRejectionSampler(
-                self.sampler, self._start_verifier(), *settings, grammar.take_nan_rows
+                self.sampler, self._start_verifier(), *settings, grammar.take_nan_rows, plan.sharded
             )
             write(self, rejection_sampler=sampler)
             self._spec_sampler = sampler
@@ -51,8 +54,8 @@ class SpecRunner(BaseSpecRunner):
             for kept in filter(None, (self.sampler, self.rejection_sampler)):
                 adopt(kept, _GuardedSampler)
                 kept.look_for_nan_with(grammar)
-            if self.batch_sharder is not None:  # It then gathers the counts of NaN.
-                write(self.sampler, compute_nans=True)
+        if plan.sharded:  # The host then gathers the counts of NaN, which carry the faults.
+            write(self.sampler, compute_nans=True)
         if plan.extends_drafter:
             self._proposer = SpecProposer(self.speculator, self._draft_sampler, self._nan_drafts)
         self._announce(self.speculator)
@@ -67,6 +70,8 @@ class SpecRunner(BaseSpecRunner):
     def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:
         output: SamplerOutput
         output, *counts = super().sample(hidden_states, input_batch, *args, **kw)
+        if self._spec_sampler is not None and self._plan.sharded:
+            output = self._spec_sampler.with_all_shares(output, input_batch)
         if (faults := _faults_in(output, input_batch)) is not None:
             self._queue_report(faults)
             counting = envs.VLLM_COMPUTE_NANS_IN_LOGITS
@@ -83,6 +88,8 @@ class SpecRunner(BaseSpecRunner):
         freed = speculator.draft_logits.values.nbytes
         write(self, model_memory_usage=self.model_memory_usage - freed)
         write(speculator, draft_logits=None, use_draft_logits=False)
+        if self.batch_sharder is not None:
+            write(self.batch_sharder, draft_logits=None)
 
 
 def _faults_in(output: Any, batch: InputBatch) -> Tensor | None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
@@ -15,10 +16,12 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, g
 from ascend_spec.hosts.channel import StepOrders
 from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.hosts.requests import SeedSource
+from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
 from ascend_spec.ops.interface import Method
-from ascend_spec.step.layout import RowLayout
-from ascend_spec.step.verifier import StepInputs, Verifier
+from ascend_spec.step.inputs import StepInputs
+from ascend_spec.step.layout import layout_of
+from ascend_spec.step.verifier import Verifier
 
 
 @dataclass(kw_only=True)
@@ -37,11 +40,13 @@ class SpecRejectionSampler(RejectionSampler):
         max_drafts: int,
         seeds: SeedSource,
         take_nan_rows: Callable[[], Tensor | None],
+        sharded: bool = False,  # If so, it is called with this rank's share of the requests.
     ) -> None:
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
         self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
         self._take_nan_rows, self._orders = take_nan_rows, StepOrders()
+        self._sharded, self._editor = sharded, HostEditor(sampler)
         adopt(sampler.sampling_states, _UnfilteredStates)
         adopt(sampler, _DelegatingSampler)
         self.sampler.delegate_to(self)
@@ -68,25 +73,11 @@ class SpecRejectionSampler(RejectionSampler):
             batch.expanded_local_pos,
             prefill_lens,
         )
-        width = 1 if len(inputs) == batch.num_reqs else self.num_speculative_steps + 1
-        layout = RowLayout(np.diff(batch.cu_num_logits_np), device, width)
-
-        def edit(raw: Tensor) -> Tensor:
-            """The host keeps histories on the device. It copies only if a request has an edit."""
-            return sampler.apply_sampling_params(
-                raw,
-                row_slots,
-                batch.idx_mapping,
-                slots,
-                positions,
-                inputs,
-                batch.expanded_local_pos,
-                batch.seq_lens_cpu_upper_bound.numpy(),
-                skip_top_k_top_p=True,
-            )
-
+        bounds = batch.cu_num_logits_np
+        width = 1 if bounds[-1] == batch.num_reqs else self.num_speculative_steps + 1
+        layout = layout_of((bounds[1:] - bounds[:-1]).tolist(), device, width)
         logprobs_dims = sampler.get_logprobs_dims(slots)
-        result = self.verifier.run(
+        result = (self.verifier.verify if self._sharded else self.verifier.run)(
             StepInputs(
                 requests=self._slots.batch_of(slots.tolist(), logits.shape[1], device),
                 layout=layout,
@@ -94,7 +85,7 @@ class SpecRejectionSampler(RejectionSampler):
                 drafts=layout.by_request(inputs)[:, 1:],
                 positions=layout.by_request(positions)[:, 0] + 1,
                 nan_rows=self._take_nan_rows(),
-                edit=edit,
+                editor=partial(self._editor.edits, batch, inputs, positions),
                 given_tokens=self._orders.given_tokens_by_index(batch.req_ids),
                 logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
             )
@@ -112,7 +103,20 @@ class SpecRejectionSampler(RejectionSampler):
         counts = get_num_sampled_and_rejected(
             emitted, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prefill_lens
         )
-        return OutputWithFaults(result.token_ids, logprobs, None, *counts, faults=result.faults)
+        by_row = None
+        if self._sharded:  # The host gathers no other number, and sums these by request.
+            by_row = torch.zeros_like(inputs, dtype=torch.int32)
+            by_row[layout.bounds[:-1]] = result.faults
+        return OutputWithFaults(result.token_ids, logprobs, by_row, *counts, faults=result.faults)
+
+    def with_all_shares(self, gathered: SamplerOutput, batch: InputBatch) -> OutputWithFaults:
+        """After a sharded step. Every rank then drafts for all requests."""
+        if self.verifier.draft_sampler is not None:
+            vocab, device = self.sampler.req_states.vocab_size, gathered.num_sampled.device
+            requests = self._slots.batch_of(batch.idx_mapping_np.tolist(), vocab, device)
+            inputs_at = batch.positions[batch.logits_indices[batch.cu_num_logits[:-1]]]
+            self.verifier.prepare_drafts(requests, inputs_at + 1, gathered.num_sampled - 1)
+        return OutputWithFaults(**vars(gathered), faults=gathered.num_nans)
 
 
 class _DelegatingSampler(Mixin):

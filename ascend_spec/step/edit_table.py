@@ -1,0 +1,67 @@
+"""Tells the back end which requests have edits, and where those are."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_spec.batch import upload
+from ascend_spec.ops.interface import EditColumn, Edits, Histories
+from ascend_spec.step.faults import nan_rows
+from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.requests import RequestBatch
+
+
+class EditTable:
+    """It uploads nothing for as long as the same requests keep their rows."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+
+    def of(
+        self,
+        requests: RequestBatch,
+        layout: RowLayout,
+        copied: list[int],  # The requests whose rows are copied, in ascending order.
+        slots: dict[int, int],  # By request: where its history is.
+    ) -> Edits:
+        """Still without the copies and the histories themselves."""
+        if (key := (requests, layout, copied, slots)) != self._key:
+            self._key, self._edits = key, _placed(*key)
+        return self._edits
+
+
+def completed(
+    edits: Edits, histories: Histories | None, copies: Tensor | None, has_nan: Tensor | None
+) -> Edits:
+    """A mask overwrites NaN, which must fail its request all the same."""
+    if copies is not None and has_nan is not None:
+        copies[:, 0].masked_fill_(has_nan, torch.nan)
+    return replace(edits, copies=copies, histories=histories)
+
+
+def rows_to_copy(logits: Tensor, edits: Edits) -> tuple[Tensor, Tensor]:
+    """Those rows, which may be `logits` itself, and whether each holds NaN."""
+    rows = logits if len(edits.copied_rows) == len(logits) else logits[edits.copied_rows]
+    return rows, nan_rows(rows)
+
+
+def _placed(
+    requests: RequestBatch, layout: RowLayout, copied: list[int], slots: dict[int, int]
+) -> Edits:
+    table, penalised = np.full((layout.size, len(EditColumn)), -1.0), list(slots)
+    table[copied, EditColumn.COPY] = layout.counts[copied].cumsum() - layout.counts[copied]
+    limits = torch.finfo(torch.float32)
+    for index, slot in slots.items():
+        request = requests.requests[index]
+        repetition = min(max(request.repetition_penalty, limits.tiny), limits.max)  # Or NaN.
+        penalties = repetition, request.frequency_penalty, request.presence_penalty
+        table[index, EditColumn.SLOT :] = slot, *penalties
+    is_copied = np.repeat(table[:, EditColumn.COPY] >= 0, layout.counts)
+    return Edits(
+        table=upload(table, requests.device, np.float32),
+        copied_rows=upload(np.flatnonzero(is_copied), requests.device),
+        penalised=upload(penalised, requests.device),
+        penalised_rows=upload((layout.starts[:, None] + layout.steps)[penalised], requests.device),
+    )

@@ -1,0 +1,60 @@
+"""Penalties and a grammar's mask, over whole rows."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ascend_spec.ops.interface import EditColumn, Edits, Histories
+from ascend_spec.ops.torch_backend.tiles import chunks
+
+
+def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
+    """[rows, V] in fp32, with `drafts` [B, K]."""
+    edited = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    if edits.copies is not None:
+        edited[edits.copied_rows] = edits.copies
+    if edits.histories is not None:
+        size, width = edits.penalised_rows.shape
+        for chunk in chunks(size, 4 * width * logits.shape[1]):
+            requests, rows = edits.penalised[chunk], edits.penalised_rows[chunk]
+            # A request that repeats its last row must edit it alike each time.
+            before = drafts[requests].long().masked_fill_(rows[:, 1:] == rows[:, :-1], -1)
+            edited[rows] = _penalised(edited[rows], before, edits.table[requests], edits.histories)
+    return edited
+
+
+def _penalised(logits: Tensor, drafts: Tensor, table: Tensor, histories: Histories) -> Tensor:
+    """For [R, K + 1, V] logits."""
+    slots, vocab = table[:, EditColumn.SLOT].long(), logits.shape[2]
+    repetition, frequency, presence = table[:, EditColumn.REPETITION :, None, None].unbind(1)
+    counts = histories.counts[slots, None].float().repeat(1, logits.shape[1], 1)
+    token_ids = drafts.clamp(0, vocab - 1)
+    steps = torch.arange(logits.shape[1], device=logits.device)
+    precedes = (steps[:, None] > steps[:-1]) & (drafts == token_ids)[:, None]
+    counts.scatter_add_(2, token_ids[:, None].expand_as(precedes), precedes.float())
+
+    seen = (counts > 0) | _unpack(histories.prompts[slots], vocab)[:, None]
+    repetition = torch.where(seen, repetition, 1.0)
+    logits = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return logits.sub_(frequency * counts).sub_(counts.clamp_(max=1).mul_(presence))
+
+
+def mask_in_place(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    vocab = logits.shape[1]
+    for chunk in chunks(len(rows), 2 * vocab):
+        values = logits[rows[chunk]]
+        kept = _unpack(allowed[chunk], vocab).logical_or_(values.isnan())
+        logits[rows[chunk]] = values.masked_fill_(kept.logical_not_(), -torch.inf)
+
+
+def _unpack(words: Tensor, vocab: int) -> Tensor:
+    """[N, words] int32 -> [N, vocab] bool, lowest bit first."""
+    bits = (words[:, :, None] & _single_bits(words.device)).bool().flatten(1)
+    return bits[:, :vocab] if bits.shape[1] >= vocab else pad(bits, (0, vocab - bits.shape[1]))
+
+
+@cache
+def _single_bits(device: torch.device) -> Tensor:
+    return torch.tensor([1 << bit for bit in range(31)] + [-(1 << 31)], device=device).int()

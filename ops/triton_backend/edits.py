@@ -1,0 +1,68 @@
+"""Reads a row with its request's edits, so that a penalty needs no copy of the logits."""
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops.interface import EditColumn
+from ascend_spec.ops.triton_backend.common import EDITED, INF, has, load_padded, row_at
+
+_COPY, _SLOT, _REPETITION, _FREQUENCY, _PRESENCE = (tl.constexpr(int(at)) for at in EditColumn)
+_COLUMNS = tl.constexpr(len(EditColumn))
+
+
+@triton.jit
+def edit_of(request: tl.tensor, edits: tl.tensor) -> tl.tensor:
+    return edits + request * _COLUMNS
+
+
+@triton.jit
+def places_of(edit: tl.tensor, flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The request's first copied row and the slot of its history; -1 for what it lacks."""
+    copy, slot = -1, -1
+    if has(flags, EDITED):
+        copy, slot = tl.load(edit + _COPY).to(tl.int32), tl.load(edit + _SLOT).to(tl.int32)
+    return copy, slot
+
+
+@triton.jit
+def load_bits(
+    words: tl.tensor, first: tl.tensor, num_words: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """0 or 1 for the tokens from `first`, which is a multiple of 32."""
+    offsets = first // 32 + tl.arange(0, WIDTH // 32)
+    packed = tl.load(words + offsets, mask=offsets < num_words, other=0)
+    is_set = (packed[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
+    return tl.reshape(tl.where(is_set, 1.0, 0.0), (WIDTH,))
+
+
+@triton.jit
+def read(
+    row: tl.tensor,
+    first: tl.tensor,
+    vocab: tl.tensor,
+    edit: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
+    drafts: tl.tensor,  # The request's,
+    step: tl.tensor,  # of which this many precede the row.
+    flags: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """The logits from `first` on, in fp32; -inf past the vocabulary."""
+    copy, slot = places_of(edit, flags)
+    if copy < 0:
+        x = load_padded(row, first, vocab, -INF, WIDTH)
+    else:
+        x = load_padded(row_at(copies, copy + step, vocab), first, vocab, -INF, WIDTH)
+    if slot >= 0:
+        count = load_padded(row_at(counts, slot, vocab), first, vocab, 0, WIDTH)
+        for earlier in range(step):
+            count += tl.where(tl.arange(0, WIDTH) == tl.load(drafts + earlier) - first, 1.0, 0.0)
+        words = tl.cdiv(vocab, 32)
+        seen = count + load_bits(row_at(prompts, slot, words), first, words, WIDTH)
+        repetition = tl.where(seen > 0, tl.load(edit + _REPETITION), 1.0)
+        x = tl.where(x > 0, x / repetition, x * repetition)
+        x -= tl.load(edit + _FREQUENCY) * count
+        x -= tl.where(count > 0, tl.load(edit + _PRESENCE), 0.0)
+    return x

@@ -1,0 +1,190 @@
+"""Finds a cut that lies too deep for the filter's walk, with several cores on each row.
+
+Ranks number the floats of a row's precision in order, and the cut's lies in a bracket. In a pass,
+each part of the row sums its amounts at evenly spaced pivots. Whoever comes next adds up the parts,
+and keeps the range between two pivots. A row has the same parts in any batch, and so the same sums.
+"""
+
+import triton
+import triton.language as tl
+
+from ascend_spec.ops.triton_backend.common import (
+    CUT,
+    GREEDY_BELOW,
+    PEAK,
+    RECORD,
+    SEARCH,
+    TOTAL,
+    kernel,
+    row_at,
+    weights,
+)
+from ascend_spec.ops.triton_backend.edits import edit_of, read
+from ascend_spec.ops.triton_backend.requests import rows_of
+
+# What a row is searched for: min-p with top-k, then top-p on what those kept.
+BY_COUNT, BY_MASS, SETTLED = map(tl.constexpr, (0, 1, 2))
+STAGE = tl.constexpr(SEARCH.value)
+_GOAL = tl.constexpr(SEARCH.value + 1)
+_SPARE_BITS = tl.constexpr(SEARCH.value + 2)
+_BRACKETS = tl.constexpr(SEARCH.value + 3)  # Two of (low, high, stride), as the bits of int32.
+
+MOST_PIVOTS = 41  # Three passes then tell all 16-bit floats apart, and six all of 32 bits.
+MOST_PARTS = tl.constexpr(16)
+_USUAL_PIVOTS = tl.constexpr(16)
+_PIVOTS = tl.constexpr(64)
+# For each part, the amounts and then any masses. A pass reads one side and writes the other.
+_SIDE = tl.constexpr(MOST_PARTS.value * 2 * _PIVOTS.value)
+SUMS_PER_ROW = tl.constexpr(2 * _SIDE.value)
+CHUNK = tl.constexpr(2048)
+_INF_BITS = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def _value_of(rank: tl.tensor, spare_bits: tl.tensor) -> tl.tensor:
+    magnitude = (tl.maximum(rank, 0 - rank).to(tl.int32) << spare_bits).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _rank_of(value: tl.tensor, spare_bits: tl.tensor) -> tl.tensor:
+    """Both zeros have rank 0."""
+    magnitude = (value.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> spare_bits
+    return tl.where(value < 0, 0 - magnitude, magnitude)
+
+
+@triton.jit
+def _store_int(at: tl.tensor, value: tl.tensor) -> None:
+    tl.store(at, value.to(tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _load_int(at: tl.tensor) -> tl.tensor:
+    return tl.load(at).to(tl.int32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _store_bracket(
+    record: tl.tensor, side: tl.tensor, low: tl.tensor, high: tl.tensor, stride: tl.tensor
+) -> None:
+    """`stride` parts the pivots whose sums are on the same side; 0 if there are none."""
+    bracket = record + _BRACKETS + 3 * side
+    _store_int(bracket, low)
+    _store_int(bracket + 1, high)
+    _store_int(bracket + 2, stride)
+
+
+@triton.jit
+def begin_search(
+    record: tl.tensor,
+    goal: tl.tensor,
+    least: tl.tensor,  # The cut is known to lie between this
+    most: tl.tensor,  # and this.
+    spare_bits: tl.tensor,  # Low bits of an fp32 that the row's precision leaves at zero.
+    side: tl.tensor,
+) -> None:
+    # `least` need not have the row's precision, so its rank may be rounded up.
+    low = tl.maximum(_rank_of(least, spare_bits) - 1, 0 - (_INF_BITS >> spare_bits))
+    _store_bracket(record, side, low, tl.maximum(_rank_of(most, spare_bits), low), low * 0)
+    tl.store(record + _GOAL, goal)
+    tl.store(record + _SPARE_BITS, spare_bits.to(tl.float32))
+
+
+@triton.jit
+def _add_parts(sums: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    part = tl.arange(0, MOST_PARTS)[:, None]
+    at = part * (2 * _PIVOTS) + tl.arange(0, _PIVOTS)[None, :]
+    return tl.sum(tl.load(sums + at, mask=part < parts, other=0.0), 0)
+
+
+@triton.jit
+def _narrowed(
+    record: tl.tensor, sums: tl.tensor, parts: tl.tensor, side: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bracket after a pass, and the last pivot at which the amounts reached the goal."""
+    bracket = record + _BRACKETS + 3 * side
+    low, high, stride = _load_int(bracket), _load_int(bracket + 1), _load_int(bracket + 2)
+    pivot = 0
+    if stride > 0:
+        amounts = _add_parts(sums + side * _SIDE, parts)
+        reached = tl.where(amounts >= tl.load(record + _GOAL), 1.0, 0.0)
+        pivot = tl.maximum(tl.sum(reached, 0).to(tl.int32) - 1, 0)
+        low = tl.minimum(low + stride * pivot, high)
+        high = tl.minimum(low + stride - 1, high)
+    return low, high, pivot
+
+
+@triton.jit
+def found_cut(
+    record: tl.tensor, sums: tl.tensor, parts: tl.tensor, row: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The cut and the mass that it keeps, once the filter and any search have run."""
+    cut, total = tl.load(record + CUT), tl.load(record + TOTAL)
+    stage = tl.load(record + STAGE)
+    if stage != SETTLED:
+        its_sums = row_at(sums, row, SUMS_PER_ROW)
+        rank, _, pivot = _narrowed(record, its_sums, parts, 0)
+        cut = tl.maximum(cut, _value_of(rank, tl.load(record + _SPARE_BITS).to(tl.int32)))
+        masses = _add_parts(its_sums + tl.where(stage == BY_COUNT, _PIVOTS, 0), parts)
+        total = tl.sum(tl.where(tl.arange(0, _PIVOTS) == pivot, masses, 0.0), 0)
+    return cut, total
+
+
+@kernel
+def search_kernel(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    vocab: tl.tensor,
+    bounds: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    num_rows: tl.tensor,
+    temperatures: tl.tensor,
+    drafts: tl.tensor,
+    edits: tl.tensor,
+    copies: tl.tensor,
+    counts: tl.tensor,
+    prompts: tl.tensor,
+    records: tl.tensor,  # in; out: the bracket
+    sums: tl.tensor,  # in; out
+    parts: tl.tensor,
+    side: tl.tensor,  # The one to write, which is 0 in the last pass.
+    max_stride: tl.tensor,  # As many ranks as the later passes can tell apart; 1 in the last.
+    flags: tl.tensor,
+) -> None:
+    for item in range(tl.program_id(0), size * width * parts, tl.num_programs(0)):
+        request, step, part = item // parts // width, item // parts % width, item % parts
+        start, count = rows_of(request, bounds, width, num_rows, flags)
+        row, temperature = start + step, tl.load(temperatures + request)
+        record, stage = row_at(records, row, RECORD), SETTLED * 1.0
+        if (step < count) & (temperature >= GREEDY_BELOW):
+            stage = tl.load(record + STAGE)
+        if stage != SETTLED:
+            its_sums = row_at(sums, row, SUMS_PER_ROW)
+            low, high, _ = _narrowed(record, its_sums, parts, 1 - side)
+            stride = tl.minimum((high - low) // _USUAL_PIVOTS + 1, max_stride)
+            num_pivots = ((high - low) // stride + 1).to(tl.int32)
+            idle = (num_pivots == 1) & (max_stride > 1)
+            if part == 0:
+                _store_bracket(record, side, low, high, tl.where(idle, 0, stride))
+
+            source, edit = row_at(logits, row, row_stride), edit_of(request, edits)
+            before = drafts + request * (width - 1)
+            peak, cut = tl.load(record + PEAK), tl.load(record + CUT)
+            spare_bits = tl.load(record + _SPARE_BITS).to(tl.int32)
+            # Under top-k the last pass also weighs the row, as the cut's mass is then at hand.
+            kinds = tl.where((stage == BY_COUNT) & (max_stride == 1), 2, 1)
+            totals, columns = tl.zeros((2 * _PIVOTS,), tl.float32), tl.arange(0, 2 * _PIVOTS)
+            for first in range(part * CHUNK, tl.where(idle, 0, vocab), parts * CHUNK):
+                x = read(
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, CHUNK
+                )
+                mass = weights(x, peak, temperature)
+                for kind in range(kinds):
+                    by_mass = (stage == BY_MASS) | (kind == 1)
+                    amounts = tl.where(x >= cut, tl.where(by_mass, mass, 1.0), 0.0)
+                    for pivot in range(num_pivots):
+                        level = _value_of(low + stride * pivot, spare_bits)
+                        above = tl.sum(tl.where(x >= level, amounts, 0.0), 0)
+                        totals += tl.where(columns == kind * _PIVOTS + pivot, above, 0.0)
+            tl.store(its_sums + side * _SIDE + part * 2 * _PIVOTS + columns, totals)
