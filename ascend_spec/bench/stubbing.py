@@ -3,17 +3,17 @@
 What is left of a step is the time that it takes the CPU to queue it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 
 @contextmanager
-def kernels_stubbed() -> Iterator[None]:
-    """For a process whose kernels are interpreted."""
+def kernels_stubbed(run: Callable[..., None] = lambda *args: None) -> Iterator[None]:
+    """For a process whose kernels are interpreted. `run` takes the binary and what it is given."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import CompiledKernel
     from triton.runtime import JITFunction, driver
@@ -23,7 +23,7 @@ def kernels_stubbed() -> Iterator[None]:
         function = packed_metadata = module = None
 
         def __init__(self, source: Any, **_: Any) -> None:
-            self.src, self.name, self._run = source, source.name, lambda *args: None
+            self.src, self.name, self._run = source, source.name, partial(run, self)
 
         def _init_handles(self) -> None:
             pass

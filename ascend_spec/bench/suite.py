@@ -46,7 +46,8 @@ class Suite:
         counted_sizes: Sequence[int],
         write: Callable[[str], None],  # Takes each line as it is ready.
     ) -> None:
-        self._dtype, self._standalone = getattr(torch, self.dtype), None
+        self._dtype = getattr(torch, self.dtype)
+        self._standalone: Any = None
         if self.with_host:
             self._standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
         self._backends = [found for found in self._find_backends() if found.name in self.wanted]
@@ -69,7 +70,7 @@ class Suite:
         with torch.inference_mode():
             makers = self._contenders(case, size, self.vocab, self._backends)
             calls = {who: make() for who, make in makers.items() if not self._interpreted(who)}
-            return run.milliseconds(calls, self.device)
+            return run.milliseconds(calls, self.device) if len(calls) > 1 else {}
 
     def _cpu_microseconds(self, case: Case, size: int) -> dict[str, float]:
         """On rows so short that an operator's time is that of its launch."""
@@ -77,10 +78,12 @@ class Suite:
             return {}
         # A back end remembers its binaries, so these are apart from the ones that are counted.
         kernels = [self._interpreted_backend()]
-        with torch.inference_mode(), kernels_stubbed():
+        with torch.inference_mode():
             makers = self._contenders(case, size, _SHORT_ROW, kernels)
             calls = {who: make() for who, make in makers.items() if self._interpreted(who)}
-            return {who: 1000 * ms for who, ms in run.milliseconds(calls, self.device).items()}
+            with kernels_stubbed():
+                times = run.milliseconds(calls, self.device)
+        return {who: 1000 * ms for who, ms in times.items()}
 
     def _counts(self, case: Case, size: int) -> dict[str, dict[str, float]]:
         counts, share = {}, self._logits_bytes(size) / CORES

@@ -117,7 +117,7 @@ class TritonBackend:
         self._launch(pick_kernel, rows, args)
 
     def _filter(self, args: dict[str, Any], rows: int, searches: int) -> None:
-        passes = 6 if args["flags"] & common.EDITED.value or not args["SPARE_BITS"] else 3
+        passes = search.passes(0 if args["flags"] & common.EDITED.value else args["SPARE_BITS"])
         if searches:
             args["sums"] = args["records"].new_empty(args["num_rows"], search.SUMS_PER_ROW.value)
         for done in range(max(searches, 1)):

@@ -5,6 +5,8 @@ each part of the row sums its amounts at evenly spaced pivots. Whoever comes nex
 and keeps the range between two pivots. A row has the same parts in any batch, and so the same sums.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -29,7 +31,7 @@ _GOAL = tl.constexpr(SEARCH.value + 1)
 _SPARE_BITS = tl.constexpr(SEARCH.value + 2)
 _BRACKETS = tl.constexpr(SEARCH.value + 3)  # Two of (low, high, stride), as the bits of int32.
 
-MOST_PIVOTS = 41  # Three passes then tell all 16-bit floats apart, and six all of 32 bits.
+MOST_PIVOTS = 41  # The fewest with which bf16 takes three passes.
 MOST_PARTS = tl.constexpr(16)
 _USUAL_PIVOTS = tl.constexpr(16)
 _PIVOTS = tl.constexpr(64)
@@ -38,6 +40,11 @@ _SIDE = tl.constexpr(MOST_PARTS.value * 2 * _PIVOTS.value)
 SUMS_PER_ROW = tl.constexpr(2 * _SIDE.value)
 CHUNK = tl.constexpr(2048)
 _INF_BITS = tl.constexpr(0x7F800000)
+
+
+def passes(spare_bits: int) -> int:
+    """Enough to tell all ranks apart. They count with fp32's exponent, so fp16 has 19 bits."""
+    return math.ceil((32 - spare_bits) / math.log2(MOST_PIVOTS))
 
 
 @triton.jit

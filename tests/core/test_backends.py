@@ -1,5 +1,6 @@
 """The back ends agree, and the Triton one serves only after it has shown that."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -92,7 +93,12 @@ class Uncompilable(TritonBackend):
 @pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
     assert choose_backend("auto", 500, torch.bfloat16, CPU).backend.name == "torch"
-    assert choose_backend("triton", 500, torch.bfloat16, CPU).backend.name == "triton"
+    said = []
+    choice = choose_backend("triton", 500, torch.bfloat16, CPU, log=said.append)
+    assert choice.backend.name == "triton"
+    assert re.fullmatch(
+        r"compiling the kernels.* compiled and checked in [\d.]+ s\.", " ".join(said)
+    )
 
 
 @pytest.mark.parametrize(

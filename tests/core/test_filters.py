@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ascend_spec.ops.interface import Hints
 from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.scan import Scan
 from tests.support.reference import distribution
@@ -91,3 +93,25 @@ def test_the_two_zeros_tie(backend, dtype):
     logits[0, 3], logits[0, 4000] = 0.0, -0.0
     for params in ({"top_k": 1}, {"top_p": 0.1}):
         assert summarised(backend, logits, **params)[0, [3, 4000]].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_whose_two_cuts_both_lie_deep(backend, dtype):
+    """Its values span zero, where floats are densest."""
+    logits, params = make_rows("normal", 1, 9001, 0).to(dtype) / 8, {"top_k": 6000, "top_p": 0.951}
+    found = summarised(backend, logits, **params)[0]
+    torch.testing.assert_close(found, distribution(logits[0], **params), rtol=1e-4, atol=1e-9)
+
+
+def test_a_rough_draft_skips_only_a_costly_filter(triton):
+    """Its summary then describes the distribution that it was really drawn from."""
+    logits = torch.cat([make_rows("peaked", 1, 9001, 0), make_rows("normal", 1, 9001, 0) / 8] * 2)
+    batch = make_batch(4, top_p=0.9)
+    rough = make_batch(4, top_p=0.9, hints=Hints(rough=torch.tensor([1, 1, 0, 0])))
+    expected = TorchBackend().sample_draft(logits, batch, 0)
+    unfiltered = TorchBackend().sample_draft(logits, make_batch(4), 0)
+    for found, right, skipped in zip(
+        triton.sample_draft(logits, rough, 0), expected, unfiltered, strict=True
+    ):
+        right[1] = skipped[1]
+        torch.testing.assert_close(found, right)

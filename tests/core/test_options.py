@@ -42,6 +42,7 @@ def test_a_malformed_schedule(given):
         ("block", "must be a JSON object"),
         ({"verificaton": "block"}, "Did you mean 'verification'"),
         ({"drafter_sp": True}, 'drafter_sp must be one of "auto", "on", "off", got True'),
+        ({"sharded_sampling": "on"}, "sharded_sampling must be true or false, got 'on'"),
         ({"on_nan": ["raise"]}, "on_nan must be one of"),
     ],
 )

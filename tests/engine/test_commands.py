@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ascend_spec import emulator
+from ascend_spec.bench.workloads import CASES
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
 from tests.support.host import IS_0_23, on_0_23
@@ -83,16 +84,14 @@ def test_bench_counts_stay_within_the_kernels_budget():
         assert ("host" in result["milliseconds"]) == IS_0_23
 
 
-@on_0_23
 @pytest.mark.extended
 @emulated
-def test_bench_holds_penalties_beside_the_hosts():
-    flags = ["--cases", "one-long-history", "--batch", "1", "--count-at", "8", "--vocab", "32768"]
-    _, report, _ = command("bench", *flags, "--only", "host,torch")
-    result = report["results"][-1]
-    # Above the fp32 copy, so the penalties did run.
-    assert result["counts"]["torch"]["peak_temporary_bytes"] > 2 * result["logits_bytes"]
-    assert result["counts"]["host"]["peak_temporary_bytes"] > 2 * result["logits_bytes"]
+def test_bench_runs_every_case_beside_the_host():
+    _, report, _ = command("bench", "--batch", "2", "--count-at", "2", "--vocab", "300")
+    assert [result["case"] for result in report["results"] if result["counts"]] == list(CASES)
+    for result in report["results"]:
+        assert len(result["counts"]) == 5
+        assert all(work["bytes_loaded"] > 0 for work in result["counts"].values())
 
 
 @pytest.fixture

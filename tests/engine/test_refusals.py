@@ -7,6 +7,7 @@ from tests.support.engine import Engine, EngineError, engine_args, speculating, 
 from tests.support.host import on_0_23, on_0_35
 
 SCHEDULE = {"draft_len_schedule": {"2": 3}}
+SHARDED = {"sharded_sampling": True}
 ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
 BY_BATCH = {"num_speculative_tokens_per_batch_size": [(1, 4, 2)]}
@@ -56,6 +57,10 @@ def only_0_35(*case):
             "a hybrid model", SCHEDULE, {}, {"model": "qwen3_5", "language_model_only": True}
         ),
         only_0_23("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
+        only_0_23("needs --tensor-parallel-size", SHARDED, {}, {}),
+        only_0_23("with LoRA", SHARDED, {}, {"tensor_parallel_size": 2, "enable_lora": True}),
+        only_0_23("needs the plugin's sampler", SHARDED, {}, {"additional_config": ENTROPY}),
+        only_0_35("use --enable-batch-sharded-sampling", SHARDED, {}, {}),
         only_0_23("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
         only_0_23(
             "enable_block_verify means",

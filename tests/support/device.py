@@ -31,7 +31,13 @@ class OnAccelerator:
         self.name, self.inner = backend.name, backend
 
     def __getattr__(self, method):
-        def call(*args):
-            return moved(getattr(self.inner, method)(*moved(args, ACCELERATOR)), "cpu")
+        def call(*args, **kwargs):
+            kwargs = {name: moved(value, ACCELERATOR) for name, value in kwargs.items()}
+            return moved(getattr(self.inner, method)(*moved(args, ACCELERATOR), **kwargs), "cpu")
 
         return call
+
+    def mask(self, logits, *rest):
+        on_device = moved(logits, ACCELERATOR)
+        self.inner.mask(on_device, *moved(rest, ACCELERATOR))
+        logits.copy_(on_device)

@@ -106,8 +106,8 @@ def move_the_draft_seeds(worker):
 def bias_the_sampler(worker):
     """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
     backend = verifier_of(worker).backend
-    verify = backend.verify
-    backend.verify = lambda logits, *rest: verify(logits * (1.3 if IS_0_23 else 2), *rest)
+    verify, sharper = backend.verify, 1.3 if IS_0_23 else 2
+    backend.verify = lambda logits, *rest, **more: verify(logits * sharper, *rest, **more)
 
 
 def set_embedding(worker, token, value):

@@ -1,6 +1,8 @@
 """The commands as a shell runs them."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -50,6 +52,18 @@ def test_bench_runs_only_what_is_asked_for(cli):
     refusal = cli("bench", *flags, "--only", "vllm")
     assert refusal.code == 2
     assert "--only takes host, torch, triton, got 'vllm'" in refusal.complaint
+
+
+def test_an_interrupted_bench_keeps_its_rows():
+    flags = ["--cases", "greedy,top-p,block", "--batch", "1", "--only", "torch", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, "bench", *flags], **pipes) as bench:
+        next(line for line in bench.stderr if line.startswith("greedy"))
+        bench.send_signal(signal.SIGINT)
+        report = json.loads(bench.communicate()[0])
+    assert bench.returncode == 130
+    assert report["results"][0]["milliseconds"]["torch"] > 0
+    assert not report["results"][-1]["counts"]
 
 
 def test_emulate_says_so_and_passes_on_the_exit_code():
