@@ -32,6 +32,11 @@ def kernels_stubbed(run: Callable[..., None] = lambda *args: None) -> Iterator[N
     def compiled(kernel: InterpretedFunction) -> JITFunction:
         return JITFunction(kernel.fn, **kernel.kwargs)
 
+    def launch(kernel: InterpretedFunction, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        """Without options for the compiler, as the host gives some that only Ascend's knows."""
+        named = {name: kwargs[name] for name in kwargs.keys() & kernel.arg_names}
+        return compiled(kernel).run(*args, grid=grid, warmup=False, **named)
+
     device = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -40,6 +45,6 @@ def kernels_stubbed(run: Callable[..., None] = lambda *args: None) -> Iterator[N
     with (
         patch.object(type(driver), "active", device),
         patch("triton.compiler.compile", Binary),
-        patch.object(InterpretedFunction, "run", lambda self, *a, **k: compiled(self).run(*a, **k)),
+        patch.object(InterpretedFunction, "run", launch),
     ):
         yield

@@ -90,7 +90,7 @@ class Suite:
         for who, make in self._contenders(case, size, self.vocab, self._backends).items():
             if who != "floor":
                 call = make()
-                if case.needs_the_step or "triton" not in who:
+                if case.needs_the_step or who != "triton":
                     call()  # The first step uploads what later ones reuse.
                 work = count_work(call)
                 counts[who] = {**asdict(work), "spread": work.busiest_core_bytes / share}

@@ -8,7 +8,7 @@ _EVERYWHERE = {
     *("mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
     *("piecewise graphs", "full-decode graphs"),
     *("tensor parallelism", "expert parallelism", "data parallelism"),
-    *("disaggregation", "recompute scheduler"),
+    *("disaggregation", "recompute scheduler", "sharded sampling"),
 }
 RUN = {
     "v1": {
@@ -21,7 +21,7 @@ RUN = {
     "v2": _EVERYWHERE,
 }
 
-# Switches of the host, by their key in --additional-config, at any depth.
+# Switches of the host and the plugin, by their key in --additional-config, at any depth.
 _SWITCHES = {
     "enable_flashcomm1": "FlashComm1",
     "lmhead_tensor_parallel_size": "LM-head TP",
@@ -31,6 +31,7 @@ _SWITCHES = {
     "enable_fused_mc2": "fused MC2",
     "enable_mlapo": "MLAPO",
     "enable_dsa_cp": "sparse-attention CP",
+    "sharded_sampling": "sharded sampling",
 }
 _VARIABLES = {
     "VLLM_ASCEND_ENABLE_FLASHCOMM1": "FlashComm1",
@@ -60,6 +61,7 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
         f"the connector {transfer and transfer.kv_connector}": transfer is not None,
         "images and video": model.is_multimodal_model
         and not model.multimodal_config.language_model_only,
+        "sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
         "LoRA": config.lora_config is not None,
         "sleep mode": model.enable_sleep_mode,
     }

@@ -13,7 +13,7 @@ from torch import Tensor
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend import radix
 from ascend_spec.ops.torch_backend.rows import RowParams, weights
-from ascend_spec.ops.torch_backend.tiles import by_chunk, per_tile, read_tiles
+from ascend_spec.ops.torch_backend.tiles import by_chunk, indices, per_tile, read_tiles
 
 _PATTERNS = 1 << 16
 _HISTOGRAM_FROM_VOCAB = 1 << 13
@@ -29,7 +29,10 @@ def apply(
         return _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
 
     def on_all_levels(rows: slice) -> tuple[Tensor, Tensor]:
-        return _cut_and_total(*_all_levels(logits[rows]), peak[rows], params[rows], vocab)
+        (values, counts), top_k, kth = _all_levels(logits[rows]), params[rows].top_k, None
+        if top_k is not None:
+            kth = _level_reaching(values, counts, top_k.clamp(max=vocab).float())
+        return _cut_and_total(values, counts, kth, peak[rows], params[rows])
 
     def by_radix(rows: slice) -> list[Tensor]:
         return [_radix_cut(logits[rows], peak[rows], params[rows])]
@@ -73,11 +76,10 @@ def _radix_cut(logits: Tensor, peak: Tensor, params: RowParams) -> Tensor:
 
 
 def _cut_and_total(
-    values: Tensor, counts: Tensor, peak: Tensor, params: RowParams, vocab: int
+    values: Tensor, counts: Tensor, kth: Tensor | None, peak: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor]:
     cut = _min_p_cut(peak, params)
-    if params.top_k is not None:
-        kth = _level_reaching(values, counts, params.top_k.clamp(max=vocab).float())
+    if params.top_k is not None and kth is not None:
         cut = torch.where(params.top_k > 0, torch.maximum(cut, kth), cut)
     mass = weights(values, peak, params.temperature, cut).mul_(counts)
     if params.top_p is not None:
@@ -106,16 +108,17 @@ def _apply_in_best_tiles(
     last = (top_k.long() - 1).clamp_(0, max_top_k - 1)
     kth = values.gather(1, last)
     tile_counts = _count_by_tile(logits, kth)  # Tokens tied with the k-th may lie in any tile.
-    counts = (torch.arange(max_top_k, device=logits.device) < last).float()
+    ranks = indices(max_top_k, logits.device)
+    counts = (ranks < last).float()
     counts.scatter_(1, last, tile_counts.sum(1, keepdim=True) - last)
-    cut, total = _cut_and_total(values, counts, peak, params, logits.shape[1])
+    cut, total = _cut_and_total(values, counts, kth, peak, params)
 
     # Each counted token weighs what the k-th does, and those above it more.
     weight = weights(values, peak, params.temperature, cut)
     least = weight.gather(1, last)
     excess = weight.sub_(least).clamp_(min=0)
     # Summed before they are scattered: a device adds in any order, and ranks must agree.
-    in_tile = (places // TILE)[:, None] == torch.arange(max_top_k, device=logits.device)[:, None]
+    in_tile = (places // TILE)[:, None] == ranks[:, None]
     by_tile = torch.where(in_tile, excess[:, None], 0.0).sum(2)
     return cut, total, tile_counts.mul_(least).scatter_add_(1, best_tiles, by_tile)
 

@@ -69,7 +69,7 @@ class Rejection:
         """A draw from p without the rejected draft, whose tile alone is weighed again."""
         logits, row = self.found.logits, self.table.rows.gather(1, kept)
         rejected, target = self.drafts.gather(1, kept), self.found.softmax[row[:, 0]]
-        lanes = torch.arange(min(TILE, logits.shape[1]), device=logits.device)
+        lanes = tiles.indices(min(TILE, logits.shape[1]), logits.device)
 
         def weigh(tile: Tensor) -> Tensor:
             weights = target.weights(tiles.read_tiles(logits, tile, -torch.inf, row))

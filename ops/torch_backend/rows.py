@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints
+from ascend_spec.ops.torch_backend.tiles import indices
 
 Index = Tensor | slice | tuple[Tensor | slice, Tensor | slice]
 
@@ -14,8 +15,8 @@ class RowTable:
     """Moves values between rows and [B, width]. Without `bounds`, each request has that many."""
 
     def __init__(self, logits: Tensor, bounds: Tensor | None, size: int, width: int) -> None:
-        self.indices = torch.arange(max(len(logits), width), device=logits.device)
-        self.steps, self.indices = self.indices[:width], self.indices[: len(logits)]
+        self.steps = indices(width, logits.device)
+        self.indices = indices(len(logits), logits.device)
         self.counts: Tensor | None = None  # [B, 1], if they may differ; 0 for bad bounds.
         if bounds is None:
             self.rows, self.owners = self.indices.view(size, width), self.indices // width

@@ -1,14 +1,25 @@
 """Views of [rows, V] tensors by tile and by chunk of rows. The last tile may be short."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.noise import MAX_VOCAB, TILE
 
 # Bounds the temporaries, and is large enough that launches cost little beside the work.
 CHUNK_ELEMENTS = 1 << 24
+
+
+def indices(count: int, device: torch.device) -> Tensor:
+    """`arange` without its launch, for tokens or rows. It is shared, so never write to it."""
+    return _all_indices(device)[:count]
+
+
+@cache
+def _all_indices(device: torch.device) -> Tensor:
+    return torch.arange(MAX_VOCAB, device="cpu").to(device)
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:
@@ -42,10 +53,10 @@ def read_tiles(values: Tensor, tiles: Tensor, fill: float, rows: Tensor | None =
     """
     vocab = values.shape[1]
     if rows is None:
-        rows = torch.arange(len(values), device=values.device)[:, None]
+        rows = indices(len(values), values.device)[:, None]
     if vocab % TILE == 0:
         return values.view(len(values), -1, TILE)[rows, tiles].flatten(1)
-    lanes = torch.arange(min(TILE, vocab), device=tiles.device)
+    lanes = indices(min(TILE, vocab), tiles.device)
     at = torch.add(lanes, tiles[:, :, None], alpha=TILE).flatten(1)
     return values[rows, at.clamp(max=vocab - 1)].masked_fill_(at >= vocab, fill)
 

@@ -134,8 +134,8 @@ def as_on_a_device_without_nan():
     from ascend_spec.ops.torch_backend import TorchBackend
 
     class Saturating(TorchBackend):
-        def verify(self, logits, *rest):
-            return super().verify(logits.nan_to_num(), *rest)
+        def verify(self, logits, *rest, **more):
+            return super().verify(logits.nan_to_num(), *rest, **more)
 
     torch_npu.npu.utils.is_support_inf_nan = lambda: False
     backends._is_accelerator = lambda device: True

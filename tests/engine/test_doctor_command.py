@@ -8,7 +8,7 @@ import pytest
 
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine
-from tests.support.host import extended_on_0_35, on_0_23
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
 
 pytestmark = extended_on_0_35
 
@@ -66,6 +66,15 @@ def test_what_is_delegated_and_refused(examine):
     too_long = {"ascend_spec": {"draft_len_schedule": {"1": 4}}}
     found = examine(*command, "--additional-config", json.dumps(too_long))
     assert found["refused"].startswith("draft_len_schedule asks for 4 drafts")
+
+
+def test_sharded_sampling_by_either_name(examine):
+    ours = ["--additional-config", json.dumps({"ascend_spec": {"sharded_sampling": True}})]
+    flags = ["--speculative-config", MTP, "--enforce-eager", "-tp", "2"]
+    flags += ours if IS_0_23 else ["--enable-batch-sharded-sampling"]
+    found = examine("vllm", "serve", checkpoint("deepseek"), *flags)
+    assert "sharded sampling" in found["run in tests"]
+    assert found["served"].startswith("sampling")
 
 
 def test_a_flag_that_vllm_lacks(examine):

@@ -96,13 +96,13 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
         if self._sharded_logits is not None:
             layout = layout_in(prepared[1], self.input_batch.num_reqs, self.device)
             self._shard = Shard(layout, get_tp_group().device_group, self.device)
-            self._sharded_logits.shard = self._shard
+            self._sharded_logits.exchange_for(self._shard)
         return prepared
 
     @override
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         if self._sharded_logits is not None:  # Prompt logprobs and the drafter need every row.
-            self._sharded_logits.shard = None
+            self._sharded_logits.exchange_for(None)
         state: ExecuteModelState | None = self.execute_model_state
         if state is not None:
             self._step: SchedulerOutput = state.scheduler_output

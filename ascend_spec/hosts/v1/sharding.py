@@ -14,7 +14,7 @@ class ShardedLogits:
     HOST = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 
     def __init__(self, model: nn.Module) -> None:
-        self.shard: Shard | None = None
+        self._shard: Shard | None = None
         heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
         if len(heads) != 1:
             raise ConfigError(
@@ -23,6 +23,9 @@ class ShardedLogits:
             )
         wrap(heads[0], self)
 
+    def exchange_for(self, shard: Shard | None) -> None:
+        self._shard = shard
+
     @override
     def _gather_logits(self, stock: Stock, logits: Tensor) -> Tensor:
-        return stock(logits) if self.shard is None else self.shard.exchange(logits)
+        return stock(logits) if self._shard is None else self._shard.exchange(logits)

@@ -1,7 +1,7 @@
 """The host's rejection sampler class, on top of the plugin's step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -116,7 +116,8 @@ class SpecRejectionSampler(RejectionSampler):
             requests = self._slots.batch_of(batch.idx_mapping_np.tolist(), vocab, device)
             inputs_at = batch.positions[batch.logits_indices[batch.cu_num_logits[:-1]]]
             self.verifier.prepare_drafts(requests, inputs_at + 1, gathered.num_sampled - 1)
-        return OutputWithFaults(**vars(gathered), faults=gathered.num_nans)
+        parts = {field.name: getattr(gathered, field.name) for field in fields(gathered)}
+        return OutputWithFaults(**parts, faults=gathered.num_nans)
 
 
 class _DelegatingSampler(Mixin):

@@ -94,9 +94,10 @@ def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
 def _grammar(work: Workload, batch: Any) -> Callable[[], None]:
     if work.allowed is None:
         return _ignore
-    masker = import_module(f"{_GPU}.structured_outputs").StructuredOutputsWorker(
-        *work.logits.shape, work.logits.device, work.drafts.shape[1] + 1
-    )
+    with import_module("vllm_ascend.worker.v2.utils").torch_cuda_wrapper():
+        masker = import_module(f"{_GPU}.structured_outputs").StructuredOutputsWorker(
+            *work.logits.shape, work.logits.device, work.drafts.shape[1] + 1
+        )
     return lambda: masker.apply_grammar_bitmask(work.logits, batch, batch.req_ids, work.allowed)
 
 
