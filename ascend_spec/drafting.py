@@ -89,6 +89,11 @@ class DraftCache:
                 self._slots[request_id] = slot
         return self.find(request_ids)
 
+    def admit(self, request_ids: Sequence[str], others: Iterable[str]) -> None:
+        """Slots for as many as fit, of which those that have one keep it. `others` lose theirs."""
+        self.release(others)
+        self.assign(sorted(request_ids, key=self._slots.__contains__)[-self.spare_slot :])
+
     def find(self, request_ids: Sequence[str]) -> list[int]:
         return [self._slots.get(request_id, self.spare_slot) for request_id in request_ids]
 

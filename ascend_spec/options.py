@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args, get_type_hints
 
-from ascend_spec.schedule import DraftLenSchedule
+from ascend_spec.schedule import AUTO, DraftLenSchedule
 
 KEY = "ascend_spec"
 OFF_SWITCH = "ASCEND_SPEC"
@@ -26,7 +26,7 @@ class Options:
     drafter_sp: Literal["auto", "on", "off"] = "auto"
     backend: Literal["auto", "triton", "torch"] = "auto"
     on_nan: Literal["fail_request", "raise"] = "fail_request"
-    draft_len_schedule: DraftLenSchedule | None = None
+    draft_len_schedule: DraftLenSchedule | Literal["auto"] | None = None
     sharded_sampling: bool = False
 
     @classmethod
@@ -47,7 +47,7 @@ class Options:
                 )
             if name == "draft_len_schedule":
                 try:
-                    parsed[name] = DraftLenSchedule.parse(value)
+                    parsed[name] = value if value == AUTO else DraftLenSchedule.parse(value)
                 except ValueError as error:
                     raise ConfigError(f"option {name} {error}.") from error
             elif name == "sharded_sampling":

@@ -4,6 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 _EXAMPLE = '{"4": 3, "16": 1}'
+AUTO = "auto"
+# Each costs graphs, and near lengths differ little in speed.
+_AUTO_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
+
+
+def auto_lengths(longest: int) -> tuple[int, ...]:
+    """Those among which "auto" chooses."""
+    return (*(length for length in _AUTO_LENGTHS if length < longest), longest)
 
 
 @dataclass(frozen=True)
@@ -15,7 +23,9 @@ class DraftLenSchedule:
     @classmethod
     def parse(cls, given: object) -> "DraftLenSchedule":
         if not isinstance(given, Mapping) or not given:
-            raise ValueError(f"must map batch sizes to lengths, as in {_EXAMPLE}, got {given!r}")
+            raise ValueError(
+                f'must map batch sizes to lengths, as in {_EXAMPLE}, or be "{AUTO}", got {given!r}'
+            )
         steps: dict[int, int] = {}
         for key, length in given.items():
             size = int(key) if str(key).isascii() and str(key).isdigit() else 0

@@ -35,6 +35,7 @@ class Reach:
 
     method: Method = "block"  # Unless it is `coupled`, drafts have a q.
     sampled_drafts: bool = True
+    by_choice: bool = False  # A step may also have no q, and requests under `coupled`.
     draft_dtype: torch.dtype | None = None  # If it is not that of the target's logits.
     grammar_masks: bool = True
     token_dtype: torch.dtype = torch.int64
@@ -67,23 +68,26 @@ def trial_calls(
     target = target.to(device, dtype).flatten(0, 1)
     draft = draft.to(device, reach.draft_dtype or dtype)
 
-    def run(backend: Backend, edits: Edits | None = None, **changes: Any) -> Tensor:
+    def run(
+        backend: Backend, edits: Edits | None = None, coupled: Tensor | None = None, **changes: Any
+    ) -> Tensor:
         changed, logits, drafts, q = replace(batch, **changes), target, best, None
-        if reach.sampled_drafts:
+        if reach.sampled_drafts and coupled is None:
             steps = [backend.sample_draft(draft[:, i], changed, i) for i in range(_DRAFTS)]
             drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
             q = DraftDistributions(draft, summaries, batch.positions)
         if reach.grammar_masks and edits is not None:
             logits = target.clone()
             backend.mask(logits, batch.positions * (_DRAFTS + 1), bits)
-        return backend.verify(
-            logits, None, drafts.int(), changed, q, edits=edits, token_dtype=reach.token_dtype
-        ).token_ids
+        serving: Any = {"edits": edits, "coupled": coupled, "token_dtype": reach.token_dtype}
+        return backend.verify(logits, None, drafts.int(), changed, q, **serving).token_ids
 
     yield run
     yield partial(run, top_k=None, top_p=None, min_p=None)
     yield partial(run, top_k=torch.full_like(batch.seeds, 20), hints=Hints(max_top_k=20))
     yield partial(run, edits=edits)
+    if reach.by_choice:
+        yield partial(run, coupled=batch.positions % 2)
 
 
 def _edits(target: Tensor, prompts: Tensor) -> Edits:

@@ -130,6 +130,7 @@ class Backend(Protocol):
         q: DraftDistributions | None,
         *,
         edits: Edits | None = None,
+        coupled: Tensor | None = None,  # [B] int64: 1 for a request under that rule in any case.
         filler: int = -1,  # The first token of a failed request.
         token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult: ...

@@ -73,13 +73,12 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
     served = [f"sampling and verification ({plan.method})"] * plan.serves_sampling
     delegated = [] if plan.serves_sampling else ["sampling"]
     if (speculative := config.speculative_config) is not None:
-        kind = "sampled" if plan.sampled_drafts else "argmax"
         if plan.extends_drafter and plan.serves_sampling:
-            served.append(f"{kind} {speculative.method} drafts")
+            served.append(plan.drafts.replace("drafts", f"{speculative.method} drafts", 1))
         else:
             delegated.append(f"{speculative.method} drafts")
     served += ["the drafter's sequence parallelism"] * plan.drafter_sp
-    served += ["the draft-length schedule"] * (plan.schedule is not None)
+    served += ["the draft-length schedule"] * bool(plan.lengths)
     yield Finding("ok", "served", ", ".join([*served, "the NaN guard"]))
     if delegated:
         yield Finding("ok", "delegated", ", ".join(delegated))

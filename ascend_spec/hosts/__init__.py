@@ -1,8 +1,11 @@
 """Adapters for the releases of vllm-ascend, and the entry point that vLLM calls."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+from ascend_spec.hosts import command
 
 PLATFORM_HOOKS = ("apply_config_platform_defaults", "check_and_update_config")
 
@@ -21,6 +24,10 @@ def register() -> None:
         for name in PLATFORM_HOOKS:
             if stock := getattr(platform, name, None):
                 setattr(platform, name, classmethod(_hook(name, stock)))
+        # It is imported wherever a command is parsed.
+        engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
+        if hasattr(engine_args, "create_engine_config"):
+            command.watch(engine_args)
 
 
 def _hook(name: str, stock: Callable[[Any], None]) -> Callable[[type, Any], None]:

@@ -29,6 +29,9 @@ _ORDERS, _HEADER = "ascend_spec_orders", "ascend-spec-report"
 @dataclass(frozen=True)
 class StepOrders:
     draft_len: int | None = None  # At the end of this step; None is the most.
+    proposed_len: int | None = None  # This rank's wish, where ranks must share one length.
+    sampled_drafts: bool = True  # Where that is ours to choose.
+    asks_for_setup: bool = False
     blocks_to_wipe: Sequence[int] = ()
     given_tokens: Mapping[str, int] = field(default_factory=dict)  # Not to be drawn; by request id.
 
@@ -44,6 +47,9 @@ class StepOrders:
 class StepReport:
     faults: Mapping[str, Fault] = field(default_factory=dict)  # By request id.
     nan_drafts: int = 0
+    agreed_len: int | None = None  # Where ranks must share one length.
+    setup: Mapping[str, Any] | None = None  # What only the worker knows: `backend` and `samples`.
+    status: Mapping[str, Any] | None = None  # For the front end's gauges, when it changes.
 
 
 def orders_in(step: SchedulerOutput | None) -> StepOrders:
@@ -57,8 +63,8 @@ def add_orders(step: SchedulerOutput, **orders: Any) -> None:
 class PendingReport:
     """Make it before the host queues its copy of the tokens, whose wait then covers ours."""
 
-    def __init__(self, faults: Tensor, nan_drafts: Tensor | None) -> None:
-        self._size = len(faults)
+    def __init__(self, faults: Tensor, nan_drafts: Tensor | None, news: StepReport) -> None:
+        self._size, self._news = len(faults), news
         flags = faults if nan_drafts is None else torch.cat([faults, nan_drafts.to(faults.dtype)])
         self._flags = flags.to("cpu", non_blocking=True)
 
@@ -71,11 +77,11 @@ class PendingReport:
             write(promise, __class__=extend(host_class, _ReportingPromise))
             return promise.carrying(self)
         flags = self._flags.numpy()
-        if not flags.any():
+        if not flags.any() and self._news == StepReport():
             return output
         faults, nan_drafts = flags[: self._size], int(flags[self._size :].sum())
         failed = {output.req_ids[row]: Fault(faults[row]) for row in faults.nonzero()[0]}
-        return _ReportingOutput(output, StepReport(failed, nan_drafts))
+        return _ReportingOutput(output, replace(self._news, faults=failed, nan_drafts=nan_drafts))
 
 
 class _ReportingPromise(Mixin):
@@ -116,4 +122,4 @@ def take_at_front_end(carrier: EngineCoreOutput) -> StepReport | None:
     posted = json.loads(headers.pop(_HEADER))
     write(carrier, trace_headers=headers or None)
     faults = {request_id: Fault(fault) for request_id, fault in posted["faults"].items()}
-    return StepReport(faults, posted["nan_drafts"])
+    return StepReport(**posted | {"faults": faults})

@@ -17,13 +17,23 @@ def synchronize() -> None:
     import_module("torch_npu").npu.synchronize()
 
 
+def free_memory() -> int:
+    """The fewest bytes on any rank. Every rank must call it."""
+    return min(_of_all_ranks(int(import_module("torch_npu").npu.mem_get_info()[0])))
+
+
 def first_among_ranks(value: Value | None) -> Value | None:
     """The lowest rank's value that is not None. Every rank must call it."""
+    return next((found for found in _of_all_ranks(value) if found is not None), None)
+
+
+def _of_all_ranks(value: Value) -> list[Value]:
     from vllm.distributed import get_pcp_group, get_tp_group
 
+    values = [value]
     for group in (get_tp_group(), get_pcp_group()):
         if group.world_size > 1:
-            values: list[Value | None] = [None] * group.world_size
-            dist.all_gather_object(values, value, group=group.cpu_group)
-            value = next((found for found in values if found is not None), None)
-    return value
+            gathered = [values] * group.world_size
+            dist.all_gather_object(gathered, values, group=group.cpu_group)
+            values = [found for part in gathered for found in part]
+    return values

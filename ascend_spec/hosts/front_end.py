@@ -6,17 +6,16 @@ from contextlib import aclosing
 from pkgutil import resolve_name
 from typing import Any
 
-from prometheus_client import Counter
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from ascend_spec.hosts.channel import CAUSES, take_at_front_end
+from ascend_spec.hosts.channel import take_at_front_end
 from ascend_spec.hosts.door import Door
+from ascend_spec.hosts.metrics import Metrics
 from ascend_spec.hosts.patching import Stock, override, wrap, write
 from ascend_spec.hosts.plan import Plan
-from ascend_spec.options import KEY
 
 
 class FailureReason(str):
@@ -60,9 +59,7 @@ class _ReportReader:
     HOST = "vllm.v1.engine.output_processor:OutputProcessor"
 
     def __init__(self) -> None:
-        failed = Counter(f"{KEY}:failed_requests", "Requests that the sampler ended.", ["cause"])
-        self._failed = {fault: failed.labels(fault.name.lower()) for fault in CAUSES}
-        self._nan_drafts = Counter(f"{KEY}:nan_drafts", "Drafts that held NaN.")
+        self._metrics = Metrics()
 
     @override
     def process_outputs(
@@ -71,9 +68,8 @@ class _ReportReader:
         output: EngineCoreOutput
         for output in engine_core_outputs:
             if report := take_at_front_end(output):
-                self._nan_drafts.inc(report.nan_drafts)
-                if fault := report.faults.get(output.request_id):
-                    self._failed[fault].inc()
+                self._metrics.record(report)
+                if output.request_id in report.faults:
                     write(output, stop_reason=FailureReason(output.stop_reason))
         return stock(host, engine_core_outputs, *args, **kwargs)
 

@@ -6,12 +6,13 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.checks import MAX_ROWS
+from ascend_spec.hosts.command import leaves_the_kind_of_draft_open
 from ascend_spec.hosts.releases import installed
 from ascend_spec.hosts.storage import recall, store
 from ascend_spec.ops.interface import Method
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options
-from ascend_spec.schedule import DraftLenSchedule
+from ascend_spec.schedule import AUTO, DraftLenSchedule, auto_lengths
 
 _PLAN_KEY = f"{KEY}_plan"
 _SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling")
@@ -23,9 +24,14 @@ class Plan:
     backend: str
     on_nan: str
     schedule: DraftLenSchedule | None
+    auto_length: bool = False
+    lengths: tuple[int, ...] = ()  # All that either of those can choose, rising.
+    ranks_share_a_length: bool = False  # Data-parallel ranks of a MoE model draft in step.
     extends_drafter: bool
     drafter_sp: bool
     sampled_drafts: bool
+    by_choice: bool = False  # Drafts are sampled only while that pays, and seeds are `coupled`.
+    argmax_because: str | None = None  # Although the command leaves the choice to us.
     sharded: bool = False  # Each TP rank verifies its share of the requests.
     eager_drafter: bool = False  # Although the user did not ask for one.
     serves_sampling: bool = True  # If not, the host's sampler is kept.
@@ -38,6 +44,14 @@ class Plan:
         under `coupled` nothing that happens to the drafts can change a seeded text.
         """
         return self.method if self.sampled_drafts else "coupled"
+
+    @property
+    def drafts(self) -> str:
+        """Their kind, in words."""
+        if self.by_choice:
+            return "sampled or argmax drafts"
+        cause = f" because of {self.argmax_because}" if self.argmax_because else ""
+        return "sampled drafts" if self.sampled_drafts else f"argmax drafts{cause}"
 
     @classmethod
     def of(cls, vllm_config: VllmConfig) -> Any:
@@ -60,7 +74,7 @@ class Plan:
                 f"option {self.sampler_option} needs the plugin's sampler, but {feature} needs the "
                 "host's. Remove one of the two."
             )
-        plan = replace(self, serves_sampling=False, sampled_drafts=False)
+        plan = replace(self, serves_sampling=False, sampled_drafts=False, by_choice=False)
         return plan.warning(f"keeping the host's sampler, because only it does {feature}.")
 
 
@@ -74,7 +88,7 @@ def options_of(vllm_config: VllmConfig) -> Options:
     if (schedule := options.draft_len_schedule) is not None:
         if vllm_config.speculative_config is None:
             raise ConfigError("draft_len_schedule needs a drafter. Add --speculative-config.")
-        if schedule.longest > limit:
+        if isinstance(schedule, DraftLenSchedule) and schedule.longest > limit:
             raise ConfigError(
                 f"draft_len_schedule asks for {schedule.longest} drafts, but "
                 f"num_speculative_tokens is {limit}. Raise that, or shorten the schedule."
@@ -96,14 +110,20 @@ def plan_for(
     speculative = vllm_config.speculative_config
     _check_limits(vllm_config)
     asks_to_sample = speculative is not None and speculative.draft_sample_method == "probabilistic"
+    is_open = speculative is not None and leaves_the_kind_of_draft_open()
+    schedule = options.draft_len_schedule
     plan = Plan(
         method=options.verification,
         backend=options.backend,
         on_nan=options.on_nan,
-        schedule=options.draft_len_schedule,
+        schedule=schedule if isinstance(schedule, DraftLenSchedule) else None,
+        auto_length=schedule == AUTO,
+        lengths=_lengths_of(schedule, vllm_config),
         extends_drafter=extends_drafter,
         drafter_sp=drafter_sp,
-        sampled_drafts=asks_to_sample and not obstacle,
+        sampled_drafts=(asks_to_sample or is_open) and not obstacle,
+        by_choice=is_open and not obstacle,
+        argmax_because=obstacle if is_open else None,
         sharded=options.sharded_sampling,
         sampler_option=next((name for name in _SAMPLER_OPTIONS if given.get(name)), None),
     )
@@ -118,11 +138,22 @@ def plan_for(
         plan = replace(plan, method="block")
     if asks_to_sample and obstacle:
         return plan.warning(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
-    if speculative is not None and plan.method != "standard" and not (asks_to_sample or obstacle):
+    if (
+        speculative is not None
+        and plan.method != "standard"
+        and not (plan.sampled_drafts or obstacle)
+    ):
         return plan.warning(
             f'verification="{plan.method}" accepts more with draft_sample_method="probabilistic".'
         )
     return plan
+
+
+def _lengths_of(schedule: DraftLenSchedule | str | None, config: VllmConfig) -> tuple[int, ...]:
+    if isinstance(schedule, DraftLenSchedule):
+        sizes = range(1, config.scheduler_config.max_num_seqs + 1)
+        return tuple(sorted(set(map(schedule.draft_len, sizes))))
+    return auto_lengths(config.num_speculative_tokens) if schedule else ()
 
 
 def _check_limits(vllm_config: VllmConfig) -> None:

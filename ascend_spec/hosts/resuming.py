@@ -24,7 +24,8 @@ class SeedKeepingScheduler(Mixin):
         super().__init__(*args, **kwargs)
         # In a pipeline, an output from before the preemption may arrive after the resumption.
         in_order = self.vllm_config.parallel_config.pipeline_parallel_size == 1
-        self._takes_tokens_back = Plan.of(self.vllm_config).rule != "coupled" and in_order
+        plan: Plan = Plan.of(self.vllm_config)
+        self._takes_tokens_back = in_order and not (plan.rule == "coupled" or plan.by_choice)
         self._taken_back: dict[str, int] = {}
         self._given_again: set[str] = set()
 

@@ -33,6 +33,7 @@ class FaultScheduler(Mixin):
         self._door = self.DOOR(self.vllm_config)
         self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
         self._unreported_nan_drafts = 0
+        self._unreported_status: dict[str, Any] | None = None
         self._log_failure = RateLimit(logger.error, per_minute=10)
         self._log_nan_drafts = RateLimit(logger.warning, per_minute=1)
 
@@ -67,8 +68,8 @@ class FaultScheduler(Mixin):
             # The host skips a finished request, so its filler token never reaches the client.
             self._fail_requests(report, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if self._unreported_nan_drafts:
-            self._report_nan_drafts(outputs)
+        if self._unreported_nan_drafts or self._unreported_status:
+            self._tell_the_front_end(outputs)
         for client, error in self._errors:
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(error)
         self._errors.clear()
@@ -105,10 +106,13 @@ class FaultScheduler(Mixin):
         post_to_front_end(error, StepReport(faults={request.request_id: fault}))
         self._errors.append((request.client_index, error))
 
-    def _report_nan_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
-        """The count waits for an output that can carry it."""
+    def _tell_the_front_end(self, outputs: dict[int, EngineCoreOutputs]) -> None:
+        """The news waits for an output that can carry it."""
         carrier = next((output for client in outputs.values() for output in client.outputs), None)
-        if carrier is not None:
-            count, self._unreported_nan_drafts = self._unreported_nan_drafts, 0
-            post_to_front_end(carrier, StepReport(nan_drafts=count))
+        if carrier is None:
+            return
+        count, status = self._unreported_nan_drafts, self._unreported_status
+        self._unreported_nan_drafts, self._unreported_status = 0, None
+        post_to_front_end(carrier, StepReport(nan_drafts=count, status=status))
+        if count:
             self._log_nan_drafts(f"{KEY}: {count} drafts held NaN. Output is exact, but slower.")

@@ -21,5 +21,6 @@ class SpecWorker(Mixin):
     @override
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_from_config(*args, **kwargs)
+        self.model_runner.start_sampling_by_choice()
         # With the KV cache, the last of what a step reads has come to exist.
         check_state(*self.model_runner.extended_parts())

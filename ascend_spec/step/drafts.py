@@ -22,6 +22,7 @@ from ascend_spec.step.requests import RequestBatch
 
 # What a row holds when it belongs to no request: a greedy draft, with every filter off.
 _IDLE = {"temperature": 0.0, "top_p": 1.0, "min_p": 0.0, "top_k": 0, "seeds": 0, "positions": 0}
+_FILTERS = ("top_p", "min_p", "top_k")
 
 
 class DraftSampler:
@@ -34,9 +35,11 @@ class DraftSampler:
         shape: tuple[int, int, int],  # The most requests, the most drafts, the vocabulary.
         dtype: torch.dtype,
         device: torch.device,
+        slots: int | None = None,  # If given, so many unseeded requests sample, while `wanted`.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
-        self._capacity, _, self._vocab = shape
+        self._capacity, depth, self._vocab = shape
+        self._by_choice, self._wanted = slots is not None, True
         self._buffers = {
             name: torch.zeros(
                 self._capacity,
@@ -48,19 +51,30 @@ class DraftSampler:
         self._slots = torch.empty_like(self._buffers["seeds"])
         self._rough = torch.empty_like(self._slots)
         # `coupled` compares tokens alone, so it needs no q.
-        self.cache = None if method == "coupled" else DraftCache(*shape, dtype, device)
+        held = slots or self._capacity, depth, self._vocab
+        self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self.idle()
 
     @property
     def shapes_a_seeded_text(self) -> bool:
         """Whether the next drafts must repeat for a request's seed to repeat."""
-        requests = self._requests
-        return self.cache is not None and requests is not None and requests.has_seeded_draws
+        has_seeds = self._requests is not None and self._requests.has_seeded_draws
+        return has_seeds and self.cache is not None and not self._by_choice
+
+    def want(self, sampled: bool) -> None:
+        """The policy's choice, from the next drafts on."""
+        if self._by_choice and sampled != self._wanted:
+            self._wanted, self._requests = sampled, None
+
+    def is_argmax(self, captured: bool) -> bool:
+        """Whether all of the next drafts are. A graph must serve any batch."""
+        return not (captured or self._batch is None or self._samples)
 
     def idle(self) -> None:
         """Before a dummy run, which must leave every request's slot alone."""
         self._requests: RequestBatch | None = None
         self._batch: Batch | None = None
+        self._samples = False
         for name, idle in _IDLE.items():
             self._buffers[name].fill_(idle)
         if self.cache is not None:
@@ -76,18 +90,38 @@ class DraftSampler:
             for name, buffer in self._buffers.items():
                 if (values := getattr(self._batch, name)) is not None:
                     buffer[:size] = values
+            by_argmax = self._assign_slots(requests)
+            self._samples = not all(by_argmax)
+            self._buffers["temperature"][:size].masked_fill_(
+                upload(by_argmax, self._device, np.bool_), 0
+            )
+        if self._samples or not self._by_choice:
+            self._buffers["positions"][:size] = positions
             if self.cache is not None:
-                self._slots[:size] = upload(self.cache.assign(requests.ids), self._device)
-                unseeded = [not request.seeded for request in requests.requests]
-                self._rough[:size] = upload(unseeded, self._device)
-                # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft
-                # because of its value would bias the output, so these requests draft by argmax.
-                with_grammar = [request.has_grammar for request in requests.requests]
-                by_argmax = upload(with_grammar, self._device, np.bool_)
-                self._buffers["temperature"][:size].masked_fill_(by_argmax, 0)
-        self._buffers["positions"][:size] = positions
-        if self.cache is not None:
-            self.cache.forget(self._slots[:size])
+                self.cache.forget(self._slots[:size])
+
+    def _assign_slots(self, batch: RequestBatch) -> list[bool]:
+        """Returns which requests draft by argmax."""
+        requests, cache = batch.requests, self.cache
+        if cache is None:
+            return [not (self._wanted and request.draws) for request in requests]
+        # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft because of
+        # its value would bias the output.
+        able = [request.draws and not request.has_grammar for request in requests]
+        if self._by_choice:
+            chosen = [
+                request.id
+                for request, is_able in zip(requests, able, strict=True)
+                if is_able and self._wanted and not request.seeded
+            ]
+            cache.admit(chosen, set(batch.ids).difference(chosen))
+            slots = cache.find(batch.ids)
+            able = [slot != cache.spare_slot for slot in slots]
+        else:
+            slots = cache.assign(batch.ids)
+            self._rough[: len(slots)] = 1 - batch.seeded
+        self._slots[: len(slots)] = upload(slots, self._device)
+        return [not is_able for is_able in able]
 
     def sample(self, logits: Tensor, step: int | Tensor, captured: bool, depth: int = 1) -> Tensor:
         """[rows, V] -> [rows]. Rows are in batch order, with any padding last.
@@ -108,12 +142,15 @@ class DraftSampler:
         known = None if captured else self._batch
         # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
         all_rough = self.cache is None or not (known is None or self.shapes_a_seeded_text)
-        rough = all_rough or by_row(self._rough)
+        rough = all_rough or self._by_choice or by_row(self._rough)
+        # In torch that path costs ten times the plain one, and nobody has asked to pay for it.
+        unfiltered = captured and self._by_choice and self._backend.name == "torch"
         batch = Batch(
             **{
                 name: by_row(buffer)
                 for name, buffer in self._buffers.items()
-                if known is None or getattr(known, name) is not None
+                if (known is None or getattr(known, name) is not None)
+                and not (unfiltered and name in _FILTERS)
             },
             method=self._method,
             # Padding drafts by argmax, and so does a request under a grammar.
@@ -130,7 +167,7 @@ class DraftSampler:
         self, logits: Tensor, step: int, captured: bool, depth: int = 1
     ) -> Tensor:
         """For a host that takes the argmax itself: a tensor like `logits`, largest at the draw."""
-        if not captured and self._batch is not None and self._batch.hints.all_greedy:
+        if self.is_argmax(captured):
             return logits
         tokens = self.sample(logits, step, captured, depth)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
@@ -139,7 +176,8 @@ class DraftSampler:
         if self.cache is None:
             return None
         if requests is self._requests:
-            return self.cache.distributions(self._slots[: len(requests.ids)])
+            has_q = self._samples or not self._by_choice
+            return self.cache.distributions(self._slots[: len(requests.ids)]) if has_q else None
         return self.cache.distributions(upload(self.cache.find(requests.ids), self._device))
 
     def release(self, request_ids: Iterable[str]) -> None:

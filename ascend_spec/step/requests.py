@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -36,6 +37,10 @@ class Request:
     output_token_ids: Sequence[int] = ()  # The host's list, which it keeps up to date.
 
     @property
+    def draws(self) -> bool:
+        return self.temperature >= GREEDY_BELOW
+
+    @property
     def penalised(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
@@ -65,11 +70,14 @@ class RequestBatch:
         self.with_min_tokens = [i for i, request in numbered if request.min_tokens]
         self.biased = [i for i, request in numbered if request.logit_bias]
         self.penalised = [i for i, request in numbered if request.penalised]
-        self.has_seeded_draws = any(
-            request.seeded and request.temperature >= GREEDY_BELOW for request in requests
-        )
+        seeded = {request.seeded for request in requests if request.draws}
+        self.has_seeded_draws, self.has_unseeded_draws = True in seeded, False in seeded
         self._batch = _sampling_batch(requests, method, vocab).to(device)
         self._parts: dict[tuple[int, int], RequestBatch] = {}
+
+    @cached_property
+    def seeded(self) -> Tensor:
+        return upload([request.seeded for request in self.requests], self.device)
 
     def part(self, first: int, last: int) -> "RequestBatch":
         if (first, last) not in self._parts:
@@ -77,10 +85,10 @@ class RequestBatch:
             self._parts[first, last] = RequestBatch(self.requests[first:last], *settings)
         return self._parts[first, last]
 
-    def at(self, positions: Tensor) -> Batch:
+    def at(self, positions: Tensor, **changes: Method) -> Batch:
         """The batch for a step whose first new tokens stand at `positions`."""
         batch = Batch.__new__(Batch)  # It runs at every step, and `replace` would check it all.
-        vars(batch).update(vars(self._batch), positions=positions)
+        vars(batch).update(vars(self._batch), positions=positions, **changes)
         return batch
 
     def repeated(self, indices: Tensor) -> Batch:

@@ -23,9 +23,13 @@ class Verifier:
         backend: Backend,
         draft_sampler: DraftSampler | None = None,
         token_dtype: torch.dtype = torch.int64,
+        couples_seeds: bool = False,  # Then no choice of drafts can change a seeded text.
     ) -> None:
         self.backend, self.draft_sampler, self._token_dtype = backend, draft_sampler, token_dtype
-        self._editor = Editor()
+        self._editor, self._couples_seeds = Editor(), couples_seeds
+
+    def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
+        self.draft_sampler = draft_sampler
 
     def run(self, inputs: StepInputs) -> StepResult:
         result = self.verify(inputs)
@@ -48,6 +52,11 @@ class Verifier:
         bounds, batch = None if layout.uniform else layout.bounds, requests.at(inputs.positions)
         # The engine hangs on a request with no token; the scheduler withholds this filler.
         serving = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
+        if self._couples_seeds and requests.has_seeded_draws:
+            if requests.has_unseeded_draws:
+                serving["coupled"] = requests.seeded
+            else:
+                batch = requests.at(inputs.positions, method="coupled")
         result = verify_rows(raw, bounds, inputs.drafts, batch, q, self.backend, **serving)
         for index, token_id in inputs.given_tokens.items():
             result.token_ids[index, 0].fill_(token_id)

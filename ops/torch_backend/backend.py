@@ -58,6 +58,7 @@ class TorchBackend:
         q: DraftDistributions | None,
         *,
         edits: Edits | None = None,
+        coupled: Tensor | None = None,
         filler: int = -1,
         token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult:
@@ -74,7 +75,7 @@ class TorchBackend:
 
         found = Scan(logits, RowParams.of(batch)[table.owners])
         peaks = table.of(found.peak)
-        kept, last = _decide(found, table, peaks, drafts, batch, q if max_drafts else None)
+        kept, last = _decide(found, table, peaks, drafts, batch, q if max_drafts else None, coupled)
 
         has_nan = peaks.isnan()
         has_nan[:, 1:].masked_fill_(missing, False)
@@ -99,6 +100,7 @@ def _decide(
     drafts: Tensor,
     batch: Batch,
     q: DraftDistributions | None,
+    coupled: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
 
@@ -107,19 +109,25 @@ def _decide(
         kept = rules.leading_true((picks == drafts) & (peaks > -torch.inf))
         return kept, picks.gather(1, kept)
 
-    if batch.hints.all_greedy:
-        return while_equal_to(found.best)
-    if batch.method == "coupled":
+    def coupled_picks() -> Tensor:
         positions = (batch.positions - table.rows[:, 0])[table.owners].add_(table.indices)
         key = noise.keys(batch.seeds[table.owners], positions)
         clocks = noise.race_clocks(key, noise.Stream.COUPLED, found.logits.shape[1])
-        return while_equal_to(_picks(found, clocks, batch, table.owners))
+        return _picks(found, clocks, batch, table.owners)
+
+    if batch.hints.all_greedy:
+        return while_equal_to(found.best)
+    if batch.method == "coupled":
+        return while_equal_to(coupled_picks())
     parts = found, table, drafts
     kept, last = (Rejection(*parts) if q is None else RejectionWithQ(*parts, q)).run(batch)
-    if batch.hints.none_greedy:
+    if batch.hints.none_greedy and coupled is None:
         return kept, last
-    greedy, (agreed, best) = batch.temperature[:, None] < GREEDY_BELOW, while_equal_to(found.best)
-    return torch.where(greedy, agreed, kept), torch.where(greedy, best, last)
+    by_picks = batch.temperature[:, None] < GREEDY_BELOW
+    if coupled is not None:
+        by_picks |= coupled[:, None].bool()
+    agreed, pick = while_equal_to(found.best if coupled is None else coupled_picks())
+    return torch.where(by_picks, agreed, kept), torch.where(by_picks, pick, last)
 
 
 def _picks(found: Scan, clocks: Tensor, batch: Batch, owners: Tensor | None = None) -> Tensor:

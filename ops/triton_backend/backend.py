@@ -64,6 +64,7 @@ class TritonBackend:
         q: DraftDistributions | None,
         *,
         edits: Edits | None = None,
+        coupled: Tensor | None = None,
         filler: int = -1,
         token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult:
@@ -76,6 +77,8 @@ class TritonBackend:
             if draft_token_ids.dtype != torch.int32:
                 draft_token_ids = draft_token_ids.clamp(-1, MAX_VOCAB).int()
             args["drafts"] = draft_token_ids.contiguous()
+        if coupled is not None:
+            args.update(coupled=coupled, flags=args["flags"] | common.SOME_COUPLED.value)
         if edits is not None:
             args.update(edits=edits.table, flags=args["flags"] | common.EDITED.value)
             if edits.copies is not None:
@@ -178,6 +181,7 @@ def _arguments(logits: Tensor, width: int, batch: Batch) -> dict[str, Any]:
         top_ps=temperatures,
         min_ps=temperatures,
         rough=seeds,
+        coupled=seeds,
         steps=seeds,
     )
     if batch.top_k is not None:

@@ -30,6 +30,7 @@ DRAFTING = tl.constexpr(256)
 EDITED = tl.constexpr(512)
 HAS_ROUGH = tl.constexpr(1024)
 ALL_ROUGH = tl.constexpr(2048)
+SOME_COUPLED = tl.constexpr(4096)
 
 # The fields of a row's record, in fp32. The first three are its summary.
 PEAK, CUT, TOTAL = map(tl.constexpr, (0, 1, 2))

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.triton_backend.common import (
-    COUPLED,
     GREEDY_BELOW,
     INF,
     PEAK,
@@ -13,7 +12,6 @@ from ascend_spec.ops.triton_backend.common import (
     TILE,
     TOKEN,
     first_equal,
-    has,
     is_nan,
     kernel,
     load_padded,
@@ -21,7 +19,12 @@ from ascend_spec.ops.triton_backend.common import (
     row_peak,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import filters_of, parameters_valid, rows_of
+from ascend_spec.ops.triton_backend.requests import (
+    filters_of,
+    is_coupled,
+    parameters_valid,
+    rows_of,
+)
 from ascend_spec.ops.triton_backend.rules import count_accepted
 
 _ALL_MASKED = tl.constexpr(int(Fault.ALL_MASKED))
@@ -50,6 +53,7 @@ def finish_kernel(
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     positions: tl.tensor,
+    coupled: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
@@ -83,7 +87,7 @@ def finish_kernel(
 
         # Greedy and coupled requests keep drafts for as long as they equal the target's own pick.
         greedy = temperature < GREEDY_BELOW
-        by_picks = greedy | has(flags, COUPLED)
+        by_picks = greedy | is_coupled(request, coupled, flags)
         accepted = count_accepted(
             its_records, tl.where(by_picks | (fault != 0), 0, num_drafts), flags
         )

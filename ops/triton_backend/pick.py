@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
-    COUPLED,
     CUT,
     DRAFTING,
     FILTERED,
@@ -47,7 +46,7 @@ from ascend_spec.ops.triton_backend.draws import (
     uniforms,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.requests import is_coupled, rows_of
 from ascend_spec.ops.triton_backend.search import found_cut
 
 
@@ -68,13 +67,13 @@ def _q_of_draft(
 
 @triton.jit
 def _noise_of(
-    seed: tl.tensor, position: tl.tensor, step: tl.tensor, flags: tl.tensor
+    seed: tl.tensor, position: tl.tensor, step: tl.tensor, couples: tl.tensor, flags: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The key of a row's draw, and its first counter."""
-    key0, key1 = make_key(seed, position + tl.where(has(flags, COUPLED), step, 0))
+    key0, key1 = make_key(seed, position + tl.where(couples, step, 0))
     counter = DRAFT_STREAM + step.to(tl.int32) * PER_STEP
     counter = tl.where(has(flags, DRAFTING), counter, RECOVER_STREAM)
-    return key0, key1, tl.where(has(flags, COUPLED), COUPLED_STREAM, counter)
+    return key0, key1, tl.where(couples, COUPLED_STREAM, counter)
 
 
 @kernel
@@ -89,6 +88,7 @@ def pick_kernel(
     temperatures: tl.tensor,
     seeds: tl.tensor,
     positions: tl.tensor,
+    coupled: tl.tensor,
     steps: tl.tensor,  # The draft step of each request's first row,
     shared_step: tl.tensor,  # unless this is at least 0.
     drafts: tl.tensor,
@@ -131,8 +131,8 @@ def pick_kernel(
                 draft = tl.load(before + step)
             in_range = tl.minimum(tl.maximum(draft, 0), vocab - 1)
             record = _put(tl.zeros((RECORD,), tl.float32), Q_OF_DRAFT, 1.0)
-            q_total = 0.0
-            if has(flags, HAS_Q) & (draft >= 0):
+            q_total, couples = 0.0, is_coupled(request, coupled, flags)
+            if has(flags, HAS_Q) & (tl.where(couples, -1, draft) >= 0):
                 q_row = tl.load(q_slots + request) * q_depth + step
                 q, q_peak, q_cut, q_total = _q_of_draft(
                     row_at(q_logits, q_row, vocab) + in_range,
@@ -143,11 +143,11 @@ def pick_kernel(
                 record = _put(_put(record, Q_SUMMARY + PEAK, q_peak), Q_SUMMARY + CUT, q_cut)
 
             # After a draft that was not sampled, the recovered token comes from p without it.
-            keeps_draft = (has(flags, COUPLED) | (q_total > 0)) | (draft != in_range)
+            keeps_draft = (couples | (q_total > 0)) | (draft != in_range)
             left_out = tl.where(keeps_draft, -1, draft)
             draft_step = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
             seed, position = tl.load(seeds + request), tl.load(positions + request)
-            key0, key1, counter = _noise_of(seed, position, draft_step, flags)
+            key0, key1, counter = _noise_of(seed, position, draft_step, couples, flags)
             clocks, lane_clocks = race_clocks(key0, key1, counter, TILES)
             bounds_left = race_scores(tl.where(peaks >= cut, masses, 0.0), clocks)
 

@@ -5,12 +5,14 @@ import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
     ALL_GREEDY,
+    COUPLED,
     GREEDY_BELOW,
     HAS_MIN_P,
     HAS_TOP_K,
     HAS_TOP_P,
     INF,
     RAGGED,
+    SOME_COUPLED,
     has,
 )
 
@@ -37,6 +39,11 @@ def filters_of(
     top_p = tl.where(has(flags, HAS_TOP_P), tl.load(top_ps + request), 1.0)
     min_p = tl.where(has(flags, HAS_MIN_P), tl.load(min_ps + request), 0.0)
     return top_k, top_p, min_p
+
+
+@triton.jit
+def is_coupled(request: tl.tensor, coupled: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    return has(flags, COUPLED) | (has(flags, SOME_COUPLED) & (tl.load(coupled + request) != 0))
 
 
 @triton.jit

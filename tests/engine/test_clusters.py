@@ -1,17 +1,21 @@
 """DeepSeek over HTTP: data parallelism, two nodes, and prefill and decode apart."""
 
+import re
+from collections import Counter
 from contextlib import contextmanager
+from importlib.metadata import version
 
 import pytest
+import requests
 
 from ascend_spec.emulator.collectives import RENDEZVOUS_DIR
 from tests.support import shapes
-from tests.support.engine import Engine, engine_args, with_graphs
+from tests.support.engine import Engine, engine_args, speculating, with_graphs
 from tests.support.host import IS_0_23, on_0_23
 from tests.support.oracle import Oracle
 from tests.support.proxy import proxy
 from tests.support.reference import SIGNIFICANCE
-from tests.support.server import as_flags, free_port, serve_together
+from tests.support.server import as_flags, free_port, serve, serve_together
 from tests.support.shapes import OverHttp, drafting, model_args
 
 MODEL, EXTENDED = "deepseek", pytest.mark.extended
@@ -24,12 +28,12 @@ LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_par
 
 
 @contextmanager
-def cluster(folder, nodes, rule, speculation):
+def cluster(folder, nodes, rule, speculation, **options):
     """`nodes` holds each command's own engine arguments."""
     commands = []
     for index, node in enumerate(nodes):
         args = engine_args(
-            **model_args(MODEL), **speculation, options={"verification": rule}, **node
+            **model_args(MODEL), **speculation, options={"verification": rule, **options}, **node
         )
         env = {RENDEZVOUS_DIR: str(folder)}
         commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", env))
@@ -146,6 +150,87 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
         else:  # A decode node may also have to prefill for itself.
             by_itself = shapes.greedy(OverHttp([decode.url], [decode]))
             shapes.assert_same(by_itself, shapes.without_speculation(MODEL)[0], MODEL)
+
+
+@on_0_23
+@EXTENDED
+@pytest.mark.parametrize("graphs", [{}, FULL], ids=["eager", "graphs"])
+@pytest.mark.parametrize("schedule", [{"1": 3, "2": 1}, "auto"], ids=["by batch size", "auto"])
+def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
+    def complete(loads):
+        """Each rank gets so many requests."""
+        urls = [
+            server.url for server, load in zip(servers, loads, strict=True) for _ in range(load)
+        ]
+        params = [{"max_tokens": 90 + 10 * index} for index in range(len(urls))]
+        replies = OverHttp(urls, servers).complete(["abc"] * len(urls), params, temperature=0)
+        for reply, request in zip(replies, params, strict=True):
+            assert reply.tokens == expected[: request["max_tokens"]]
+
+    with Engine(**model_args(MODEL)) as engine:
+        (expected,) = engine.tokens(["abc"], temperature=0, max_tokens=140, ignore_eos=True)
+    meeting = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
+    watched = {"worker_cls": "tests.support.workers.StepLoggingWorker"}
+    nodes = [DP2 | meeting | graphs | watched | {"data_parallel_rank": rank} for rank in (0, 1)]
+    speculation = drafting("deepseek_mtp", sampled=False)
+    with cluster(tmp_path, nodes, "coupled", speculation, draft_len_schedule=schedule) as servers:
+        for loads in ((3, 0), (1, 2), (0, 1), (3, 1)):
+            complete(loads)
+        steps = [re.findall(r"STEP (.*)", server.log_file.read_text()) for server in servers]
+    counts = Counter(step for rank in steps for step in rank)
+    mode = "FULL" if graphs else "NONE"
+    lengths = {int(step[-1]) for step in counts if step.startswith(f"busy {mode}")}
+    assert lengths >= {0, 1, 3} if schedule != "auto" else len(lengths) > 1, counts
+    assert any(counts[f"idle {mode} {length}"] for length in (0, 1, 2)), counts
+    assert sum(counts[step] for step in counts if mode in step) > 0.8 * counts.total(), counts
+
+
+@on_0_23
+@EXTENDED
+def test_a_schedule_on_a_decode_node(tmp_path):
+    speculation, schedule = drafting("deepseek_mtp"), {"1": 2, "4": 1}
+    decode_side = connector(tmp_path, "kv_consumer") | RECOMPUTE | DP2 | ONE_FRONT_END | FULL
+    nodes = [connector(tmp_path, "kv_producer"), decode_side]
+    with (
+        cluster(tmp_path, nodes, "coupled", speculation, draft_len_schedule=schedule) as servers,
+        proxy(*(server.url for server in servers)) as url,
+    ):
+        deployment, tolerance = OverHttp([url], servers[1:]), shapes.MLA_PREFILL
+        shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
+
+
+@on_0_23
+@EXTENDED
+def test_a_schedule_is_refused_where_ranks_do_not_meet(tmp_path):
+    node = DP2 | ONE_FRONT_END | {"worker_cls": "tests.support.workers.WorkerThatMeetsNoRank"}
+    with (
+        pytest.raises(AssertionError),
+        cluster(tmp_path, [node], "coupled", drafting("mtp"), draft_len_schedule="auto"),
+    ):
+        pass
+    assert "ranks skip their all-reduce" in (tmp_path / "0.log").read_text()
+
+
+@EXTENDED
+def test_dense_ranks_each_follow_the_schedule_and_show_it(tmp_path, oracle):
+    options = {"draft_len_schedule": {"1": 2, "32": 1}}
+    args = engine_args(**speculating("eagle3"), options=options, data_parallel_size=2)
+    flags = as_flags({name: value for name, value in args.items() if name != "model"})
+    with serve(args["model"], *flags, log_file=tmp_path / "log") as server:
+        for rank in "01":
+            body = {"model": server.model, "prompt": "abc", "temperature": 0, "max_tokens": 24}
+            reply = server.client.completions.create(
+                **body, extra_headers={"X-data-parallel-rank": rank}
+            )
+            assert reply.choices[0].text.encode() == bytes(oracle.greedy("abc"))
+        metrics = requests.get(f"{server.url}/metrics").text
+    for rank in "01":
+        assert f'ascend_spec:draft_len{{engine="{rank}"}} 2.0' in metrics
+        assert f'ascend_spec:sampled_drafts{{engine="{rank}"}} 1.0' in metrics
+        labels = (
+            f'backend="torch",engine="{rank}",rule="standard",version="{version("ascend-spec")}"'
+        )
+        assert f"ascend_spec:info{{{labels}}} 1.0" in metrics
 
 
 @on_0_23

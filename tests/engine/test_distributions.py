@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoints import encode
-from tests.support import probes
+from tests.support import probes, steering
 from tests.support.engine import Engine, speculating
 from tests.support.host import IS_0_23, VERIFIED_TOKENS, extended_on_0_35, on_0_23
 from tests.support.reference import SIGNIFICANCE
@@ -22,9 +22,9 @@ KINDS = [
 ]
 
 
-def p_values(engine, oracle, kinds):
+def p_values(engine, oracle, kinds, seeded=True):
     prompts, asked, _ = zip(*kinds * TRIALS, strict=True)
-    params = [{**request, "seed": seed} for seed, request in enumerate(asked)]
+    params = [{**request, "seed": seed if seeded else None} for seed, request in enumerate(asked)]
     samples = engine.tokens(list(prompts), params, max_tokens=LENGTH, ignore_eos=True)
     return [
         oracle.p_value(prompt, samples[kind :: len(kinds)], **exact)
@@ -56,6 +56,32 @@ def test_joint_distribution(oracle, drafter, drafts, verification):
         assert p_values(engine, oracle, [("ab", {}, {})])[0] < SIGNIFICANCE, (
             "this test cannot see bias"
         )
+
+
+@pytest.mark.parametrize(
+    ("verification", "asynchronous"),
+    [
+        pytest.param("standard", True, marks=extended_on_0_35),
+        pytest.param("block", False, marks=[on_0_23, pytest.mark.extended]),
+    ],
+)
+def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asynchronous):
+    with Engine(
+        **speculating("eagle3"),
+        options={"verification": verification, "draft_len_schedule": "auto"},
+        async_scheduling=asynchronous,
+        num_gpu_blocks_override=32 if IS_0_23 else 12,
+        max_num_batched_tokens=2048,
+    ) as engine:
+        engine.on_workers(steering.fix_the_entropy)
+        engine.call(steering.dictate_by_what_was_accepted)
+        # Without the grammar, whose compile in a thread would change the order of the seeds.
+        assert min(p_values(engine, oracle, KINDS[:2], seeded=False)) > SIGNIFICANCE
+        first, second, third = engine.acceptance()
+        assert first > second > third > 0.02
+
+        engine.on_workers(probes.bias_the_sampler)
+        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE
 
 
 @on_0_23

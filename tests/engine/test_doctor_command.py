@@ -42,7 +42,7 @@ def test_a_recipe_as_it_stands_in_a_script(examine):
       --compilation-config '{{"cudagraph_mode": "FULL_DECODE_ONLY"}}'
     """
     found = examine(script)
-    assert "argmax mtp drafts, the drafter's sequence parallelism" in found["served"]
+    assert "sampled or argmax mtp drafts, the drafter's sequence parallelism" in found["served"]
     for feature in ("MLA", "W4A8_DYNAMIC", "full-decode graphs", "expert par", "FlashComm1"):
         assert feature in found["run in tests"]
     assert found["never run"] == "MLAPO"

@@ -7,6 +7,9 @@ from tests.support.engine import Engine, EngineError, engine_args, speculating, 
 from tests.support.host import on_0_23, on_0_35
 
 SCHEDULE = {"draft_len_schedule": {"2": 3}}
+AUTO = {"draft_len_schedule": "auto"}
+MOE_RANKS = {"model": "moe_target", "data_parallel_size": 2}
+LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}}
 SHARDED = {"sharded_sampling": True}
 ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
@@ -32,15 +35,9 @@ def only_0_35(*case):
             {"additional_config": ENTROPY},
         ),
         ("num_speculative_tokens may be 255 at most", {}, {"drafts": 256}, {"max_num_seqs": 1}),
-        only_0_23(
-            "FULL_DECODE_ONLY.* Use FULL_AND_PIECEWISE",
-            SCHEDULE,
-            {},
-            with_graphs("FULL_DECODE_ONLY", [4]),
-        ),
-        only_0_23(
-            "data parallelism.* Run independent servers", SCHEDULE, {}, {"data_parallel_size": 2}
-        ),
+        only_0_23("FULL, .* Use FULL_DECODE_ONLY", SCHEDULE, {}, with_graphs("FULL", [4])),
+        only_0_23("lmhead_tensor_parallel_size", SCHEDULE, {}, MOE_RANKS | LM_HEAD_TP),
+        only_0_35("on this host do not share a length", AUTO, {}, MOE_RANKS),
         only_0_23(
             "a MoE drafter under data parallelism",
             {"drafter_sp": "on"},
@@ -96,7 +93,9 @@ def test_refusal(message, options, settings, args):
     [
         only_0_23({}, {"additional_config": BLOCK}, "that figure came from bias"),
         only_0_35(
-            {"rejection_sample_method": "block"}, {}, "accepts more with draft_sample_method"
+            {"rejection_sample_method": "block", "draft_sample_method": "greedy"},
+            {},
+            "accepts more with draft_sample_method",
         ),
     ],
 )

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from tests.checkpoints import checkpoint
-from tests.support import probes
+from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import VERIFIED_TOKENS, on_0_23
+from tests.support.host import IS_0_23, VERIFIED_TOKENS, on_0_23
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
@@ -96,3 +96,56 @@ def test_a_grammar_under_graphs_across_every_change_of_length(asynchronous):
     assert [step["mask_rows"] for step in masked] == expected
     eager_texts, _, eager_acceptance = run()
     assert (texts, acceptance) == (eager_texts, eager_acceptance)
+
+
+def shape(name, model, *marks, drafter=None, **args):
+    return pytest.param(model, drafter or {}, args, id=name, marks=marks)
+
+
+EXTENDED = pytest.mark.extended
+FLASHCOMM = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+FLASHCOMM["additional_config"] = {"enable_flashcomm1": True}
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter", "args"),
+    [
+        shape("MLA", "deepseek", *[] if IS_0_23 else [EXTENDED]),
+        shape("GQA", "target", EXTENDED),
+        shape("GQA, sync", "target", EXTENDED, on_0_23, async_scheduling=False),
+        shape("eager drafter", "deepseek", EXTENDED, on_0_23, drafter={"enforce_eager": True}),
+        shape("FlashComm1", "deepseek", EXTENDED, on_0_23, **FLASHCOMM),
+        shape("sparse attention", "deepseek_v32", EXTENDED, on_0_23),
+    ],
+)
+def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
+    """One request leaves early, so that the graphs are padded too."""
+    requests = [
+        {"regex": "[a-j]{90}", "seed": 1, "max_tokens": 60},
+        {"temperature": 0, "max_tokens": 60},
+        {"seed": 2, "max_tokens": 24},
+    ]
+    lengths = [length for length in (0, 2, 1, 3, 0, 3) for _ in range(4)]
+    drafting = speculating("eagle3") if model == "target" else shapes.drafting("mtp", **drafter)
+
+    def run(**graphs):
+        options = {"draft_len_schedule": "auto", "verification": "coupled"}
+        with Engine(**shapes.model_args(model) | drafting, options=options, **graphs) as engine:
+            engine.call(steering.dictate, [(length, True) for length in lengths])
+            engine.on_workers(probes.record_steps)
+            replies = shapes.InProcess(engine).complete(["abc", "dd", "p"], requests, top_k=8)
+            steps = engine.on_workers(probes.recorded, "steps")[0]
+            return replies, steps, engine.acceptance(), engine.log
+
+    replies, steps, acceptance, log = run(**with_graphs("FULL_DECODE_ONLY", [8, 16]), **args)
+    decoding = [step for step in steps[3:] if len(set(step["rows"])) == 1]
+    assert {step["rows"][0] for step in decoding if step["mask_rows"]} == {1, 2, 3, 4}
+    assert not [step for step in decoding if not step["replays"]], "these ran in eager mode"
+    if IS_0_23:
+        assert "further full graphs, of at most 32" in log
+    # A captured drafter leaves its graph only where the length changes. A sparse one has none.
+    if IS_0_23 and not drafter and model != "deepseek_v32":
+        assert sum(step["drafter_passes"] > 0 for step in decoding) <= len(steps) / 4 + 1
+    in_eager_mode, _, eager_acceptance, _ = run()
+    shapes.assert_same(replies, in_eager_mode, model, shapes.MLA_PREFILL)
+    assert acceptance == pytest.approx(eager_acceptance, abs=0.15)

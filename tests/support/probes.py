@@ -122,6 +122,15 @@ def break_the_drafter(worker):
     drafter_of(worker).model.model.norm.weight.data.fill_(torch.nan)
 
 
+def randomise_the_drafter(worker):
+    """But for what it shares with the target."""
+    shared = {weight.data_ptr() for weight in worker.model_runner.get_model().parameters()}
+    generator = torch.Generator().manual_seed(0)
+    for weight in drafter_of(worker).model.parameters():
+        if weight.is_floating_point() and weight.data_ptr() not in shared:
+            weight.data.copy_(torch.randn(weight.shape, generator=generator))
+
+
 def cache_holds_nan(worker):
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     caches = tree_leaves([getattr(layer, "kv_cache", []) for layer in layers])

@@ -29,3 +29,30 @@ class LeakingWorker(NPUWorker):
     def execute_model(self, scheduler_output, *args, **kwargs):
         LEAKED.extend(os.urandom(5000) for _ in scheduler_output.finished_req_ids)
         return super().execute_model(scheduler_output, *args, **kwargs)
+
+
+class StepLoggingWorker(NPUWorker):
+    """0.23: prints each step's graph mode and the number of tokens that it drafts."""
+
+    def init_device(self):
+        super().init_device()
+        runner = self.model_runner
+        determine = runner._determine_batch_execution_and_padding
+
+        def logged(*args, **kwargs):
+            mode, *others = determine(*args, **kwargs)
+            state = "busy" if runner._is_busy else "idle"
+            print(f"STEP {state} {mode.name} {runner.drafter._draft_len}", flush=True)
+            return mode, *others
+
+        runner._determine_batch_execution_and_padding = logged
+
+
+class WorkerThatMeetsNoRank(NPUWorker):
+    """0.23: as on a decode node under MC2, which needs 16 ranks."""
+
+    def init_device(self):
+        super().init_device()
+        from vllm_ascend import utils
+
+        utils.should_skip_allreduce_across_dp_group = lambda *args: True

@@ -15,6 +15,9 @@ _PLACEHOLDER = -1
 class RecomputePadding(Mixin):
     HOST = "vllm_ascend.core.recompute_scheduler:RecomputeScheduler"
 
+    def current_draft_len(self) -> int:
+        raise NotImplementedError
+
     @override
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -29,5 +32,5 @@ class RecomputePadding(Mixin):
         if self.is_mtp_kv_consumer:
             is_last = request.num_tokens - request.num_computed_tokens == 1
             fits = request.num_tokens + self.num_spec_tokens <= self.max_model_len
-            count = self.num_spec_tokens if is_last and fits else 0
+            count = self.current_draft_len() if is_last and fits else 0
             write(request, spec_token_ids=[_PLACEHOLDER] * count)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 
 from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
-from vllm_ascend.utils import enable_sp
+from vllm_ascend.utils import enable_sp, is_310p
 
 from ascend_spec.hosts.mends.short_drafter import stretch_drafter
 from ascend_spec.hosts.plan import Plan, options_of, plan_for
@@ -13,6 +13,7 @@ from ascend_spec.options import ConfigError
 _EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model", "dflash")
 # Dense, although its config inherits the expert counts of its target.
 _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
+_MOST_LENGTHS = 8
 
 
 def make_plan(vllm_config: VllmConfig) -> Plan:
@@ -50,9 +51,13 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         )
     if plan.sharded:
         _check_sharding_can_work(vllm_config)
-    if plan.schedule is not None:
-        _check_schedule_can_work(vllm_config)
-        if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+    if plan.lengths:
+        in_step = (
+            vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
+        )
+        plan = replace(plan, ranks_share_a_length=bool(in_step))
+        _check_schedule_can_work(vllm_config, plan)
+        if vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
             plan = plan.warning("steps with fewer drafts than the most run as piecewise graphs.")
     return plan
 
@@ -151,21 +156,36 @@ def _check_sharding_can_work(vllm_config: VllmConfig) -> None:
         )
 
 
-def _check_schedule_can_work(vllm_config: VllmConfig) -> None:
+def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
     speculative, parallel = vllm_config.speculative_config, vllm_config.parallel_config
-    graphs = vllm_config.compilation_config.cudagraph_mode
-    if vllm_config.model_config.is_hybrid:
+    graphs, model = vllm_config.compilation_config.cudagraph_mode, vllm_config.model_config
+    by_length = graphs == CUDAGraphMode.FULL_DECODE_ONLY
+    finegrained = vllm_config.additional_config.get("finegrained_tp_config", {})
+    lays_out_graphs_itself = {
+        "DeepSeek-V4's attention": hasattr(model.hf_text_config, "compress_ratios"),
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "Xlite": vllm_config.additional_config.get("xlite_graph_config", {}).get("enabled"),
+        "310P": is_310p(),
+    }
+    obstacle = next((name for name, is_on in lays_out_graphs_itself.items() if is_on), None)
+    if model.is_hybrid:
         # Its kernel finds a state by flat token index, in a table that is K + 1 wide.
         cause = "a hybrid model, where a shorter draft would read another request's state"
         remedy = "Use vllm-ascend 0.35"
-    elif graphs.has_full_cudagraphs() and not graphs.has_piecewise_cudagraphs():
-        cause = f"cudagraph_mode {graphs.name}, which captures the longest draft alone"
-        remedy = "Use FULL_AND_PIECEWISE or PIECEWISE"
-    elif parallel.data_parallel_size > 1:
-        cause, remedy = (
-            "data parallelism, whose ranks must draft in step",
-            "Run independent servers",
-        )
+    elif graphs == CUDAGraphMode.FULL:
+        cause = "cudagraph_mode FULL, which captures the longest draft alone"
+        remedy = "Use FULL_DECODE_ONLY"
+    elif by_length and obstacle:
+        cause, remedy = f"FULL_DECODE_ONLY graphs under {obstacle}", "Use PIECEWISE"
+    elif (by_length or plan.ranks_share_a_length) and len(plan.lengths) > _MOST_LENGTHS:
+        cause = f"more than {_MOST_LENGTHS} lengths, under full graphs or on a MoE model's ranks"
+        remedy = "Name fewer"
+    elif (by_length or plan.ranks_share_a_length) and _has_its_own_loop(speculative):
+        cause = f"the host's {speculative.method} drafter, under full graphs or on a MoE's ranks"
+        remedy = "Use PIECEWISE on independent servers"
+    elif finegrained.get("lmhead_tensor_parallel_size"):
+        cause = "lmhead_tensor_parallel_size, whose ranks pad their logits to the longest draft"
+        remedy = "Switch that off"
     elif speculative.parallel_drafting:
         cause, remedy = "parallel_drafting, which drafts all tokens at once", "Switch that off"
     elif parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1:
@@ -175,3 +195,9 @@ def _check_schedule_can_work(vllm_config: VllmConfig) -> None:
     raise ConfigError(
         f"draft_len_schedule cannot work with {cause}. {remedy}, or remove the schedule."
     )
+
+
+def _has_its_own_loop(speculative: SpeculativeConfig) -> bool:
+    """Whether it runs a model whose passes the plugin cannot shorten."""
+    without_a_model = ("ngram", "ngram_gpu", "suffix")
+    return not _extends_drafter(speculative) and speculative.method not in without_a_model

@@ -12,12 +12,10 @@ from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.forward_context import BatchDescriptor, ForwardContext, get_forward_context
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 
-from ascend_spec.hosts.channel import orders_in
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.mends.chunked_draft_input import NextPromptToken
 from ascend_spec.hosts.mends.stale_draft_kv_v1 import OwnDraftKv
@@ -36,6 +34,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
         use_sp = plan.drafter_sp
         self._use_sp, self._nan_drafts = use_sp, nan_drafts
         self._draft_sampler: DraftSampler | None = None
+        self._draft_len: int = self.num_speculative_tokens
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(speculative.enforce_eager) or host_loads_eagerly or plan.eager_drafter
@@ -54,8 +53,11 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
             self._hidden_shard = torch.zeros_like(self.hidden_states[:length])
             self._position_shard = torch.zeros(length, dtype=torch.int32, device=self.device)
 
-    def sample_drafts_with(self, draft_sampler: DraftSampler | None) -> None:
+    def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
         self._draft_sampler = draft_sampler
+
+    def draft_next(self, length: int) -> None:
+        self._draft_len = length
 
     def drafts_shape_a_seeded_text(self) -> bool:
         return self._draft_sampler is not None and self._draft_sampler.shapes_a_seeded_text
@@ -77,29 +79,36 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         if self._draft_sampler is not None:
             self._draft_sampler.idle()
-        super().dummy_run(*args, **kwargs)
+        with self._at_the_steps_length() as has_full_graph:
+            if not has_full_graph and kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL:
+                kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
+            super().dummy_run(*args, **kwargs)
 
     @override
     def _propose(
-        self,
-        *,
-        scheduler_output: SchedulerOutput,
-        target_model_batch_desc: BatchDescriptor,
-        **kwargs: Any,
+        self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
-        kwargs["scheduler_output"] = scheduler_output
-        longest, length = self.num_speculative_tokens, orders_in(scheduler_output).draft_len
-        if length is None or length == longest:
-            return super()._propose(target_model_batch_desc=target_model_batch_desc, **kwargs)
-        # A full graph has frozen the number of steps; a batch that is not uniform gets none.
-        not_uniform = replace(target_model_batch_desc, uniform=False)
+        longest, batch = self.num_speculative_tokens, target_model_batch_desc
+        with self._at_the_steps_length() as has_full_graph:
+            batch = batch if has_full_graph else replace(batch, uniform=False)
+            drafts: Tensor = super()._propose(
+                next_token_ids=next_token_ids, target_model_batch_desc=batch, **kwargs
+            )
+        if not self._draft_len:
+            return drafts.new_zeros(len(next_token_ids), longest)
+        missing = longest - self._draft_len
+        return torch.nn.functional.pad(drafts, (0, missing)) if missing else drafts
+
+    @contextmanager
+    def _at_the_steps_length(self) -> Iterator[bool]:
+        """Yields whether a full graph fits: it drafts as many tokens as the target's verified."""
+        longest = self.num_speculative_tokens
         # The first pass runs even for no drafts, because it keeps the drafter's cache in step.
-        write(self, num_speculative_tokens=max(length, 1))
+        write(self, num_speculative_tokens=max(self._draft_len, 1))
         try:
-            drafts = super()._propose(target_model_batch_desc=not_uniform, **kwargs)
+            yield self._draft_len + 1 == self.runner.uniform_decode_query_len
         finally:
             write(self, num_speculative_tokens=longest)
-        return torch.nn.functional.pad(drafts, (0, longest - drafts.shape[1]))
 
     @override
     def set_inputs_first_pass(  # type: ignore[override]  # Each names the arguments that it reads.
@@ -175,6 +184,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
         depth = self.num_speculative_tokens if self.parallel_drafting else 1
 
         def intercepted(hidden_states: Tensor) -> Tensor:
+            if not self._draft_len:  # No token is wanted, so the LM head can rest.
+                return hidden_states[:, :1]
             self._nan_drafts.watch(hidden_states[::depth])
             logits = compute_logits(hidden_states)
             if sampler is None:

@@ -14,16 +14,15 @@ from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState
 
 from ascend_spec.batch import upload
-from ascend_spec.hosts.channel import orders_in
 from ascend_spec.hosts.mends.cache_reset import ResumesAfresh
 from ascend_spec.hosts.mends.ngram_at_the_limit import NgramAtTheLimit
 from ascend_spec.hosts.mends.padded_prompts import NoPaddedPrompts
 from ascend_spec.hosts.patching import adopt, override, wrap, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.requests import describe
-from ascend_spec.hosts.runner import BaseSpecRunner
 from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.proposer import SpecProposer
+from ascend_spec.hosts.v1.rank_lengths import SharesItsLength
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedLogits
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
@@ -31,7 +30,7 @@ from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.sharding import Shard
 
 
-class SpecRunner(BaseSpecRunner, ResumesAfresh):
+class SpecRunner(SharesItsLength, ResumesAfresh):
     HOST = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
     _TOKEN_DTYPE, _MASKS_GRAMMARS = torch.int32, True
 
@@ -67,8 +66,6 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
                 write(self, rejection_sampler=sampler)
         if self._plan.sharded and get_pp_group().is_last_rank and not self.is_pooling_model:
             self._sharded_logits = ShardedLogits(self.get_model())
-        if self._proposer is not None:
-            self._proposer.sample_drafts_with(self._draft_sampler)
 
     @override
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
@@ -111,7 +108,9 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
             else:
                 self._grammar, grammar_output = grammar_output, None
         del state  # The host frees the logits as early as it can.
-        return self._with_report(super().sample_tokens(grammar_output))
+        output = super().sample_tokens(grammar_output)
+        self._end_step()
+        return self._with_report(output)
 
     @override
     def _sample(
@@ -120,7 +119,7 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
         metadata, batch = spec_decode_metadata, self.input_batch
         layout = layout_in(metadata, batch.num_reqs, self.device)
         if self._spec_sampler is None:
-            self._queue_report(faults_of_nan_rows(self._nan_rows, layout.bounds))
+            self._queue_report(faults_of_nan_rows(self._nan_rows, layout.bounds), self._agreed_len)
             return super()._sample(logits, metadata)
 
         batch.update_async_output_token_ids()
@@ -137,9 +136,9 @@ class SpecRunner(BaseSpecRunner, ResumesAfresh):
             positions,
             self._shard,
             grammar=grammar and grammar_mask(grammar, step, batch.req_id_to_index, layout),
-            given_tokens=orders_in(step).given_tokens_by_index(requests.ids),
+            given_tokens=self._orders.given_tokens_by_index(requests.ids),
         )
-        self._queue_report(faults)
+        self._queue_report(faults, self._agreed_len)
         return output
 
     def _current_requests(self) -> RequestBatch:

@@ -70,4 +70,6 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
         return f"the host's {speculative.method} drafter"
     if vllm_config.parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"
+    if speculative is not None and speculative.use_local_argmax_reduction:
+        return "use_local_argmax_reduction"
     return None

@@ -18,17 +18,20 @@ from ascend_spec.step.faults import NanDrafts
 class SpecProposer:
     HOST = "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator"
 
-    def __init__(
-        self, speculator: Any, sampler: DraftSampler | None, nan_drafts: NanDrafts
-    ) -> None:
-        self._speculator, self._draft_sampler, self._nan_drafts = speculator, sampler, nan_drafts
+    def __init__(self, speculator: Any, nan_drafts: NanDrafts) -> None:
+        self._speculator, self._nan_drafts = speculator, nan_drafts
+        self._draft_sampler: DraftSampler | None = None
         self._eager, self._capturing = speculator.speculative_config.enforce_eager, False
         # The host's capture of a draft model raises, so such a server could not start.
         self._uses_graphs = not (self._eager or speculator.method == "draft_model")
         wrap(speculator, self)
-        self.draft_kv = OwnDraftKv(
-            speculator, lambda: bool(sampler and sampler.shapes_a_seeded_text)
-        )
+        self.draft_kv = OwnDraftKv(speculator, self._drafts_shape_a_seeded_text)
+
+    def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
+        self._draft_sampler = draft_sampler
+
+    def _drafts_shape_a_seeded_text(self) -> bool:
+        return self._draft_sampler is not None and self._draft_sampler.shapes_a_seeded_text
 
     @override
     def init_cudagraph_manager(self, stock: Stock, cudagraph_mode: CUDAGraphMode) -> None:
@@ -59,7 +62,7 @@ class SpecProposer:
         self, stock: Stock, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         self._nan_drafts.watch(hidden_states)
-        if self._draft_sampler is None:
+        if self._draft_sampler is None or self._draft_sampler.is_argmax(self._capturing):
             return stock(hidden_states, *args, **kwargs)
         logits = self._speculator.compute_draft_logits(hidden_states, 0)
         step = self._speculator.current_draft_step

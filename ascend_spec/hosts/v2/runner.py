@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from ascend_spec.hosts.channel import orders_in
+from ascend_spec.hosts.channel import StepOrders
 from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.runner import BaseSpecRunner
+from ascend_spec.hosts.v2.config import capture_each_length_for_any_batch
 from ascend_spec.hosts.v2.proposer import SpecProposer
 from ascend_spec.hosts.v2.sampler import OutputWithFaults, SpecRejectionSampler
 from ascend_spec.ops.interface import Fault
@@ -25,6 +26,11 @@ class SpecRunner(BaseSpecRunner):
     _TOKEN_DTYPE, _MASKS_GRAMMARS = torch.int64, False
     _proposer: SpecProposer | None = None
     _spec_sampler: SpecRejectionSampler | None = None
+
+    def attach(self, plan: Plan) -> None:
+        super().attach(plan)
+        if plan.auto_length:
+            capture_each_length_for_any_batch()
 
     def extended_parts(self) -> list[object]:
         proposer = self._proposer
@@ -41,8 +47,10 @@ class SpecRunner(BaseSpecRunner):
         self._plan = plan = replace(self._plan, sharded=self.batch_sharder is not None)
         grammar: _NanBeforeGrammar = self.structured_outputs_worker
         adopt(grammar, _NanBeforeGrammar)
-        if plan.sampled_drafts:
+        if plan.sampled_drafts and not plan.by_choice:
             self._drop_host_draft_logits(self.speculator)
+        if plan.extends_drafter:
+            self._proposer = SpecProposer(self.speculator, self._nan_drafts)
         if plan.serves_sampling:
             settings = (plan.rule, self.num_speculative_steps, self._seed_source)
             sampler = SpecRejectionSampler(
@@ -56,15 +64,12 @@ class SpecRunner(BaseSpecRunner):
                 kept.look_for_nan_with(grammar)
         if plan.sharded:  # The host then gathers the counts of NaN, which carry the faults.
             write(self.sampler, compute_nans=True)
-        if plan.extends_drafter:
-            self._proposer = SpecProposer(self.speculator, self._draft_sampler, self._nan_drafts)
         self._announce(self.speculator)
 
-    @override
-    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+    def _follow(self, orders: StepOrders) -> None:
+        super()._follow(orders)
         if self._spec_sampler is not None:
-            self._spec_sampler.follow(orders_in(scheduler_output))
-        return super().execute_model(scheduler_output, *args, **kwargs)
+            self._spec_sampler.follow(orders)
 
     @override
     def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:

@@ -1,0 +1,39 @@
+"""Notices that speculation has stopped paying."""
+
+_WINDOW_DRAFTS = 500
+_NEAR_ZERO = 0.1  # Accepted tokens for each draft.
+_SHARE_OF_THE_PAST = 0.25
+
+
+class CollapseAlarm:
+    """It rings once."""
+
+    def __init__(self) -> None:
+        self._drafts = self._accepted = self._past_drafts = self._past_accepted = 0
+        self._has_rung = False
+
+    def add(self, drafts: int, accepted: int) -> str | None:
+        """What is wrong, with its likely causes, if it rings."""
+        self._drafts += drafts
+        self._accepted += accepted
+        if self._has_rung or self._drafts < _WINDOW_DRAFTS:
+            return None
+        rate, past = self._accepted / self._drafts, self._past_accepted / max(self._past_drafts, 1)
+        found = f"the last {self._drafts:,} drafts gained {rate:.2f} tokens each"
+        self._past_drafts += self._drafts
+        self._past_accepted += self._accepted
+        self._drafts = self._accepted = 0
+        self._has_rung = rate < max(_NEAR_ZERO, _SHARE_OF_THE_PAST * past)
+        if not self._has_rung:
+            return None
+        if past > _NEAR_ZERO:
+            return (
+                f"acceptance has collapsed: {found}, and earlier ones {past:.2f}. Likely causes: "
+                "traffic unlike the drafter's training, contexts longer than it was trained on, or "
+                "new target weights beside an old drafter."
+            )
+        return (
+            f"almost no draft is accepted: {found}. Likely causes: a drafter made for another "
+            "model or tokenizer, MTP weights that are missing or badly quantised, or a very high "
+            "temperature."
+        )

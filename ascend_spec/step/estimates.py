@@ -1,0 +1,125 @@
+"""What the policy has learnt: how many drafts are accepted, and what a step costs."""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Counts fade over this many drafts, but within these bounds in steps.
+_MEMORY_DRAFTS, _MEMORY_STEPS = 300, (40, 300)
+_LATEST_DRAFTS = 32
+_FAINTEST, _PRIOR_WEIGHT = 32, 0.1  # In drafts.
+_DRIFT_PER_STEP = 5e-4**2  # Variance that a cost gains, as contexts grow and shrink.
+_RECENT_STEPS, _FEWEST_STEPS = 64, 4
+
+
+class Estimate(NamedTuple):
+    mean: float
+    variance: float
+
+    def bound(self, deviations: float) -> float:
+        return self.mean + deviations * math.sqrt(self.variance)
+
+
+class Timing(NamedTuple):
+    batch_size: int
+    seconds: float
+
+
+class Acceptance:
+    """For one kind of draft. Counts fade, so what is not tried becomes uncertain."""
+
+    def __init__(self, longest: int) -> None:
+        # By position: drafts, those whose forerunners were all accepted, and those accepted.
+        self._counts = np.zeros((3, longest))
+        self._latest = np.zeros_like(self._counts)  # Not yet among those.
+
+    def fade(self, batch_size: int) -> None:
+        fewest, most = _MEMORY_STEPS
+        kept = 1 - 1 / min(max(_MEMORY_DRAFTS / batch_size, fewest), most)
+        self._counts *= np.where(self._counts[0] > _FAINTEST, kept, 1)
+
+    def add(self, length: int, accepted: Sequence[int]) -> None:
+        at_least = np.bincount(accepted, minlength=length + 1)[::-1].cumsum()[::-1]
+        self._latest[0, :length] += len(accepted)
+        self._latest[1, :length] += at_least[:length]
+        self._latest[2, :length] += at_least[1 : length + 1]
+        if self._latest[0, 0] >= _LATEST_DRAFTS:
+            self._counts = self._latest + self._counts * (not self._has_changed())
+            self._latest = np.zeros_like(self._counts)
+
+    def tokens(self, first: int, last: int) -> Estimate:
+        """Those that a request gains in a step from its drafts `first` to `last`, exclusive."""
+        if first == last:
+            return Estimate(0.0, 0.0)
+        tried, reached, accepted = (self._counts + self._latest)[:, :last].tolist()
+        rate, survival, gained = 0.5, 1.0, 0.0
+        for position in range(last):  # A position that was seldom reached is like the one before.
+            rate = (accepted[position] + _PRIOR_WEIGHT * rate) / (reached[position] + _PRIOR_WEIGHT)
+            survival *= rate
+            gained += survival * (position >= first)
+        span, count = last - first, tried[-1] + _PRIOR_WEIGHT
+        return Estimate(gained, (gained * (span - gained) + 1 / count) / count)
+
+    def _has_changed(self) -> bool:
+        """Whether the latest first drafts differ from earlier ones by four standard errors."""
+        (count, _, accepted), (new_count, _, new_accepted) = self._counts[:, 0], self._latest[:, 0]
+        rate = (accepted + new_accepted) / (count + new_count)
+        gap = accepted * new_count - new_accepted * count
+        return bool(gap**2 > 16 * rate * (1 - rate) * count * new_count * (count + new_count))
+
+
+class StepCosts:
+    """At one load: the log of a step's time under each choice, over that under the settled one.
+
+    A probe is held against the steps just before it, so that a slow drift in time cancels.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[Timing] = deque(maxlen=_RECENT_STEPS)
+        self._known: dict[Hashable, tuple[Estimate, int]] = {}  # With the step of its probe.
+
+    @property
+    def has_a_baseline(self) -> bool:
+        return len(self._recent) >= _FEWEST_STEPS
+
+    def add_settled(self, timing: Timing) -> None:
+        self._recent.append(timing)
+
+    def add_probe(
+        self, choice: Hashable, timings: Sequence[Timing], prior: Estimate, now: int
+    ) -> None:
+        (sizes, times), (probed_sizes, probed_times) = np.log(self._recent).T, np.log(timings).T
+        # The batch moves within a load, and a step's time grows with it by a power from 0 to 1.
+        offsets = sizes - sizes.mean()
+        power = np.clip(offsets @ _without_stalls(times) / (offsets @ offsets + 0.01), 0, 1)
+        baseline = _without_stalls(times - power * sizes)
+        probed = _without_stalls(probed_times - power * probed_sizes)
+        noise = (baseline.var() + 0.01**2) * (1 / len(probed) + 2 / len(baseline))
+        mean, variance = self.of(choice, prior, now)
+        surprise = float(probed.mean() - baseline.mean()) - mean
+        variance = max(variance, surprise**2 / 4 - noise)  # It may have changed, or been wrong.
+        weight = variance / (variance + noise)
+        self._known[choice] = Estimate(mean + weight * surprise, weight * noise), now
+
+    def of(self, choice: Hashable, prior: Estimate, now: int) -> Estimate:
+        (mean, variance), then = self._known.get(choice, (prior, now))
+        return Estimate(mean, variance + _DRIFT_PER_STEP * (now - then))
+
+    def move(self, old: Hashable, new: Hashable, prior: Estimate, now: int) -> None:
+        """`new` becomes the settled choice."""
+        shift, doubt = self.of(new, prior, now)
+        self._known.pop(new, None)
+        self._known = {
+            choice: (Estimate(mean - shift, variance + doubt), then)
+            for choice, ((mean, variance), then) in self._known.items()
+        } | {old: (Estimate(-shift, doubt), now)}
+        self._recent.clear()
+
+
+def _without_stalls(times: np.ndarray) -> np.ndarray:
+    """A garbage collection or a neighbour can hold up any one step."""
+    middle = np.median(times)
+    return np.minimum(times, middle + 3 * np.median(np.abs(times - middle)))

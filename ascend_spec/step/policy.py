@@ -1,0 +1,194 @@
+"""How many drafts to make, and of which kind: whatever gives the most tokens a second.
+
+Each load has a settled choice. Now and then another is probed for a few steps, and takes its place
+if it is surely better. A choice rests on past steps alone, never on a draft that awaits its
+verdict, so it cannot bias the output.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ascend_spec.step.estimates import Acceptance, Estimate, StepCosts, Timing
+
+_DECIDING_EVERY, _LONGEST_PROBE, _TIMED_STEPS = 8, 32, 6
+_MARGIN = 0.01  # A smaller gain in tokens a second is not worth a change.
+_USELESS = 0.015  # Drafts that add a smaller share of the tokens are not worth making.
+# The share of the time that probes may cost. It halves with each that fails.
+_FIRST_BUDGET, _POSSIBLE_BUDGET, _LAST_BUDGET = 0.1, 0.02, 0.007
+_LEAST_LOSS = 0.2  # What a probed step counts as at least: a change may leave a graph.
+_LOAD_RATIO = math.sqrt(2)  # Between the batch sizes of neighbouring loads.
+
+
+class Choice(NamedTuple):
+    length: int
+    sampled: bool
+
+
+@dataclass
+class _Load:
+    lengths: Sequence[int]
+    settled: Choice
+    costs: StepCosts = field(default_factory=StepCosts)
+    budget: float = _FIRST_BUDGET
+    # For each choice, the step of its last probe and the steps that this lost.
+    probed: dict[Choice, tuple[int, float]] = field(default_factory=dict)
+
+    def has_earned(self, rival: Choice, budget: float, now: int) -> bool:
+        then, lost_steps = self.probed.get(rival, (0, 0.0))
+        return lost_steps <= budget * (now - then)
+
+
+@dataclass
+class _Probe:
+    choice: Choice
+    start: int
+    timings: list[Timing] = field(default_factory=list)
+
+
+class DraftPolicy:
+    def __init__(
+        self,
+        lengths_at: Callable[[int], Sequence[int]],  # By batch size: those allowed, rising.
+        longest: int,
+        kinds: Sequence[bool],  # Whether drafts are sampled; the first is tried first.
+    ) -> None:
+        self._lengths_at, self._kinds = lengths_at, kinds
+        self._acceptance = {kind: Acceptance(longest) for kind in kinds}
+        self._loads: dict[tuple[int, tuple[int, ...]], _Load] = {}
+        self._load, self._level = _Load((), Choice(longest, kinds[0])), -2
+        self._probe: _Probe | None = None
+        self._now = 0
+
+    @property
+    def settled(self) -> Choice:
+        """At the current load."""
+        return self._load.settled
+
+    def choose(self, batch_size: int) -> Choice:
+        """The drafts to make at the end of a step. Call it once for each."""
+        self._now += 1
+        self._follow_the_load(batch_size)
+        if (probe := self._probe) is not None:
+            if len(probe.timings) >= _TIMED_STEPS or self._now - probe.start >= _LONGEST_PROBE:
+                self._conclude(probe)
+        elif self._now % _DECIDING_EVERY == 0:
+            self._consider_a_probe()
+        return self._probe.choice if self._probe else self.settled
+
+    def observe(self, choice: Choice, accepted: Sequence[int], seconds: float | None) -> None:
+        """A step verified drafts of this choice. It has `seconds` if it did nothing else."""
+        for acceptance in self._acceptance.values():
+            acceptance.fade(len(accepted))
+        self._acceptance[choice.sampled].add(choice.length, accepted)
+        if seconds and choice == self.settled:
+            self._load.costs.add_settled(Timing(len(accepted), seconds))
+        elif seconds and self._probe is not None and choice == self._probe.choice:
+            self._probe.timings.append(Timing(len(accepted), seconds))
+
+    def _follow_the_load(self, batch_size: int) -> None:
+        level, lengths = math.log(batch_size, _LOAD_RATIO), tuple(self._lengths_at(batch_size))
+        # Loads overlap, so that a batch on the edge of two stays with one.
+        if abs(level - self._level) < 0.9 and lengths == self._load.lengths:
+            return
+        self._level, self._probe = round(level), None
+        nearest = min(lengths, key=lambda length: abs(length - self.settled.length))
+        carried = self.settled._replace(length=nearest)
+        self._load = self._loads.setdefault((self._level, lengths), _Load(lengths, carried))
+        if carried != self.settled and self._gain(carried).mean > -_MARGIN:
+            self._settle_on(carried)
+
+    def _consider_a_probe(self) -> None:
+        if not self._load.costs.has_a_baseline:
+            return
+        if (shorter := self._without_useless_drafts()) != self.settled:
+            self._settle_on(shorter)
+            self._load.budget = _POSSIBLE_BUDGET
+            return
+        gains = {rival: self._gain(rival) for rival in self._rivals(2)}
+        hopeful = {rival: gains[rival] for rival in gains if not self._is_useless(rival)}
+        likely = [rival for rival, gain in hopeful.items() if gain.mean > _MARGIN]
+        possible = [rival for rival, gain in hopeful.items() if gain.bound(1.5) > _MARGIN]
+        load = self._load
+        for rivals, budget in (
+            (likely, _FIRST_BUDGET),
+            (possible, max(load.budget, _POSSIBLE_BUDGET)),
+            (self._rivals(1), load.budget),  # So that no wrong estimate lasts.
+        ):
+            due = [r for r in rivals if load.has_earned(r, budget / len(rivals), self._now)]
+            if due:
+                self._probe = _Probe(max(due, key=lambda rival: gains[rival].mean), self._now)
+                return
+
+    def _conclude(self, probe: _Probe) -> None:
+        self._probe, load = None, self._load
+        if is_timed := len(probe.timings) >= _TIMED_STEPS / 2:
+            prior = self._likely_cost(probe.choice)
+            load.costs.add_probe(probe.choice, probe.timings, prior, self._now)
+        gain = self._gain(probe.choice)
+        if is_timed and gain.bound(-1) > _MARGIN and not self._is_useless(probe.choice):
+            self._settle_on(probe.choice)
+            return
+        loss = math.exp(self._cost(probe.choice).mean) * (1 - math.exp(gain.mean))
+        load.probed[probe.choice] = self._now, (self._now - probe.start) * max(loss, _LEAST_LOSS)
+        load.budget = max(load.budget / 2, _LAST_BUDGET)
+
+    def _settle_on(self, choice: Choice) -> None:
+        load = self._load
+        load.costs.move(self.settled, choice, self._likely_cost(choice), self._now)
+        load.settled, load.budget = choice, _FIRST_BUDGET
+
+    def _rivals(self, reach: int) -> list[Choice]:
+        """The lengths within `reach` places of the settled one, and the other kind of draft."""
+        (length, sampled), lengths = self.settled, self._load.lengths
+        place = lengths.index(length)
+        near = lengths[max(place - reach, 0) : place + reach + 1]
+        rivals = [Choice(other, sampled) for other in near if other != length]
+        if length := length or next(filter(None, lengths), 0):
+            rivals += [Choice(length, kind) for kind in self._kinds if kind != sampled]
+        return rivals
+
+    def _is_useless(self, rival: Choice) -> bool:
+        """Whether it makes more drafts than the settled choice, for next to no tokens."""
+        first, last = self.settled.length, rival.length
+        return first < last and self._acceptance[rival.sampled].tokens(first, last).mean < _USELESS
+
+    def _without_useless_drafts(self) -> Choice:
+        """They may cost too little for a clock to show, and are not worth making all the same."""
+        length, sampled = self.settled
+        acceptance = self._acceptance[sampled]
+        tokens = 1 + acceptance.tokens(0, length).mean
+        for shorter in (Choice(other, sampled) for other in self._load.lengths if other < length):
+            lost = acceptance.tokens(shorter.length, length)
+            if lost.bound(1) < _USELESS * tokens and self._cost(shorter).mean <= 0:
+                return shorter
+        return self.settled
+
+    def _gain(self, rival: Choice) -> Estimate:
+        """The log of its tokens a second, over those of the settled choice."""
+        ours, theirs = (
+            self._acceptance[choice.sampled].tokens(0, choice.length)
+            for choice in (self.settled, rival)
+        )
+        doubt = ours.variance + theirs.variance
+        if rival.sampled == self.settled.sampled:  # Their first drafts are the same.
+            first, last = sorted((rival.length, self.settled.length))
+            doubt = self._acceptance[rival.sampled].tokens(first, last).variance
+        cost = self._cost(rival)
+        return Estimate(
+            math.log((1 + theirs.mean) / (1 + ours.mean)) - cost.mean,
+            doubt / (1 + max(ours.mean, theirs.mean)) ** 2 + cost.variance,
+        )
+
+    def _cost(self, rival: Choice) -> Estimate:
+        """More drafts take no less time, unless the clock is sure of it: graphs differ."""
+        cost = self._load.costs.of(rival, self._likely_cost(rival), self._now)
+        more = rival.length - self.settled.length
+        is_odd = more * cost.mean < 0 and cost.mean**2 < 9 * cost.variance
+        return Estimate(0.0, cost.variance) if is_odd else cost
+
+    def _likely_cost(self, rival: Choice) -> Estimate:
+        """A step's time lies between ignoring its rows and growing with them."""
+        half = math.log((1 + rival.length) / (1 + self.settled.length)) / 2
+        return Estimate(half, half**2 + 0.1**2)

@@ -1,0 +1,88 @@
+"""A command without `draft_sample_method` gets sampled drafts for its unseeded requests."""
+
+import pytest
+
+from tests.support import probes, steering
+from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
+
+TRIALS = 24 if IS_0_23 else 8
+SEEDS = [{"seed": seed} for seed in range(3)]
+
+
+def first_draft_rate(engine, params):
+    def counts():
+        drafts = engine.metric("spec_decode_num_drafts")
+        return drafts, engine.metric("spec_decode_num_accepted_tokens_per_pos")[0]
+
+    before = counts()
+    engine.generate(["abc"] * len(params), params, ignore_eos=True)
+    drafts, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+    return accepted / drafts
+
+
+@pytest.mark.parametrize(
+    "graphs",
+    [
+        pytest.param({}, id="eager"),
+        pytest.param(
+            with_graphs("FULL_DECODE_ONLY", [96]), id="graphs", marks=pytest.mark.extended
+        ),
+    ],
+)
+def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
+    with Engine(**speculating("eagle3", draft_sample_method="greedy")) as engine:
+        assert "(eagle3, argmax drafts" in engine.log
+        assert "draft-logit cache" not in engine.log
+        texts = engine.tokens(["abc"] * 3, SEEDS)
+    with Engine(**speculating("eagle3"), **graphs) as engine:
+        assert "(eagle3, sampled or argmax drafts" in engine.log
+        engine.on_workers(steering.fix_the_entropy)
+        assert engine.tokens(["abc"] * 6, [*SEEDS, {}, {"top_p": 0.5}, {}])[:3] == texts
+        rates = []
+        for sampled in (True, False):
+            engine.call(steering.dictate, [(3, sampled)])
+            rates.append(first_draft_rate(engine, [{}] * TRIALS))
+        assert rates[0] > rates[1] + 0.1
+
+
+def with_free_memory(size):
+    def install():
+        from ascend_spec.hosts import runner
+
+        runner.free_memory = lambda: size
+
+    return install
+
+
+@extended_on_0_35
+@pytest.mark.parametrize(
+    ("free", "said"), [(0, "too little device memory"), (300_000, "cache takes 0.0 MiB (")]
+)
+def test_little_memory_stops_no_server(oracle, free, said):
+    with Engine(**speculating("eagle3"), before=with_free_memory(free)) as engine:
+        assert said in engine.log
+        params = [{"temperature": 0}, *[{}] * 15]
+        assert engine.tokens(["abc"] * 16, params)[0] == oracle.greedy("abc")
+        (slots,) = engine.on_workers(
+            lambda worker: (
+                getattr(probes.verifier_of(worker).draft_sampler, "cache", None)
+                and len(probes.verifier_of(worker).draft_sampler.cache.logits)
+            )
+        )
+        assert 1 < slots < 16 if free else slots is None
+
+
+@pytest.mark.extended
+@on_0_35
+def test_the_start_up_line_says_why_drafts_stay_argmax():
+    with Engine(**speculating("eagle3", use_local_argmax_reduction=True)) as engine:
+        assert "argmax drafts because of use_local_argmax_reduction" in engine.log
+
+
+@on_0_23
+def test_a_useless_drafter_gets_one_warning():
+    with Engine(**speculating("eagle3")) as engine:
+        engine.on_workers(probes.randomise_the_drafter)
+        engine.generate(["abc", "dd"] * 16, temperature=0, max_tokens=48, ignore_eos=True)
+        assert engine.log.count("almost no draft is accepted") == 1

@@ -1,0 +1,96 @@
+"""The drafting policy in a simulated server, and the alarm that stands in for it."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ascend_spec.schedule import auto_lengths
+from ascend_spec.step.collapse import CollapseAlarm
+from ascend_spec.step.policy import Choice, DraftPolicy
+from tests.support.traffic_model import Machine, Phase, simulate
+
+MACHINES = {
+    "memory-bound": Machine(ridge=256, drafter=0.03),
+    "between": Machine(ridge=64, drafter=0.1),
+    "compute-bound": Machine(ridge=16, drafter=0.3),
+}
+SETTLING = 1000  # Steps, of a phase's 3,000.
+
+
+def auto(longest, kinds=(True, False)):
+    return DraftPolicy(lambda size: auto_lengths(longest), longest, kinds)
+
+
+def changes(choices):
+    return sum(before != after for before, after in itertools.pairwise(choices))
+
+
+@pytest.mark.parametrize("longest", [3, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_it_nears_the_best_length_in_each_phase_and_beats_any_over_all(machine, longest):
+    phases = [Phase(size, rate) for size in (1, 8, 64) for rate in (0, 0.3, 0.6, 0.9)]
+    np.random.default_rng(0).shuffle(phases)
+    runs = simulate(auto(longest), MACHINES[machine], phases, seed=0)
+    for run in runs:
+        assert run.speed(since=SETTLING) >= 0.97 * run.best_fixed_speed(longest, SETTLING), (
+            run.phase
+        )
+        assert changes([choice.length for choice in run.settled[SETTLING:]]) <= 5, run.phase
+
+    def seconds_for_a_token_in_each(fixed):
+        return sum(run.phase.size / run.speed(fixed) for run in runs)
+
+    fixed = [seconds_for_a_token_in_each(Choice(k, True)) for k in range(longest + 1)]
+    assert seconds_for_a_token_in_each(None) < min(fixed)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_it_stops_for_a_useless_drafter_and_comes_back(machine):
+    useless, good = simulate(auto(3), MACHINES[machine], [Phase(2, 0), Phase(2, 0.9)], seed=1)
+    assert useless.settled[-1].length == 0
+    assert np.mean([choice.length for choice in useless.choices]) < 0.2
+    assert good.speed(since=SETTLING) > 0.97 * good.best_fixed_speed(3, SETTLING)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "by_argmax", "cost", "wins"),
+    [(0.8, 0.55, 0.01, True), (0.65, 0.95, 0.01, False), (0.8, 0.78, 0.3, False)],
+)
+def test_the_faster_kind_of_draft_wins_and_a_turn_of_the_traffic_is_followed(
+    sampled, by_argmax, cost, wins
+):
+    policy, machine = DraftPolicy(lambda size: [3], 3, (True, False)), Machine(256, 0.03, cost)
+    turned = Phase(8, 0.3, by_argmax=0.9) if wins else Phase(8, 0.9, by_argmax=0.3)
+    runs = simulate(policy, machine, [Phase(8, sampled, by_argmax=by_argmax), turned], seed=2)
+    for run, best in zip(runs, (Choice(3, wins), Choice(3, not wins)), strict=True):
+        assert set(run.settled[SETTLING:]) == {best}
+        assert run.speed(since=SETTLING) > 0.98 * run.speed(best, SETTLING)
+
+
+def test_a_fixed_schedule_is_followed_at_once():
+    policy = DraftPolicy(lambda size: [3 if size <= 16 else 1], 3, (False,))
+    lengths = [policy.choose(size).length for size in (16, 17, 16, 1, 200)]
+    assert lengths == [3, 1, 3, 3, 1]
+
+
+def test_without_a_clock_it_keeps_its_choice():
+    policy = auto(3)
+    for _ in range(500):
+        policy.observe(choice := policy.choose(4), [choice.length] * 4, None)
+        assert choice == Choice(3, True)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "said"),
+    [
+        ([0] * 40, "almost no draft"),
+        ([200] * 20 + [30] * 20, "collapsed"),
+        ([200] * 20 + [80] * 20, None),
+        ([0] * 4, None),
+    ],
+)
+def test_the_alarm_rings_once(accepted, said):
+    alarm = CollapseAlarm()
+    findings = [finding for count in accepted if (finding := alarm.add(100, count))]
+    assert [said in finding for finding in findings] == [True] * bool(said)
