@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import MagicMock, Mock, patch
 
 import ascendnpuir
 import torch
@@ -44,7 +44,7 @@ def launched_by(calls: dict[str, Callable[[], object]]) -> dict[str, list[ASTSou
     def record(source: ASTSource, **_: object) -> Mock:
         source.hash()  # As a compile does. It notes the globals, which every launch then checks.
         sources[name].append(source)
-        return Mock()
+        return MagicMock(src=source)
 
     driver = Mock(get_current_target=lambda: TARGET)
     with (
@@ -142,10 +142,10 @@ def _verdict_at(index: int) -> tuple[bool, str, float]:
 
 STARTS = {
     "bf16": (torch.bfloat16, Reach(method="coupled", sampled_drafts=False, token_dtype=INT32)),
-    "bf16 with sampled drafts": (torch.bfloat16, Reach(token_dtype=INT32)),
+    "bf16 with sampled drafts": (torch.bfloat16, Reach(by_choice=True, token_dtype=INT32)),
     "fp16": (torch.float16, Reach()),
     "fp32": (torch.float32, Reach()),
-    "an fp32 head": (torch.float32, Reach(draft_dtype=torch.bfloat16)),
+    "an fp32 head": (torch.float32, Reach(by_choice=True, draft_dtype=torch.bfloat16)),
 }
 
 if __name__ == "__main__":

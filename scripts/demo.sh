@@ -6,5 +6,5 @@ root=$(dirname "$0")/..
 exec "$root/.venv/bin/ascend-spec" acceptance \
     --model HuggingFaceTB/SmolLM2-360M-Instruct \
     --speculative-config '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "num_speculative_tokens": 3, "draft_sample_method": "probabilistic"}' \
+        "num_speculative_tokens": 3}' \
     --temperature 1 --max-tokens 48 "$@"

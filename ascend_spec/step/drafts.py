@@ -40,6 +40,7 @@ class DraftSampler:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
         self._capacity, depth, self._vocab = shape
         self._by_choice, self._wanted = slots is not None, True
+        self._requests: RequestBatch | None = None
         self._buffers = {
             name: torch.zeros(
                 self._capacity,
@@ -72,7 +73,7 @@ class DraftSampler:
 
     def idle(self) -> None:
         """Before a dummy run, which must leave every request's slot alone."""
-        self._requests: RequestBatch | None = None
+        self._requests = None
         self._batch: Batch | None = None
         self._samples = False
         for name, idle in _IDLE.items():

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ascend_spec.step.estimates import Acceptance, Estimate, StepCosts, Timing
 
-_DECIDING_EVERY, _LONGEST_PROBE, _TIMED_STEPS = 8, 32, 6
+_DECIDING_EVERY = 8  # Steps, as are these:
+_SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6
 _MARGIN = 0.01  # A smaller gain in tokens a second is not worth a change.
 _USELESS = 0.015  # Drafts that add a smaller share of the tokens are not worth making.
 # The share of the time that probes may cost. It halves with each that fails.
@@ -36,7 +37,9 @@ class _Load:
     probed: dict[Choice, tuple[int, float]] = field(default_factory=dict)
 
     def has_earned(self, rival: Choice, budget: float, now: int) -> bool:
-        then, lost_steps = self.probed.get(rival, (0, 0.0))
+        # The first kind of draft is the better one as a rule, so the other can wait.
+        head_start = 0 if rival.sampled == self.settled.sampled else 2 * _SHORTEST_PROBE
+        then, lost_steps = self.probed.get(rival, (0, head_start))
         return lost_steps <= budget * (now - then)
 
 
@@ -71,7 +74,7 @@ class DraftPolicy:
         self._now += 1
         self._follow_the_load(batch_size)
         if (probe := self._probe) is not None:
-            if len(probe.timings) >= _TIMED_STEPS or self._now - probe.start >= _LONGEST_PROBE:
+            if self._is_over(probe):
                 self._conclude(probe)
         elif self._now % _DECIDING_EVERY == 0:
             self._consider_a_probe()
@@ -120,6 +123,15 @@ class DraftPolicy:
             if due:
                 self._probe = _Probe(max(due, key=lambda rival: gains[rival].mean), self._now)
                 return
+
+    def _is_over(self, probe: _Probe) -> bool:
+        steps = self._now - probe.start
+        if len(probe.timings) >= _TIMED_STEPS or steps >= _LONGEST_PROBE:
+            return True
+        # Acceptance alone may show that the other kind of draft loses.
+        differs_in_kind = probe.choice.length == self.settled.length
+        may_end = differs_in_kind and steps >= _SHORTEST_PROBE
+        return may_end and self._gain(probe.choice).bound(2) < 0
 
     def _conclude(self, probe: _Probe) -> None:
         self._probe, load = None, self._load
@@ -191,4 +203,4 @@ class DraftPolicy:
     def _likely_cost(self, rival: Choice) -> Estimate:
         """A step's time lies between ignoring its rows and growing with them."""
         half = math.log((1 + rival.length) / (1 + self.settled.length)) / 2
-        return Estimate(half, half**2 + 0.1**2)
+        return Estimate(half, half**2 + 0.07**2)

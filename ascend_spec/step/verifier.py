@@ -51,7 +51,7 @@ class Verifier:
         q = inputs.q if self.draft_sampler is None else self.draft_sampler.distributions(requests)
         bounds, batch = None if layout.uniform else layout.bounds, requests.at(inputs.positions)
         # The engine hangs on a request with no token; the scheduler withholds this filler.
-        serving = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
+        serving: dict[str, object] = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
         if self._couples_seeds and requests.has_seeded_draws:
             if requests.has_unseeded_draws:
                 serving["coupled"] = requests.seeded

@@ -7,7 +7,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes, steering
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, VERIFIED_TOKENS, extended_on_0_35
+from tests.support.host import VERIFIED_TOKENS, extended_on_0_35
 
 AUTO = {"draft_len_schedule": "auto"}
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -31,7 +31,7 @@ def test_a_drafter_of_random_weights_is_switched_off(oracle):
     with Engine(**speculating("eagle3"), options=AUTO) as engine:
         engine.on_workers(probes.randomise_the_drafter)
         engine.call(with_a_clock, 0.2)
-        for _ in range(3 if IS_0_23 else 2):
+        for _ in range(4):
             replies = engine.tokens(["abc", "dd"], max_tokens=250, **GREEDY)
         assert replies[0][:24] == oracle.greedy("abc")
         assert engine.call(steering.settled)[0] == 0

@@ -6,12 +6,14 @@ When a case no longer fails on the stock host, its mend can go. `test_draft_kv.p
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import checkpoint, encode
-from tests.support.engine import Engine, EngineError, speculating, thinking_between
+from tests.support import shapes
+from tests.support.engine import Engine, EngineError, speculating, thinking_between, with_graphs
 from tests.support.host import IS_0_23, on_0_23, on_0_35
 from tests.support.traffic import run
 
@@ -159,6 +161,18 @@ def test_the_stock_host_still_fails(oracle, case):
         beside_a_witness(engine, oracle, "abc")
         with pytest.raises((AssertionError, EngineError)):
             case(engine, oracle)
+
+
+@on_0_35
+@pytest.mark.extended
+@pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
+def test_full_graphs_of_mla_at_a_shorter_length(env):
+    args = shapes.model_args("deepseek") | with_graphs("FULL_DECODE_ONLY", [8, 16])
+    args |= shapes.drafting("mtp", sampled=False, num_speculative_tokens_per_batch_size=[(1, 4, 1)])
+    expected, _ = shapes.without_speculation("deepseek")
+    outcome = pytest.raises((AssertionError, EngineError)) if env else nullcontext()
+    with Engine(**args, env=env) as engine, outcome:
+        shapes.assert_same(shapes.greedy(shapes.InProcess(engine)), expected, "deepseek")
 
 
 def test_a_penalty_past_fp32_is_served(engine, oracle):

@@ -7,6 +7,7 @@ any was ordered, and run without full graphs if they verify different lengths.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ class SharesItsLength(GraphsByLength):
         self._is_busy = False
 
     @override
-    def _prepare_inputs(self, scheduler_output: object, num_scheduled_tokens: np.ndarray) -> object:
+    def _prepare_inputs(self, scheduler_output: Any, num_scheduled_tokens: np.ndarray) -> Any:
         self._is_busy = True
         return super()._prepare_inputs(scheduler_output, num_scheduled_tokens)
 

@@ -11,7 +11,7 @@ from ascend_spec.hosts.patching import Stock, override, wrap, write
 from ascend_spec.hosts.plan import options_of
 from ascend_spec.hosts.v2.door import V2Door
 from ascend_spec.options import OFF_SWITCH, ConfigError
-from ascend_spec.schedule import AUTO, DraftLenSchedule, auto_lengths
+from ascend_spec.schedule import DraftLenSchedule, auto_lengths
 
 
 def before_host(vllm_config: VllmConfig) -> None:
@@ -19,8 +19,11 @@ def before_host(vllm_config: VllmConfig) -> None:
     if (schedule := options_of(vllm_config).draft_len_schedule) is None:
         return
     speculative = vllm_config.speculative_config
-    is_fixed = isinstance(schedule, DraftLenSchedule)
-    ranges = schedule.ranges() if is_fixed else _ranges_with_each_length(vllm_config)
+    if isinstance(schedule, DraftLenSchedule):
+        ranges = schedule.ranges()
+    else:
+        ranges = _ranges_with_each_length(vllm_config.num_speculative_tokens)
+        capture_each_length_for_any_batch()
     if speculative.num_speculative_tokens_per_batch_size not in (None, ranges):
         raise ConfigError(
             "draft_len_schedule and num_speculative_tokens_per_batch_size are both set. "
@@ -35,10 +38,9 @@ def before_host(vllm_config: VllmConfig) -> None:
     write(speculative, num_speculative_tokens_per_batch_size=ranges)
 
 
-def _ranges_with_each_length(vllm_config: VllmConfig) -> list[tuple[int, int, int]]:
+def _ranges_with_each_length(longest: int) -> list[tuple[int, int, int]]:
     """For "auto": the host then captures them all. The scheduler does not follow these."""
-    capture_each_length_for_any_batch()
-    lengths = reversed(auto_lengths(vllm_config.num_speculative_tokens))
+    lengths = reversed(auto_lengths(longest))
     return [(size, size, length) for size, length in enumerate(lengths, start=1)]
 
 
@@ -56,9 +58,11 @@ class _AnyBatchAtAnyLength:
         self, stock: Stock, host: VllmConfig, decode_query_len: int
     ) -> dict[int, int]:
         most_requests: dict[int, int] = stock(host, decode_query_len)
-        if options_of(host).draft_len_schedule != AUTO or decode_query_len == 1:
+        longest, speculative = host.num_speculative_tokens, host.speculative_config
+        # Told by its ranges, since the drafter's copy of the config lacks the plugin's options.
+        ranges = speculative and speculative.num_speculative_tokens_per_batch_size
+        if ranges != _ranges_with_each_length(longest) or decode_query_len <= longest:
             return most_requests
-        longest = host.num_speculative_tokens
         widths = (decode_query_len - longest + length for length in auto_lengths(longest))
         return dict.fromkeys(widths, host.scheduler_config.max_num_seqs)
 

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from ascend_spec.hosts.channel import StepOrders
+from ascend_spec.hosts.mends.mla_replay_length import replay_mla_at_the_steps_length
 from ascend_spec.hosts.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.runner import BaseSpecRunner
@@ -31,6 +32,10 @@ class SpecRunner(BaseSpecRunner):
         super().attach(plan)
         if plan.auto_length:
             capture_each_length_for_any_batch()
+        speculative = self.speculative_config
+        has_schedule = speculative and speculative.num_speculative_tokens_per_batch_size
+        if has_schedule and not speculative.enable_adaptive_verification:
+            replay_mla_at_the_steps_length()
 
     def extended_parts(self) -> list[object]:
         proposer = self._proposer
