@@ -9,6 +9,7 @@ import random
 from collections import Counter
 
 from tests.checkpoints import EOS, LETTERS, encode
+from tests.support import steering
 from tests.support.engine import Engine, speculating
 from tests.support.host import IS_0_23
 from tests.support.traffic import run
@@ -27,8 +28,11 @@ def draw_engine(seed):
     options = {"verification": draw.choice(["standard", "block", "coupled"])}
     if draw.random() < 0.3:
         options["draft_len_schedule"] = {"1": drafts, "3": draw.randint(0, drafts)}
+    kind = {"draft_sample_method": "probabilistic"} if sampled else {}
+    if not (sampled or "draft_len_schedule" in options):
+        options["draft_len_schedule"] = "auto"
     return {
-        **speculating(method, drafts, draft_sample_method="probabilistic" if sampled else "greedy"),
+        **speculating(method, drafts, **kind),
         "options": options,
         "max_model_len": CONTEXT,
         "max_num_seqs": 4,
@@ -80,12 +84,17 @@ def compare(reference, engine_seed, rounds):
     """Counts what happened, to show that the comparison saw it."""
     args, seen = draw_engine(engine_seed), Counter()
     options = args["options"]
-    is_sampled = args["speculative_config"]["draft_sample_method"] == "probabilistic"
+    is_sampled = "draft_sample_method" in args["speculative_config"]
     drafts_shape_text = is_sampled and options["verification"] != "coupled"
     with Engine(**args) as engine:
+        if options.get("draft_len_schedule") == "auto":
+            engine.call(steering.dictate_by_what_was_accepted)
         for seed in range(engine_seed * 1000, engine_seed * 1000 + rounds):
             requests, *events = draw_traffic(seed)
-            replies, expected = engine.call(run, requests, *events), reference.call(run, requests)
+            unseeded = [] if is_sampled else [("abc", {"top_k": 8, "max_tokens": 30})]
+            events[0] += [0] * len(unseeded)
+            replies = engine.call(run, requests + unseeded, *events)[: len(requests)]
+            expected = reference.call(run, requests)
             for index, (request, reply) in enumerate(zip(requests, replies, strict=True)):
                 if reply is None:
                     assert index in events[2].values()

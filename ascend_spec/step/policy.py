@@ -95,7 +95,9 @@ class DraftPolicy:
         # Loads overlap, so that a batch on the edge of two stays with one.
         if abs(level - self._level) < 0.9 and lengths == self._load.lengths:
             return
-        self._level, self._probe = round(level), None
+        if self._probe is not None:
+            self._conclude(self._probe)
+        self._level = round(level)
         nearest = min(lengths, key=lambda length: abs(length - self.settled.length))
         carried = self.settled._replace(length=nearest)
         self._load = self._loads.setdefault((self._level, lengths), _Load(lengths, carried))
@@ -103,11 +105,10 @@ class DraftPolicy:
             self._settle_on(carried)
 
     def _consider_a_probe(self) -> None:
-        if not self._load.costs.has_a_baseline:
-            return
         if (shorter := self._without_useless_drafts()) != self.settled:
             self._settle_on(shorter)
             self._load.budget = _POSSIBLE_BUDGET
+        if not self._load.costs.has_a_baseline:
             return
         gains = {rival: self._gain(rival) for rival in self._rivals(2)}
         hopeful = {rival: gains[rival] for rival in gains if not self._is_useless(rival)}
@@ -119,7 +120,8 @@ class DraftPolicy:
             (possible, max(load.budget, _POSSIBLE_BUDGET)),
             (self._rivals(1), load.budget),  # So that no wrong estimate lasts.
         ):
-            due = [r for r in rivals if load.has_earned(r, budget / len(rivals), self._now)]
+            share = budget / max(len(rivals), 1)
+            due = [rival for rival in rivals if load.has_earned(rival, share, self._now)]
             if due:
                 self._probe = _Probe(max(due, key=lambda rival: gains[rival].mean), self._now)
                 return
@@ -139,7 +141,7 @@ class DraftPolicy:
             prior = self._likely_cost(probe.choice)
             load.costs.add_probe(probe.choice, probe.timings, prior, self._now)
         gain = self._gain(probe.choice)
-        if is_timed and gain.bound(-1) > _MARGIN and not self._is_useless(probe.choice):
+        if is_timed and gain.bound(-1.5) > _MARGIN and not self._is_useless(probe.choice):
             self._settle_on(probe.choice)
             return
         loss = math.exp(self._cost(probe.choice).mean) * (1 - math.exp(gain.mean))

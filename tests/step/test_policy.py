@@ -68,17 +68,24 @@ def test_the_faster_kind_of_draft_wins_and_a_turn_of_the_traffic_is_followed(
         assert run.speed(since=SETTLING) > 0.98 * run.speed(best, SETTLING)
 
 
+def test_a_load_that_never_rests_is_not_probed_for_ever():
+    phases = [Phase(size, 0.9, steps=11) for size in (1, 4)] * 150
+    runs = simulate(auto(3), MACHINES["memory-bound"], phases, seed=3)
+    assert np.mean([choice.length == 3 for run in runs[100:] for choice in run.choices]) > 0.9
+
+
 def test_a_fixed_schedule_is_followed_at_once():
     policy = DraftPolicy(lambda size: [3 if size <= 16 else 1], 3, (False,))
     lengths = [policy.choose(size).length for size in (16, 17, 16, 1, 200)]
     assert lengths == [3, 1, 3, 3, 1]
 
 
-def test_without_a_clock_it_keeps_its_choice():
+@pytest.mark.parametrize(("accepted", "length"), [(3, 3), (0, 0)])
+def test_without_a_clock_it_drops_useless_drafts_and_no_others(accepted, length):
     policy = auto(3)
     for _ in range(500):
-        policy.observe(choice := policy.choose(4), [choice.length] * 4, None)
-        assert choice == Choice(3, True)
+        policy.observe(choice := policy.choose(4), [min(accepted, choice.length)] * 4, None)
+    assert choice == Choice(length, True)
 
 
 @pytest.mark.parametrize(

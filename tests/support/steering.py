@@ -24,7 +24,8 @@ def dictate_by_what_was_accepted(llm):
     """A new choice at every step, which depends on all that the policy sees."""
     policy, draw = scheduler_of(llm)._policy, random.Random(0)
     policy.observe = lambda choice, accepted, seconds: draw.seed(draw.random() + sum(accepted))
-    policy.choose = lambda batch_size: Choice(draw.randrange(4), draw.random() < 0.6)
+    longest, kinds = scheduler_of(llm).num_spec_tokens, scheduler_of(llm)._kinds
+    policy.choose = lambda batch_size: Choice(draw.randint(0, longest), draw.choice(kinds))
 
 
 def settled(llm):
