@@ -24,6 +24,9 @@ for host in "${hosts[@]}"; do
         "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps \
             --dest "$venv/reference" torch_npu==2.10.0.post4
     fi
+    if [[ $host == "${hosts[0]}" ]] && command -v apt-get >/dev/null; then
+        scripts/fetch_prometheus.sh "$venv/prometheus"
+    fi
     OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 "$venv/bin/ascend-spec" emulate \
         pytest --numprocesses 2 --dist loadfile -m "$wanted" "$@"
 done

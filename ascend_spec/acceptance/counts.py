@@ -40,10 +40,23 @@ class Counts:
         return self._combine(other, 1)
 
     def since(self, earlier: "Counts") -> "Counts | None":
-        """None if a counter fell, which means that it was reset."""
+        """None if `earlier` cannot have grown into these, as after a reset."""
         change = self._combine(earlier, -1)
         changes = (change.drafts, change.accepted, change.output_tokens or 0, *change.per_position)
-        return None if min(changes) < 0 else change
+        return None if min(changes) < 0 or change.flaw else change
+
+    @property
+    def flaw(self) -> str | None:
+        """Why no engine can have counted these."""
+        reached = (self.drafts, *self.per_position, 0)
+        if min(self.drafts, self.draft_tokens, self.accepted, self.output_tokens or 0) < 0:
+            return "a count is negative"
+        if any(later > earlier for earlier, later in itertools.pairwise(reached)):
+            return "more drafts are accepted at a position than got there"
+        most = self.drafts * len(self.per_position) if self.per_position else self.draft_tokens
+        if self.accepted > min(most, self.draft_tokens):
+            return f"{self.accepted:,} tokens are accepted, which is more than were drafted"
+        return None
 
     @property
     def cumulative(self) -> list[Estimate]:
@@ -57,7 +70,8 @@ class Counts:
     @property
     def mean_length(self) -> Estimate:
         mean, margin = 1 + self.accepted / max(self.drafts, 1), Z_95 * self.mean_length_error
-        return Estimate(mean, max(1.0, mean - margin), mean + margin)
+        longest = 1.0 + len(self.per_position) if self.per_position else math.inf
+        return Estimate(mean, max(1.0, mean - margin), min(mean + margin, longest))
 
     @property
     def mean_length_error(self) -> float:

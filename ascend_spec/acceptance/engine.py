@@ -1,5 +1,6 @@
 """An engine in this process, built from vLLM's own flags."""
 
+import copy
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 from prometheus_client import generate_latest
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.entrypoints.chat_utils import parse_chat_messages
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ascend_spec.acceptance.measure import Reply
@@ -15,58 +17,75 @@ from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError, one_line
 
 
+def parse_flags(flags: Sequence[str]) -> Any:
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage="see `vllm serve --help`"))
+    return EngineArgs.from_cli_args(parser.parse_args(flags))
+
+
 class EngineSource:
-    def __init__(self, flags: Sequence[str]) -> None:
-        parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage="see `vllm serve --help`"))
-        args = EngineArgs.from_cli_args(parser.parse_args(flags))
+    def __init__(self, args: Any) -> None:
+        """`args` are vLLM's `EngineArgs`."""
+        self.name, args = args.model, copy.copy(args)
         args.disable_log_stats = False
+        args.speculative_config = copy.copy(args.speculative_config)  # vLLM adds to it.
         try:
-            self._engine = LLMEngine.from_engine_args(args)
+            self.engine = LLMEngine.from_engine_args(args)
         except Exception as error:
             raise ToolError(f"the engine did not start: {one_line(error)}") from error
         self._request_ids = map(str, itertools.count())
 
     def close(self) -> None:
-        self._engine.engine_core.shutdown()
+        self.engine.engine_core.shutdown()
 
     def snapshot(self) -> Snapshot:
         return Snapshot.parse(generate_latest().decode())
 
-    def generate(
-        self, prompts: Sequence[Prompt], sampling: dict[str, Any], concurrency: int
-    ) -> Iterator[Reply]:
-        waiting = iter(prompts)
+    def generate(self, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Reply]:
+        waiting, running = iter(prompts), 0
         first_token_at: dict[str, float] = {}
-        for prompt in itertools.islice(waiting, concurrency):
-            self._submit(prompt, sampling)
-        while self._engine.has_unfinished_requests():
-            for output in self._engine.step():
-                now, (completion,) = time.perf_counter(), output.outputs
-                started = first_token_at.setdefault(output.request_id, now)
-                if completion.finish_reason == "error":
-                    raise ToolError(f"the engine failed a request: {completion.stop_reason}")
-                if output.finished:
-                    yield Reply(len(completion.token_ids), now - started)
-                    for prompt in itertools.islice(waiting, 1):
-                        self._submit(prompt, sampling)
+        while True:
+            while running < concurrency and (prompt := next(waiting, None)):
+                if self.submit(prompt) is None:
+                    yield Reply(too_long=prompt)
+                else:
+                    running += 1
+            if not running:
+                return
+            for request_id, tokens, finished in self.step():
+                started = first_token_at.setdefault(request_id, now := time.perf_counter())
+                if finished:
+                    running -= 1
+                    yield Reply(tokens, now - started)
 
-    def _submit(self, prompt: Prompt, sampling: dict[str, Any]) -> None:
-        tokenizer = self._engine.get_tokenizer()
+    def step(self) -> list[tuple[str, int, bool]]:
+        """For each request that got tokens: its id, how many it has now, and whether it is done."""
+        progress = []
+        for output in self.engine.step():
+            (completion,) = output.outputs
+            if completion.finish_reason == "error":
+                raise ToolError(f"the engine failed a request: {completion.stop_reason}")
+            progress.append((output.request_id, len(completion.token_ids), output.finished))
+        return progress
+
+    def submit(self, prompt: Prompt) -> str | None:
+        """The request's id; None if the prompt leaves no room for a reply."""
         try:
-            if getattr(tokenizer, "chat_template", True):
-                token_ids = tokenizer.apply_chat_template(
-                    prompt.messages, add_generation_prompt=True, return_dict=False
-                )
-            else:
-                token_ids = tokenizer.encode(
-                    "\n".join(message["content"] for message in prompt.messages)
-                )
-            params = SamplingParams(**sampling)
-            self._engine.add_request(
-                next(self._request_ids), {"prompt_token_ids": token_ids}, params
-            )
+            token_ids = self._token_ids(prompt)
+            if len(token_ids) >= self.engine.model_config.max_model_len:
+                return None
+            request_id, params = next(self._request_ids), SamplingParams(**prompt.sampling)
+            self.engine.add_request(request_id, {"prompt_token_ids": token_ids}, params)
         except Exception as error:
-            start = prompt.messages[-1]["content"][:40]
-            raise ToolError(
-                f"the engine refused the prompt {start!r}: {one_line(error)}"
-            ) from error
+            cause = one_line(error)
+            raise ToolError(f"the engine refused the prompt {prompt.start}: {cause}") from error
+        return request_id
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        tokenizer = self.engine.get_tokenizer()
+        if not getattr(tokenizer, "chat_template", True):
+            return list(tokenizer.encode("\n".join(turn["content"] for turn in prompt.messages)))
+        messages = copy.deepcopy(prompt.messages)
+        if any("tool_calls" in turn for turn in messages):  # Templates take parsed arguments.
+            messages = parse_chat_messages(messages, self.engine.model_config, "string")[0]
+        settings = {"tools": prompt.tools, "add_generation_prompt": True, "return_dict": False}
+        return list(tokenizer.apply_chat_template(messages, **settings))

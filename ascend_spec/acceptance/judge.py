@@ -1,4 +1,4 @@
-"""Verdicts on reports: against another run, against expected rates, and against no speculation."""
+"""Verdicts on reports: against another run, and against no speculation."""
 
 import itertools
 import math
@@ -44,13 +44,15 @@ def compare(ours: Counts, other: Report) -> Comparison:
     return Comparison(other.source, lengths[1], lengths[0] / lengths[1], p_value, p_value < 0.05)
 
 
-def misses(counts: Counts, expected: Sequence[float], tolerance: float) -> list[str]:
-    if len(expected) > len(counts.per_position):
-        return [f"{len(expected)} rates are expected, but the run has {len(counts.per_position)}"]
+def differences(report: Report, other: Report) -> list[str]:
+    """In what was asked. The plugin and the drafter are left out: they are what is compared."""
+    asked = ("model", "prompts", "temperature", "top_p", "top_k", "max_tokens")
+    both_sent = "prompts" in report.settings and "prompts" in other.settings
+    pairs = {name: (report.settings.get(name), other.settings.get(name)) for name in asked}
     return [
-        f"token {position} is at {rate.value:.3f}, not within {tolerance:g} of {wanted:g}"
-        for position, (rate, wanted) in enumerate(zip(counts.cumulative, expected, strict=False))
-        if round(abs(rate.value - wanted), 12) > tolerance
+        f"{other.source} differs from this run in {name}: {theirs} and {ours}."
+        for name, (ours, theirs) in pairs.items()
+        if ours != theirs and (both_sent or None not in (ours, theirs))
     ]
 
 

@@ -1,36 +1,89 @@
-"""Prompt files: Spec-Bench, MT-Bench, chat messages, ShareGPT, CSV and plain text."""
+"""Prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
 
+import hashlib
+import itertools
+import json
+import math
+import random
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ascend_spec.acceptance.records import BadLine, csv_records, folded, json_records
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.text import read_text
+from ascend_spec.tools.files import read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 NO_CATEGORY = "(none)"
 
-_FIELDS = ("messages", "conversations", "turns", "prompt", "question", "text")
+_FIELDS = ("messages", "conversations", "turns", "prompt", "question", "instruction", "text")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
+_ROLES |= {"function_call": "assistant", "observation": "tool"}
+_SAMPLING = {
+    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
+    **dict.fromkeys(("top_k", "max_tokens", "max_completion_tokens", "seed"), int),
+}
+_NOT_SENT = ("response_format", "structured_outputs", "tool_choice", "logit_bias", "n", "functions")
+_GUESSES = {"gb18030": "GBK", "cp1252": "Windows-1252"}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
     category: str = NO_CATEGORY
+    sampling: dict[str, Any] = field(default_factory=dict)
+    tools: list[Any] | None = None
+
+    @property
+    def start(self) -> str:
+        """To name it by."""
+        return repr(self.messages[-1]["content"][:40])
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(
+    path: Path, encoding: str | None = None, note: Callable[[str], None] = lambda text: None
+) -> list[Prompt]:
+    text, read_as = read_text(path, encoding)
+    prompts, unusable, not_sent = [], [], set[str]()
     try:
-        prompts = [_prompt(line, record) for line, record in _records(path, read_text(path))]
+        for line, found in _records(path, text):
+            record = _flattened(found)
+            not_sent.update(name for name in _NOT_SENT if record.get(name))
+            try:
+                prompts.append(_prompt(line, record))
+            except BadLine as error:
+                unusable.append(error)
     except BadLine as error:
         raise ToolError(f"{path}, {error}.") from error
     if not prompts:
-        raise ToolError(f"{path} holds no prompts.")
+        raise ToolError(f"{path}, {unusable[0]}." if unusable else f"{path} holds no prompts.")
+    if unusable:
+        total = len(unusable) + len(prompts)
+        note(f"Skipped {len(unusable)} of {total} records as unusable. The first is {unusable[0]}.")
+    if not_sent:
+        note(f"These fields of the records are not sent: {', '.join(sorted(not_sent))}.")
+    if read_as in _GUESSES and not encoding:
+        note(f"{path} was read as {_GUESSES[read_as]}. If it is not, give --encoding.")
     return prompts
+
+
+def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
+    """In a seeded order in which categories take turns, so that any first part is a fair sample."""
+    groups, draw = defaultdict(list), random.Random(seed)
+    for prompt in draw.sample(prompts, len(prompts)):
+        groups[prompt.category].append(prompt)
+    turns = itertools.zip_longest(*groups.values())
+    return [prompt for turn in turns for prompt in turn if prompt is not None]
+
+
+def digest(prompts: Sequence[Prompt]) -> str:
+    """The same for the same prompts, in any order and file format."""
+    distinct = sorted({json.dumps(astuple(prompt), sort_keys=True) for prompt in prompts})
+    return f"{len(distinct)}, sha256 {hashlib.sha256(str(distinct).encode()).hexdigest()[:12]}"
 
 
 def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -46,8 +99,13 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     )
 
 
-def _prompt(line: int, record: Any) -> Prompt:
+def _flattened(record: Any) -> dict[str, Any]:
+    """A line of an OpenAI batch has its request under "body"."""
     record = folded(record) if isinstance(record, dict) else {"prompt": record}
+    return record | folded(record["body"]) if isinstance(record.get("body"), dict) else record
+
+
+def _prompt(line: int, record: dict[str, Any]) -> Prompt:
     present = [name for name in _FIELDS if name in record]
     if not present:
         raise BadLine(line, f"expected one of the keys {', '.join(_FIELDS)}")
@@ -66,11 +124,49 @@ def _prompt(line: int, record: Any) -> Prompt:
         messages = [{"role": "user", "content": _text(line, name, first)}]
     if not messages[-1]["content"]:
         raise BadLine(line, f"{name} is empty")
-    category = record.get("category")
-    return Prompt(messages, ("" if category is None else str(category).strip()) or NO_CATEGORY)
+    # Alpaca's task has its input after it, and a question its context before.
+    if name == "instruction" and record.get("input"):
+        messages[-1]["content"] += f"\n\n{_text(line, 'input', record['input'])}"
+    if context := record.get("context"):
+        parts = context if isinstance(context, list) else [context]
+        parts = [_text(line, "context", part) for part in parts]
+        messages[-1]["content"] = "\n\n".join([*parts, messages[-1]["content"]])
+    system = record.get("system") or record.get("system_prompt")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(line, "system", system)})
+    category = str("" if record.get("category") is None else record["category"]).strip()
+    return Prompt(messages, category or NO_CATEGORY, _sampling(line, record), _tools(line, record))
 
 
-def _message(line: int, turn: Any) -> dict[str, str]:
+def _sampling(line: int, record: dict[str, Any]) -> dict[str, Any]:
+    sampling: dict[str, Any] = {"stop": record["stop"]} if record.get("stop") else {}
+    for name, kind in _SAMPLING.items():
+        if (given := record.get(name)) not in (None, ""):
+            try:
+                if not math.isfinite(float(given)):
+                    raise ValueError
+                value = kind(float(given) if "." in str(given) else given)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise BadLine(line, f"{name} must be a number, got {given!r:.40}") from error
+            sampling[name.replace("_completion", "")] = value
+    return sampling
+
+
+def _tools(line: int, record: dict[str, Any]) -> list[Any] | None:
+    tools = record.get("tools") or []
+    try:  # ShareGPT and CSV hold them as text.
+        tools = [tool for _, tool in json_records(tools)] if isinstance(tools, str) else tools
+    except BadLine:
+        tools = None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadLine(line, "tools is not a JSON list of objects")
+    whole = [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
+    return whole or None
+
+
+def _message(line: int, turn: Any) -> dict[str, Any]:
     turn = folded(turn) if isinstance(turn, dict) else {}
     role = turn.get("role", turn.get("from"))
     if not isinstance(role, str):
@@ -79,11 +175,13 @@ def _message(line: int, turn: Any) -> dict[str, str]:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "\n".join(_text(line, "a message's part", part.get("text")) for part in content)
     role = role.strip().casefold()
-    return {"role": _ROLES.get(role, role), "content": _text(line, "a message's content", content)}
+    calls = {name: turn[name] for name in ("tool_calls", "tool_call_id") if turn.get(name)}
+    content = _text(line, "a message's content", "" if calls and content is None else content)
+    return {"role": _ROLES.get(role, role), "content": content, **calls}
 
 
-def _up_to_last_question(line: int, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    while messages and messages[-1]["role"] != "user":
+def _up_to_last_question(line: int, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    while messages and messages[-1]["role"] not in ("user", "tool"):
         messages.pop()
     if not messages:
         raise BadLine(line, "no message is from the user")

@@ -1,7 +1,7 @@
 """A report and its verdicts as text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ascend_spec.acceptance.counts import Counts, Estimate
 from ascend_spec.acceptance.judge import Comparison, Payoff, schedule
@@ -9,7 +9,7 @@ from ascend_spec.acceptance.report import Report
 from ascend_spec.tools.text import printable, table
 
 _RULE = "-" * 50
-_EMULATED = "Timings come from the emulator on a CPU, and say nothing about an NPU."
+EMULATED = "Timings come from the emulator on a CPU, and say nothing about an NPU."
 
 
 def render(report: Report) -> str:
@@ -17,18 +17,26 @@ def render(report: Report) -> str:
     if report.counts.drafts:
         parts += [_familiar_lines(report.counts), _positions(report.counts)]
     if report.counts.drafts and len(report.categories) > 1:
-        parts.append(_categories(report.categories))
+        parts.append(_breakdown("category", report.categories))
+    if report.counts.drafts and report.fleet:
+        parts.append(_breakdown("replica", {**report.fleet, "total": report.counts}))
     if report.timings:
         rows = [
             [str(timing.batch_size), f"{timing.seconds_per_token * 1000:.2f}"]
             for timing in report.timings
         ]
         timings = table([["batch size", "ms per token"], *rows])
-        parts.append(f"{timings}\n{_EMULATED}" if report.emulated else timings)
+        parts.append(f"{timings}\n{EMULATED}" if report.emulated else timings)
+    if report.settings:
+        parts.append(printable(settings_line(report.settings)))
     notes = report.notes if report.complete else [*report.notes, "The run did not finish."]
     if notes:
         parts.append("\n".join(f"note: {printable(note)}" for note in notes))
     return "\n\n".join(parts)
+
+
+def settings_line(settings: Mapping[str, object]) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in settings.items())
 
 
 def render_comparison(comparison: Comparison) -> str:
@@ -54,9 +62,18 @@ def render_payoffs(payoffs: Sequence[Payoff], emulated: bool) -> str:
     if any(payoff.best_k for payoff in payoffs):
         option = json.dumps({"ascend_spec": {"draft_len_schedule": schedule(payoffs)}})
         lines.append(f"--additional-config '{option}'")
+        if payoffs[-1].best_k:
+            lines.append(unmeasured_note(payoffs[-1].batch_size))
     else:
         lines.append("Speculation pays at none of these batch sizes.")
-    return "\n".join([*lines, _EMULATED] if emulated else lines)
+    return "\n".join([*lines, EMULATED] if emulated else lines)
+
+
+def unmeasured_note(largest: int) -> str:
+    return (
+        f"No batch above {largest} was measured, and there this schedule drafts nothing. Measure "
+        'larger ones, or use "draft_len_schedule": "auto".'
+    )
 
 
 def with_interval(estimate: Estimate, digits: int = 3) -> str:
@@ -90,7 +107,7 @@ def _positions(counts: Counts) -> str:
     return table([header, *rows, ["length", with_interval(counts.mean_length), ""]])
 
 
-def _categories(categories: dict[str, Counts]) -> str:
+def _breakdown(kind: str, parts: dict[str, Counts]) -> str:
     rows = [
         [
             name,
@@ -98,6 +115,6 @@ def _categories(categories: dict[str, Counts]) -> str:
             with_interval(counts.mean_length, 2) if counts.drafts else "",
             " ".join(f"{rate.value:.2f}" for rate in counts.cumulative if counts.drafts),
         ]
-        for name, counts in categories.items()
+        for name, counts in parts.items()
     ]
-    return table([["category", "drafts", "mean length [95%]", "per token"], *rows])
+    return table([[kind, "drafts", "mean length [95%]", "per token"], *rows])

@@ -1,5 +1,6 @@
 """A run's findings, and their JSON form, which later releases must keep reading."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,27 @@ class Report:
     emulated: bool = False
     complete: bool = True
     notes: list[str] = field(default_factory=list)
+    replicas: dict[str, Counts] = field(default_factory=dict)  # They add up to `counts`.
+    settings: dict[str, Any] = field(default_factory=dict)  # What was run, as far as is known.
+
+    @property
+    def fleet(self) -> dict[str, Counts]:
+        """The replicas, if there are several."""
+        return self.replicas if len(self.replicas) > 1 else {}
+
+    def add_engines(
+        self, process: str, engines: Mapping[str, Counts], category: str | None = None
+    ) -> None:
+        """Each data-parallel engine of a process counts as a replica."""
+        for engine, counts in engines.items():
+            name = f"{process}, {engine}" if len(engines) > 1 else process
+            self.replicas[name] = self.replicas.get(name, Counts()) + counts
+            self.add(counts, category)
+
+    def describe(self, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            if self.settings.setdefault(name, value) != value:
+                self.note(f"Its parts differ in {name}: {self.settings[name]} and {value}.")
 
     def add(self, counts: Counts, category: str | None = None) -> None:
         self.counts += counts
@@ -35,6 +57,8 @@ class Report:
             self.notes.append(text)
 
     def to_json(self) -> dict[str, Any]:
+        replicas = {name: _counts_to_json(counts) for name, counts in self.fleet.items()}
+        optional = {"replicas": replicas, "settings": self.settings}
         return {
             "format_version": FORMAT_VERSION,
             "source": self.source,
@@ -53,6 +77,7 @@ class Report:
             "emulated": self.emulated,
             "complete": self.complete,
             "notes": self.notes,
+            **{key: value for key, value in optional.items() if value},
         }
 
     @classmethod
@@ -78,6 +103,10 @@ class Report:
             emulated=bool(data["emulated"]),
             complete=bool(data["complete"]),
             notes=[str(note) for note in data["notes"]],
+            replicas={
+                name: _counts_from_json(counts) for name, counts in data.get("replicas", {}).items()
+            },
+            settings=dict(data.get("settings", {})),
         )
 
 

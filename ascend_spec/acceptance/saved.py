@@ -1,4 +1,4 @@
-"""What users save: our JSON report, `/metrics` text, server logs and `vllm bench serve` JSON."""
+"""What users save: our report, `/metrics` text, logs, and the results of vLLM's own scripts."""
 
 import itertools
 import re
@@ -7,47 +7,93 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ascend_spec.acceptance import metrics
 from ascend_spec.acceptance.counts import Counts
-from ascend_spec.acceptance.metrics import RESET_NOTE, Snapshot
+from ascend_spec.acceptance.logs import LogReader
+from ascend_spec.acceptance.metrics import Snapshot
 from ascend_spec.acceptance.records import folded, json_records
 from ascend_spec.acceptance.report import Report, Timing
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.text import read_text
-
-_LOG_MARK = "SpecDecoding metrics:"
-_LOG_FIGURES = re.compile(
-    r"Accepted:\s+(\d+)\s+tokens,\s+Drafted:\s+(\d+)\s+tokens,\s+(?:\w+:\s+\d+\s+tokens,\s+)*"
-    r"Per-position acceptance rate:\s+((?:[01]\.\d+,\s+)+)Avg"
-)
+from ascend_spec.tools.files import decoded, read_lines
 
 
-def read_saved(paths: Sequence[Path]) -> Report:
-    """Files add up, except that several `/metrics` snapshots give the change between them."""
-    report, snapshots = Report(", ".join(map(str, paths))), []
+def read_saved(paths: Sequence[Path], encoding: str | None = None, apart: bool = False) -> Report:
+    """Files add up, but `/metrics` snapshots of one process give their change, unless `apart`."""
+    report, processes = Report(", ".join(map(str, paths))), list[list[tuple[Path, Snapshot]]]()
     for path in paths:
-        text = read_text(path)
-        as_log = text.replace("\N{NO-BREAK SPACE}", " ")  # Copied from a web console.
         with _naming(path):
-            if _LOG_MARK in as_log:
-                _add_log(report, as_log)
-            elif re.match(r'\s*\[?\s*\{\s*"', text):
-                for _, record in json_records(text):
-                    _merge(report, _from_json(folded(record)))
-            elif (snapshot := Snapshot.parse(text)).speculates:
-                snapshots.append(snapshot)
-            else:
-                raise ValueError(
-                    "no speculative decoding figures. Give /metrics text, a server log, "
-                    "`vllm bench serve` JSON or a --json report"
-                )
-    if len(snapshots) == 1:
-        report.add(snapshots[0].total)
-    for earlier, later in itertools.pairwise(snapshots):
-        change, reset = later.since(earlier)
-        report.add(change)
-        if reset:
-            report.note(RESET_NOTE)
+            found = _read(path, encoding)
+        if isinstance(found, Report):
+            _merge(report, found, str(path), among_others=len(paths) > 1)
+        elif same := next((p for p in processes if not apart and _is_of(found, p)), None):
+            same.append((path, found))
+        else:
+            processes.append([(path, found)])
+    for snapshots in processes:
+        _add_process(report, snapshots)
     return report
+
+
+def _read(path: Path, encoding: str | None) -> Report | Snapshot:
+    log, counters, as_json, start = LogReader(), [], [], ""
+    may_be_json = True
+    for number, raw in enumerate(read_lines(path), start=1):
+        # Figures are ASCII, which any encoding keeps; UTF-16 only adds zeros.
+        line = raw.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").replace("\xa0", " ")
+        log.read(number, line)
+        if (stripped := line.strip()).startswith(metrics.NAMES):
+            counters.append((number, stripped))
+        if len(start) < 3:
+            start += "".join(stripped[:99].split())
+            may_be_json = len(start) < 3 or bool(re.match(r'\[?\{"', start))
+        # A container's log is JSON too, and is not kept. Nor is the hole that a rotation leaves.
+        if may_be_json and not log.has_entries and (line or start):
+            as_json.append(raw)
+    if not start:
+        raise ToolError(f"{path} is empty.")
+    if logged := log.result():
+        return _checked(logged)
+    if may_be_json and start.startswith(("[", "{")):
+        whole = Report(str(path))
+        for _, record in json_records(decoded(path, b"".join(as_json), encoding)[0]):
+            _merge(whole, _checked(_from_json(folded(record))), str(path), among_others=False)
+        return whole
+    if not (snapshot := Snapshot.of_lines(counters)).speculates:
+        raise ValueError(
+            "no speculative decoding figures. Give /metrics text, a server log, the result of "
+            "`vllm bench serve`, or a report"
+        )
+    _checked(Report("", replicas=snapshot.since(metrics.NOTHING)[0]))
+    return snapshot
+
+
+def _checked(report: Report) -> Report:
+    for counts in (report.counts, *report.categories.values(), *report.replicas.values()):
+        if counts.flaw:
+            raise ValueError(f"its counts cannot be right: {counts.flaw}")
+    return report
+
+
+def _is_of(snapshot: Snapshot, process: list[tuple[Path, Snapshot]]) -> bool:
+    return all(other.precedes(snapshot) or snapshot.precedes(other) for _, other in process)
+
+
+def _add_process(report: Report, found: list[tuple[Path, Snapshot]]) -> None:
+    name, snapshots = " and ".join(str(path) for path, _ in found), [snap for _, snap in found]
+    in_order = sorted(snapshots, key=lambda later: sum(s.precedes(later) for s in snapshots))
+    for earlier, later in itertools.pairwise(
+        in_order if found[1:] else [metrics.NOTHING, *in_order]
+    ):
+        changes, reset = later.since(earlier)
+        report.add_engines(name, changes)
+        if reset:
+            report.note(metrics.RESET_NOTE)
+    report.describe(in_order[-1].settings)
+    if found[1:] and not in_order[-1].created:
+        report.note(
+            f"{name} do not say when their process began, and are taken for snapshots of one. If "
+            "they are of several, add --replicas."
+        )
 
 
 @contextmanager
@@ -60,8 +106,12 @@ def _naming(path: Path) -> Iterator[None]:
         raise ToolError(f"{path}: {error}.") from error
 
 
-def _merge(report: Report, part: Report) -> None:
-    report.add(part.counts)
+def _merge(report: Report, part: Report, source: str, among_others: bool) -> None:
+    prefix = f"{source}, " if among_others else ""
+    replicas = {prefix + name: counts for name, counts in part.fleet.items()}
+    for name, counts in (replicas or {source: part.counts}).items():
+        report.add_engines(name, {"": counts})
+    report.describe(part.settings)
     for name, counts in part.categories.items():
         report.categories[name] = report.categories.get(name, Counts()) + counts
     report.timings += part.timings
@@ -84,34 +134,8 @@ def _from_json(data: dict[str, Any]) -> Report:
         int(data["total_output_tokens"]),
     )
     report = Report("vllm bench serve", counts)
+    report.describe({"model": data["model_id"]} if "model_id" in data else {})
     batch_size = data.get("max_concurrency") or data.get("max_concurrent_requests")
     if batch_size and data.get("mean_tpot_ms"):
         report.timings.append(Timing(int(batch_size), float(data["mean_tpot_ms"]) / 1000, counts))
     return report
-
-
-def _add_log(report: Report, text: str) -> None:
-    before, *entries = text.split(_LOG_MARK)
-    line, whole = before.count("\n") + 1, 0
-    for entry in entries:
-        if found := _LOG_FIGURES.search(entry):
-            accepted, drafted = int(found[1]), int(found[2])
-            rates = [float(rate) for rate in found[3].split(",")[:-1]]
-            drafts = _drafts_behind(accepted, drafted, rates)
-            per_position = tuple(round(rate * drafts) for rate in rates)
-            report.add(Counts(drafts, drafted, accepted, per_position, None))
-            whole += 1
-        else:
-            report.note(f"Line {line} of the log is cut short, and left out.")
-        line += entry.count("\n")
-    if not whole:
-        raise ValueError(f'no whole "{_LOG_MARK}" line')
-    report.note("A log does not count drafts; their number is worked out from its rounded rates.")
-
-
-def _drafts_behind(accepted: int, drafted: int, rates: list[float]) -> int:
-    """Drafts of full length, where that fits the rates as they were rounded."""
-    full = -(-drafted // len(rates))
-    if not sum(rates) or abs(accepted / max(full, 1) - sum(rates)) <= 0.0005 * len(rates):
-        return full
-    return round(accepted / sum(rates))

@@ -9,12 +9,12 @@ from ascend_spec.acceptance.measure import Reply
 from ascend_spec.acceptance.metrics import Snapshot
 from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.client import Client
+from ascend_spec.tools.client import Client, PromptTooLong
 
 
 class ServerSource:
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._client, self.name = client, client.address
 
     def snapshot(self) -> Snapshot:
         try:
@@ -22,17 +22,20 @@ class ServerSource:
         except ValueError as error:
             raise ToolError(f"{self._client.address}/metrics, {error}.") from error
 
-    def generate(
-        self, prompts: Sequence[Prompt], sampling: dict[str, Any], concurrency: int
-    ) -> Iterator[Reply]:
+    def generate(self, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Reply]:
         # Unlike an executor's, this pool's threads do not hold up an exit on Ctrl-C.
         with ThreadPool(min(concurrency, len(prompts))) as pool:
-            yield from pool.imap_unordered(lambda prompt: self._chat(prompt, sampling), prompts)
+            yield from pool.imap_unordered(self._chat, prompts)
 
-    def _chat(self, prompt: Prompt, sampling: dict[str, Any]) -> Reply:
-        body = {"messages": prompt.messages, "stream_options": {"include_usage": True}, **sampling}
-        arrivals, tokens = [], 0
-        for event in self._client.stream("/v1/chat/completions", body):
-            arrivals.append(time.perf_counter())
-            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+    def _chat(self, prompt: Prompt) -> Reply:
+        body: dict[str, Any] = {"messages": prompt.messages, **prompt.sampling}
+        if prompt.tools:  # They are still in the prompt, and the server needs no parser for calls.
+            body |= {"tools": prompt.tools, "tool_choice": "none"}
+        body["stream_options"], arrivals, tokens = {"include_usage": True}, [], 0
+        try:
+            for event in self._client.stream("/v1/chat/completions", body):
+                arrivals.append(time.perf_counter())
+                tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+        except PromptTooLong:
+            return Reply(too_long=prompt)
         return Reply(tokens, arrivals[-1] - arrivals[0] if arrivals else 0.0)

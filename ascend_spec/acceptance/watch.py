@@ -1,14 +1,16 @@
-"""Follows a live server's counters until acceptance collapses."""
+"""Follows live servers' counters until acceptance collapses on one."""
 
 import sys
 import time
+from collections.abc import Sequence
 
 from ascend_spec.acceptance.counts import Counts
 from ascend_spec.acceptance.measure import Source
-from ascend_spec.acceptance.metrics import RESET_NOTE
+from ascend_spec.acceptance.metrics import NOTHING, RESET_NOTE
 from ascend_spec.acceptance.render import with_interval
 from ascend_spec.acceptance.report import Report
 from ascend_spec.tools import ToolError
+from ascend_spec.tools.text import printable
 
 WINDOW_DRAFTS = 200
 COLLAPSED_SHARE = 0.5
@@ -16,37 +18,49 @@ COLLAPSED_SHARE = 0.5
 DEAD_BELOW = 0.05
 
 
-def watch(source: Source, report: Report, interval: float, expected: float | None) -> str:
-    """Returns the alarm. `expected` is accepted tokens per draft; by default, the server's past."""
-    last, window = source.snapshot(), Counts()
-    if not last.speculates:
-        raise ToolError(f"{report.source} does not speculate. Start it with --speculative-config.")
-    past = last.total
+def watch(
+    sources: Sequence[Source], report: Report, interval: float, expected: float | None
+) -> str:
+    """Returns the alarm. `expected` is accepted tokens per draft; by default, the fleet's past."""
+    last, past = [source.snapshot() for source in sources], Report("")
+    for source, snapshot in zip(sources, last, strict=True):
+        if not snapshot.speculates:
+            raise ToolError(
+                f"{source.name} does not speculate. Start it with --speculative-config."
+            )
+        past.add_engines(source.name, snapshot.since(NOTHING)[0])
+    recent = Report("")
     while True:
         time.sleep(interval)
-        try:
-            now = source.snapshot()
-        except ToolError as error:
-            _say(f"{error} Still watching.")
-            continue
-        (change, reset), last = now.since(last), now
-        if reset:
-            report.note(RESET_NOTE)
-        report.add(change)
-        window += change
-        if window.drafts < WINDOW_DRAFTS:
-            continue
-        _say(
-            f"mean acceptance length {with_interval(window.mean_length, 2)}, {window.drafts} drafts"
-        )
-        usual = past.mean_length.low - 1 if expected is None else expected
-        if window.mean_length.high - 1 < max(COLLAPSED_SHARE * usual, DEAD_BELOW):
-            return (
-                f"acceptance collapsed: the mean length is {window.mean_length.value:.2f} over the "
-                f"last {window.drafts} drafts, against {1 + usual:.2f}"
+        for index, source in enumerate(sources):
+            try:
+                now = source.snapshot()
+            except ToolError as error:
+                _say(f"{error} Still watching.")
+                continue
+            (changes, reset), last[index] = now.since(last[index]), now
+            if reset:
+                report.note(RESET_NOTE)
+            for total in (report, recent):
+                total.add_engines(source.name, changes)
+        usual = expected
+        if usual is None:
+            usual = max(counts.mean_length.low for counts in past.replicas.values()) - 1
+        for name, window in recent.replicas.items():
+            if window.drafts < WINDOW_DRAFTS:
+                continue
+            length, where = window.mean_length, f" on {name}" if recent.fleet else ""
+            _say(
+                f"mean acceptance length {with_interval(length, 2)}, {window.drafts} drafts{where}"
             )
-        past, window = past + window, Counts()
+            if length.high - 1 < max(COLLAPSED_SHARE * usual, DEAD_BELOW):
+                return (
+                    f"acceptance collapsed{where}: the mean length is {length.value:.2f} over the "
+                    f"last {window.drafts} drafts, against {1 + usual:.2f}"
+                )
+            past.add_engines(name, {"": window})
+            recent.replicas[name] = Counts()
 
 
 def _say(text: str) -> None:
-    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
+    print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """An audit's result, as JSON and as text."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -32,12 +33,15 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     complete: bool = False
     emulated: bool = False
+    sensitivity: float = 0.05  # The bias that a run must be able to see, to be called unbiased.
 
     @property
     def verdict(self) -> str:
         if any(check.outcome == "biased" for check in self.checks):
             return "biased"
-        return "unbiased" if self.complete else "unfinished"
+        if not self.complete:
+            return "unfinished"
+        return "unbiased" if self.smallest_visible_bias <= self.sensitivity else "inconclusive"
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "verdict": self.verdict, **asdict(self)}
@@ -56,6 +60,12 @@ class Findings:
             f"The smallest bias that this run could have seen is {self.smallest_visible_bias:.3f}.",
             f"Verdict: {self.verdict}.",
         ]
+        if self.verdict == "inconclusive":
+            factor = math.ceil((self.smallest_visible_bias / self.sensitivity) ** 2)
+            closing.append(
+                f"No bias was seen, but to rule out one of {self.sensitivity:g} takes about "
+                f"{factor} times the tokens. Raise --seconds, or with --url, --tokens."
+            )
         frequencies = table([["event", "trials", "intended", "observed"], *rows])
         return "\n\n".join(
             [printable(self.subject), frequencies, *map("\n".join, (checks, closing))]

@@ -2,11 +2,13 @@
 
 import argparse
 import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ascend_spec.cli import acceptance, audit, bench, doctor, emulate
+from ascend_spec.cli import acceptance, audit, bench, doctor, emulate, tune
 from ascend_spec.cli.common import CANNOT_RUN, INTERRUPTED, complain
 from ascend_spec.options import ConfigError
 from ascend_spec.tools import ToolError, one_line
@@ -14,6 +16,7 @@ from ascend_spec.tools import ToolError, one_line
 EXAMPLES = """\
 examples:
   ascend-spec acceptance --url http://127.0.0.1:8000
+  ascend-spec tune --model MODEL --speculative-config JSON --prompts question.jsonl
   ascend-spec audit
   ascend-spec bench
   ascend-spec doctor
@@ -30,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("ascend-spec"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (acceptance, audit, bench, doctor, emulate):
+    for command in (acceptance, tune, audit, bench, doctor, emulate):
         command.add_parser(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A category may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -39,11 +42,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "engine_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.argv, args.engine_flags = argv, unknown
+    # A job runner stops a command with SIGTERM, which must keep finished work as Ctrl-C does.
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return args.run(args)
-    except (ToolError, ConfigError) as error:
-        complain(one_line(error))
-        return CANNOT_RUN
+        code: int = args.run(args)
+        sys.stdout.flush()
+        return code
     except KeyboardInterrupt:
         complain("interrupted.")
         return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        complain("the output was closed before its end.")
+    except (ToolError, ConfigError) as error:
+        complain(one_line(error))
+    except MemoryError:
+        complain("ran out of memory.")
+    except Exception as error:  # A traceback would exit with 1, which is a verdict.
+        if os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG":
+            raise
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        complain(f"{cause}. VLLM_LOGGING_LEVEL=DEBUG shows where.")
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    return CANNOT_RUN

@@ -19,7 +19,7 @@ from ascend_spec.tools import ToolError, one_line
 
 EXAMPLES = """\
 A server's API key is read from VLLM_API_KEY or OPENAI_API_KEY.
-Exit codes: 0 unbiased, 1 biased, 2 could not run.
+Exit codes: 0 unbiased or inconclusive, 1 biased, 2 could not run.
 
 examples:
   ascend-spec audit
@@ -34,6 +34,13 @@ def add_parser(commands: Any) -> None:
     parser = add_command(commands, "audit", "test that sampling is unbiased", EXAMPLES)
     parser.set_defaults(run=run)
     parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    parser.add_argument(
+        "--sensitivity",
+        type=number(float, 1e-6, 1),
+        default=Findings.sensitivity,
+        metavar="BIAS",
+        help="a run that cannot see a bias this small is inconclusive; default: %(default)s",
+    )
     add = parser.add_argument_group("this installation").add_argument
     add("--speculative-config", type=json_object, default={}, metavar="JSON")
     add("--additional-config", type=json_object, default={}, metavar="JSON")
@@ -51,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         raise ToolError("a running server has its own configs. Give them or --url, not both.")
     if args.model and not args.url:
         raise ToolError("--model needs --url: a local audit brings a model whose answers it knows.")
-    findings = Findings("")
+    findings = Findings("", sensitivity=args.sensitivity)
     try:
         _audit(args, findings)
     except ToolError:

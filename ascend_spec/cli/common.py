@@ -60,6 +60,14 @@ def json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("expected a JSON object")
 
 
+def check_plot(path: Path | None) -> None:
+    """Before the run, whose time would be lost."""
+    if path and (path.suffix.lower() not in (".png", ".svg") or not path.parent.is_dir()):
+        raise ToolError(f"--plot takes a .png or .svg file in a folder that exists: {path}")
+    if path and find_spec("matplotlib") is None:
+        raise ToolError("--plot needs matplotlib: pip install matplotlib")
+
+
 def complain(message: str) -> None:
     print(f"ascend-spec: {printable(message)}", file=sys.stderr)
 

@@ -1,12 +1,15 @@
 """`ascend-spec doctor`: is the set-up right?"""
 
 import argparse
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ascend_spec import emulator
+from ascend_spec.acceptance.prompts import BUILT_IN, read_prompts
 from ascend_spec.cli.common import (
     FAILED,
     add_command,
@@ -39,9 +42,11 @@ def add_parser(commands: Any) -> None:
         commands, "doctor", "check the installation, a drafter or a command", EXAMPLES
     )
     parser.set_defaults(run=run)
-    parser.add_argument("--model", help="the target; only its config and tokenizer are read")
+    parser.add_argument("--model", help="the target")
     parser.add_argument("--speculative-config", type=json_object, metavar="JSON")
     parser.add_argument("--additional-config", type=json_object, default={}, metavar="JSON")
+    parser.add_argument("--weights", action="store_true", help="load them, and try the drafter")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="to try it on; the first 16")
     parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
     parser.add_argument(
         "command",
@@ -55,6 +60,10 @@ def run(args: argparse.Namespace) -> int:
     if (args.model is None) != (args.speculative_config is None):
         raise ToolError("--model and --speculative-config go together.")
     command = ServeCommand.parse(args.command) if args.command else None
+    if args.weights and not (command or args.model):
+        raise ToolError("--weights needs --model and --speculative-config, or a whole command.")
+    if args.prompts and not args.weights:
+        raise ToolError("--prompts needs --weights.")
     if command is not None:
         if args.model or args.additional_config:
             raise ToolError("the command has its own model and configs. Give it or them, not both.")
@@ -98,6 +107,21 @@ def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator
                 vocab = read_config(args.model).get("vocab_size", vocab)
             if versions.outcome == "ok":
                 yield from check_on_device(vocab)
+            if args.weights and versions.outcome == "ok":
+                yield _try_the_drafter(args, command)
         except (ImportError, OSError, RuntimeError) as error:
             remedy = "Check that the host runs by itself, with CANN's set_env.sh sourced."
             yield Finding("problem", "host", f"{one_line(error)} {remedy}")
+
+
+def _try_the_drafter(args: argparse.Namespace, command: ServeCommand | None) -> Finding:
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    from ascend_spec.acceptance.engine import parse_flags
+    from ascend_spec.doctor.predictions import check_predictions
+
+    prompts = read_prompts(args.prompts or BUILT_IN)[:16]
+    if command is not None:
+        return check_predictions(command.engine_args(), prompts)
+    flags = ["--model", args.model, "--speculative-config", json.dumps(args.speculative_config)]
+    flags += ["--additional-config", json.dumps(args.additional_config), "--enforce-eager"]
+    return check_predictions(parse_flags(flags), prompts)

@@ -51,6 +51,7 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
 
     if emulator.is_active():
         device, wanted = torch.device("cpu"), "triton" if installed("triton") else "torch"
+        vocab = min(vocab, 1000)  # The kernels are interpreted.
         yield Finding("warning", "device", "no NPU is in use; the checks below ran on the emulator")
     else:
         npu, device, wanted = import_module("torch_npu").npu, torch.device("npu"), "auto"

@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ascend_spec.hosts.patching import Mixin, extend, override, write
-from ascend_spec.ops.interface import Fault
+from ascend_spec.ops.interface import Fault, Method
 
 CAUSES = {
     Fault.ALL_MASKED: "every token was masked, so none could be drawn",
@@ -31,6 +31,7 @@ class StepOrders:
     draft_len: int | None = None  # At the end of this step; None is the most.
     proposed_len: int | None = None  # This rank's wish, where ranks must share one length.
     sampled_drafts: bool = True  # Where that is ours to choose.
+    rule: Method | None = None  # In the place of the configured one, while tuning.
     asks_for_setup: bool = False
     blocks_to_wipe: Sequence[int] = ()
     given_tokens: Mapping[str, int] = field(default_factory=dict)  # Not to be drawn; by request id.

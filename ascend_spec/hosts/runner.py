@@ -114,6 +114,8 @@ class BaseSpecRunner(WipingRunner):
 
     def _follow(self, orders: StepOrders) -> None:
         self._orders = orders
+        if orders.rule is not None:
+            self._verifier.use_rule(orders.rule)
         if self._draft_sampler is not None and orders.draft_len is not None:
             self._draft_sampler.want(orders.sampled_drafts)
 

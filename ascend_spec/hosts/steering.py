@@ -11,6 +11,7 @@ from ascend_spec.hosts.channel import add_orders, report_in
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import override
 from ascend_spec.hosts.scheduler import FaultScheduler
+from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
 from ascend_spec.step.collapse import CollapseAlarm
 from ascend_spec.step.policy import Choice, DraftPolicy
@@ -33,6 +34,11 @@ class SteeringScheduler(FaultScheduler):
         self._agreed_len, self._last_output_time = self.num_spec_tokens, 0.0
         self._setup: Mapping[str, Any] | None = None
         self._status: dict[str, Any] | None = None
+        self._dictated: tuple[Choice, Method | None] | None = None
+
+    def dictate_drafts(self, choice: Choice, rule: Method | None) -> None:
+        """For measuring, from the next step on. A reply whose rule changes need not be exact."""
+        self._dictated = choice, rule
 
     def _fixed_length(self, batch_size: int) -> int:
         """Without "auto"."""
@@ -40,7 +46,8 @@ class SteeringScheduler(FaultScheduler):
 
     def _order_drafts(self, step: SchedulerOutput) -> int:
         """Returns how many the worker will make at the end of this step."""
-        wish = choice = self._policy.choose(len(step.num_scheduled_tokens))
+        wish, rule = self._dictated or (self._policy.choose(len(step.num_scheduled_tokens)), None)
+        choice = wish
         if self._plan.ranks_share_a_length:
             choice = wish._replace(length=self._agreed_len)
         self._orders_given += 1
@@ -52,6 +59,7 @@ class SteeringScheduler(FaultScheduler):
             draft_len=choice.length,
             proposed_len=wish.length,
             sampled_drafts=choice.sampled and choice.length > 0,
+            rule=rule,
             asks_for_setup=self._setup is None,
         )
         return choice.length
@@ -99,7 +107,7 @@ class SteeringScheduler(FaultScheduler):
         # Steps overlap, so a step's time is its own only if those around it draft alike.
         is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2
         self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
-        if not self._plan.auto_length:
+        if not (self._plan.auto_length or self._dictated):
             drafted = len(accepted.keys() & drafts.keys())
             if finding := self._alarm.add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

@@ -54,6 +54,7 @@ class DraftSampler:
         # `coupled` compares tokens alone, so it needs no q.
         held = slots or self._capacity, depth, self._vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
+        self._allocated = self.cache
         self.idle()
 
     @property
@@ -66,6 +67,11 @@ class DraftSampler:
         """The policy's choice, from the next drafts on."""
         if self._by_choice and sampled != self._wanted:
             self._wanted, self._requests = sampled, None
+
+    def use_rule(self, method: Method) -> None:
+        if method != self._method:
+            self._method, self._requests = method, None
+            self.cache = None if method == "coupled" else self._allocated
 
     def is_argmax(self, captured: bool) -> bool:
         """Whether all of the next drafts are. A graph must serve any batch."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.batch import upload
-from ascend_spec.ops.interface import Backend
+from ascend_spec.ops.interface import Backend, Method
 from ascend_spec.ops.torch_backend.edits import edited_logits
 from ascend_spec.processors import temper_and_filter
 from ascend_spec.step.drafts import DraftSampler
@@ -27,9 +27,16 @@ class Verifier:
     ) -> None:
         self.backend, self.draft_sampler, self._token_dtype = backend, draft_sampler, token_dtype
         self._editor, self._couples_seeds = Editor(), couples_seeds
+        self._rule: dict[str, Method] = {}
 
     def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
         self.draft_sampler = draft_sampler
+
+    def use_rule(self, rule: Method) -> None:
+        """In the place of each batch's own. A captured drafter cannot change to `coupled`."""
+        self._rule = {"method": rule}
+        if self.draft_sampler is not None:
+            self.draft_sampler.use_rule(rule)
 
     def run(self, inputs: StepInputs) -> StepResult:
         result = self.verify(inputs)
@@ -49,7 +56,10 @@ class Verifier:
         edits = (inputs.editor or self._editor)(inputs, raw)
 
         q = inputs.q if self.draft_sampler is None else self.draft_sampler.distributions(requests)
-        bounds, batch = None if layout.uniform else layout.bounds, requests.at(inputs.positions)
+        bounds, batch = (
+            None if layout.uniform else layout.bounds,
+            requests.at(inputs.positions, **self._rule),
+        )
         # The engine hangs on a request with no token; the scheduler withholds this filler.
         serving: dict[str, object] = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
         if self._couples_seeds and requests.has_seeded_draws:

@@ -1,7 +1,9 @@
 """A running vLLM server. Every failure becomes a `ToolError`."""
 
+import ipaddress
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,6 +15,11 @@ import requests
 from ascend_spec.tools import ToolError
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+_TOO_LONG = re.compile(r"context length|max_model_len|maximum model length")
+
+
+class PromptTooLong(ToolError):
+    """With its reply, it would not fit the server's context."""
 
 
 class Client:
@@ -26,6 +33,8 @@ class Client:
         # Messages and reports leave out a password in the address.
         self.address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self._timeout, self._model = timeout, model
+        # A proxy would get the API key, and could not reach this machine's loopback anyway.
+        self._proxies = {"no_proxy": parts.hostname} if _is_local(parts.hostname or "") else None
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
@@ -67,9 +76,12 @@ class Client:
                 headers=self._headers,
                 timeout=self._timeout,
                 stream=True,
+                proxies=self._proxies,  # type: ignore[arg-type]
             ) as response:
                 if not response.ok:
-                    raise ToolError(f"{where} answered {response.status_code}: {_advice(response)}")
+                    message = f"{where} answered {response.status_code}: {_advice(response)}"
+                    too_long = response.status_code == 400 and _TOO_LONG.search(message)
+                    raise PromptTooLong(message) if too_long else ToolError(message)
                 yield response
         except (requests.ConnectionError, requests.Timeout) as error:
             if isinstance(error, requests.Timeout) or "timed out" in str(error):
@@ -82,6 +94,14 @@ class Client:
         except (requests.RequestException, ValueError, LookupError, TypeError) as error:
             cause = type(error).__name__
             raise ToolError(f"{where} is not a vLLM server's address ({cause}).") from error
+
+
+def _is_local(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def _advice(response: requests.Response) -> str:

@@ -38,17 +38,6 @@ SOURCES = {
 }
 
 
-@pytest.fixture
-def save(tmp_path):
-    def write(content, encoding="utf-8"):
-        text = json.dumps(content.to_json()) if isinstance(content, Report) else content
-        path = tmp_path / str(len(list(tmp_path.iterdir())))
-        path.write_text(text, encoding=encoding)
-        return path
-
-    return write
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_gives_the_report_that_users_know(cli, save, source, encoding):

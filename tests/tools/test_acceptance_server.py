@@ -1,5 +1,6 @@
 """`ascend-spec acceptance --url` against a server that misbehaves."""
 
+import json
 import os
 import signal
 import time
@@ -52,13 +53,19 @@ def test_one_clear_line(cli, canned, command, change, message):
     assert message in result.complaint
 
 
-def press_ctrl_c():
-    os.kill(os.getpid(), signal.SIGINT)
+def press_ctrl_c(number=signal.SIGINT):
+    os.kill(os.getpid(), number)
     time.sleep(0.2)
     return 500
 
 
-@pytest.mark.parametrize(("mishap", "code"), [(lambda: 429, 2), (press_ctrl_c, 130)])
+def terminate():
+    return press_ctrl_c(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("mishap", "code"), [(lambda: 429, 2), (press_ctrl_c, 130), (terminate, 130)]
+)
 def test_finished_work_is_still_reported(cli, canned, mishap, code):
     canned.on_request = lambda state: state.replies == 6 and len(state.bodies) == 7 and mishap()
     canned.on_metrics = lambda state: len(state.bodies) > 6 and metrics_text(60, [36, 12], 108)
@@ -79,3 +86,42 @@ def test_watch_alarms_on_a_collapse_and_not_before(cli, canned):
     result = cli("acceptance", "--url", canned.url, "--watch", "--interval", 0.01)
     assert (result.code, canned.replies, canned.bodies) == (1, 6, [])
     assert "ALARM: acceptance collapsed: the mean length is 1.10" in result.complaint
+
+
+def test_watch_follows_each_of_a_fleet(cli, canned, second):
+    def counting(rate):
+        def poll(state):
+            state.replies += 1
+            return metrics_text(1000 * state.replies, [rate * state.replies])
+
+        return poll
+
+    canned.on_metrics, second.on_metrics = counting(700), counting(200)
+    result = cli("acceptance", "--url", canned.url, second.url, "--watch", "--interval", 0.01)
+    assert result.code == 1
+    assert f"collapsed on {second.url}: the mean length is 1.20" in result.complaint
+
+
+def test_each_of_a_fleet_gets_the_same_requests(cli, canned, second, tmp_path):
+    records = [{"prompt": str(i), "category": i % 2, "top_p": 0.5, "top_k": 9} for i in range(20)]
+    records[0] |= {"category": "tools", "system": "s", "tools": [{"name": "f"}], "max_tokens": 5}
+    (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--prompts", path, "--num-prompts", 5, "--seed", 7, "--top-p", 0.9, "--concurrency", 1]
+    result = cli("acceptance", "--url", canned.url, "--url", second.url, *flags, "--json")
+    assert [row["num_drafts"] for row in result.json["replicas"].values()] == [50, 50]
+    assert [row["num_drafts"] for row in result.json["categories"].values()] == [40, 40, 20]
+    assert canned.bodies == second.bodies
+    assert sorted(body["seed"] for body in canned.bodies) == [7, 8, 9, 10, 11]
+    last = canned.bodies[-1]
+    assert (last["top_p"], last["top_k"], last["max_tokens"]) == (0.9, 9, 5)
+    assert (last["messages"][0]["content"], last["tools"][0]["function"]) == ("s", {"name": "f"})
+    assert result.json["settings"].items() >= {"model": "m", "top_p": 0.9, "plugin": "off"}.items()
+    assert "cannot show what sampled drafts gain" in result.json["notes"][0]
+
+
+def test_loopback_goes_past_a_proxy(cli, canned, second, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", second.url)
+    assert cli("acceptance", "--url", canned.url).code == 0
+    assert (len(canned.bodies), second.bodies) == (16, [])

@@ -5,6 +5,7 @@ import pytest
 
 from ascend_spec.audit import chain
 from ascend_spec.audit.evidence import Evidence
+from ascend_spec.audit.findings import Findings
 from ascend_spec.audit.remote import RANKS, record
 from tests.support.reference import distribution
 
@@ -54,3 +55,10 @@ def test_one_impossible_token_is_bias():
 def test_the_chains_distributions_follow_the_definition(params):
     expected = [distribution(row, **params).tolist() for row in chain.TARGET]
     np.testing.assert_allclose(chain.distributions(**params), expected)
+
+
+@pytest.mark.parametrize(("visible", "verdict"), [(0.14, "inconclusive"), (0.04, "unbiased")])
+def test_a_weak_audit_is_not_called_unbiased(visible, verdict):
+    findings = Findings("", smallest_visible_bias=visible, complete=True)
+    assert findings.verdict == verdict
+    assert ("about 8 times the tokens" in findings.render()) == (verdict == "inconclusive")

@@ -20,7 +20,9 @@ def run(*command):
     return subprocess.run(command, env=plain, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("command", ["", "acceptance", "audit", "bench", "doctor", "emulate"])
+@pytest.mark.parametrize(
+    "command", ["", "acceptance", "tune", "audit", "bench", "doctor", "emulate"]
+)
 def test_help_shows_examples_without_importing_torch(command):
     result = run(sys.executable, "-X", "importtime", *COMMAND[1:], *command.split(), "--help")
     assert "examples:" in result.stdout

@@ -1,0 +1,66 @@
+"""Files as people save them. A name may end in .gz, and "-" is standard input."""
+
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from ascend_spec.tools import ToolError
+
+# Without such a list, short texts are taken for rare encodings.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
+_LONGEST_LINE = 1 << 20
+
+
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    with _opened(path) as stream:
+        return decoded(path, stream.read(), encoding)
+
+
+def decoded(path: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
+    """The file's text with "\\n" for every line ending, and its encoding."""
+    best = None if encoding else from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if (encoding := encoding if best is None else best.encoding) is None:
+        raise ToolError(
+            f"{path} is not in UTF-8, UTF-16, GBK or Windows-1252. Name its encoding, as in "
+            "--encoding big5."
+        )
+    try:
+        text = data.decode(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ToolError(f"{path} cannot be read as {encoding}: {error}.") from error
+    # Files that were joined keep a byte-order mark at the start of each part.
+    text = re.sub("^\ufeff+", "", re.sub("\r\r?\n|\r", "\n", text), flags=re.MULTILINE)
+    if "\0" in text:
+        raise ToolError(f"{path} is not a text file. Save it as UTF-8 text.")
+    if not text.strip():
+        raise ToolError(f"{path} is empty.")
+    return text, encoding
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """For a file of any size. Lines keep their endings, and a very long one comes in pieces."""
+    with _opened(path) as stream:
+        text = io.TextIOWrapper(stream, "latin-1", newline="")  # It also ends a line at "\r".
+        while line := text.readline(_LONGEST_LINE):
+            yield line.encode("latin-1")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
+    try:
+        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as stream:
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                unpacked: Any = gzip.GzipFile(fileobj=stream)
+                yield io.BufferedReader(unpacked)
+            else:
+                yield stream
+    except (OSError, EOFError, zlib.error) as error:
+        raise ToolError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error

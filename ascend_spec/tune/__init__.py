@@ -1,0 +1,1 @@
+"""Measures ways to draft on one engine, and recommends among them."""

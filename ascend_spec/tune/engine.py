@@ -1,0 +1,78 @@
+"""An engine in this process that can draft in every way that is to be measured."""
+
+import copy
+from typing import Any
+
+from ascend_spec.acceptance.engine import EngineSource
+from ascend_spec.hosts.plan import Plan
+from ascend_spec.options import KEY
+from ascend_spec.step.policy import Choice
+from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tune.advice import TUNED_OPTIONS, TUNED_SPECULATION, without
+from ascend_spec.tune.results import ARGMAX, Results, Setting
+
+
+class TunableEngine(EngineSource):
+    def __init__(self, given: Any, results: Results, has_temperature: bool) -> None:
+        """`given` are vLLM's `EngineArgs`. It lists in `results` the settings to try."""
+        if given.data_parallel_size > 1:
+            raise ToolError("tune measures one replica. Remove --data-parallel-size.")
+        args = _opened_up(given, {"draft_len_schedule": "auto"})
+        try:  # The config alone is quick to build, and says whether K can vary.
+            _opened_up(args, {"draft_len_schedule": "auto"}).create_engine_config()
+        except Exception as error:
+            if "draft_len_schedule cannot work" in (cause := one_line(error)):
+                results.notes.append(f"Only one K is measured: {cause.partition('. ')[0]}.")
+                args = _opened_up(given, {})
+        super().__init__(args)
+        config = self.engine.vllm_config
+        if (plan := Plan.of(config)) is None:
+            self.close()
+            raise ToolError("tune needs the plugin, which is off. See `ascend-spec doctor`.")
+        self._scheduler, self._has_rules = self.engine.engine_core.engine_core.scheduler, False
+        self.most_requests: int = config.scheduler_config.max_num_seqs
+        kinds = [ARGMAX]
+        if not has_temperature:
+            results.notes.append("At temperature 0, all kinds of draft and all rules are alike.")
+        elif not plan.by_choice:
+            results.notes.append("The plugin cannot sample this drafter, so only K is measured.")
+        else:
+            kinds += [plan.method] if plan.method == "block" else ["standard", "block", "coupled"]
+            self._has_rules = True
+        if "coupled" in kinds and _captures_the_drafter(config):
+            kinds.remove("coupled")
+            results.notes.append(
+                "`coupled` is not measured: a captured drafter cannot switch to it."
+            )
+        results.tried = [
+            Setting(length, kind)
+            for length in plan.lengths or [config.num_speculative_tokens]
+            for kind in (kinds if length else [ARGMAX])
+        ]
+
+    def dictate(self, setting: Setting) -> None:
+        sampled = setting.drafts != ARGMAX
+        rule = (setting.drafts if sampled else "standard") if self._has_rules else None
+        self._scheduler.dictate_drafts(Choice(setting.length, sampled), rule)
+
+    def abort(self, request_ids: list[str]) -> None:
+        self.engine.abort_request(request_ids)
+        while self.engine.engine_core.engine_core.batch_queue:  # Steps that were under way.
+            self.engine.step()
+
+
+def _opened_up(given: Any, options: dict[str, Any]) -> Any:
+    args, additional = copy.copy(given), dict(given.additional_config or {})
+    args.speculative_config = without(given.speculative_config, TUNED_SPECULATION)
+    args.additional_config = additional | {
+        KEY: without(additional.get(KEY), TUNED_OPTIONS) | options
+    }
+    args.compilation_config = copy.deepcopy(given.compilation_config)  # vLLM fills it in.
+    args.enable_prefix_caching = False  # Prompts come round again, and would then cost nothing.
+    return args
+
+
+def _captures_the_drafter(config: Any) -> bool:
+    speculative = config.speculative_config
+    is_eager = speculative.enforce_eager or speculative.method == "draft_model"
+    return bool(config.compilation_config.cudagraph_mode.has_full_cudagraphs() and not is_eager)

@@ -1,0 +1,125 @@
+"""Lets the settings take turns of a few steps, on the same running requests.
+
+So each sees the same text and the same machine, and none pays for a prefill of its own.
+"""
+
+import random
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from tqdm import tqdm
+
+from ascend_spec.acceptance.measure import skipped_note
+from ascend_spec.acceptance.prompts import Prompt
+from ascend_spec.tools import ToolError
+from ascend_spec.tune.results import FEWEST_STEPS, Results, Setting, Step
+
+_STEPS_TO_TAKE_HOLD = 3  # The scheduler runs a step ahead, and drafts are made a step before that.
+_STEPS_PER_TURN = 5
+_FULL_ENOUGH = 0.75  # Of the concurrency. Below it, the requests give way to new ones.
+
+
+class Engine(Protocol):
+    def dictate(self, setting: Setting) -> None: ...
+    def submit(self, prompt: Prompt) -> str | None: ...
+    def step(self) -> list[tuple[str, int, bool]]: ...
+    def abort(self, request_ids: list[str]) -> None: ...
+
+
+class Trials:
+    """It adds to `results` as it goes, so that an interrupted run keeps its finished work."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: Sequence[Prompt],
+        results: Results,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._engine, self._results, self._clock = engine, results, clock
+        self._prompts = deque(prompts)
+        self._too_long: list[Prompt] = []
+        self._running: dict[str, int] = {}  # Each request's tokens so far.
+        self._draw = random.Random(0)
+
+    def run(self, concurrencies: Sequence[int], seconds: float) -> None:
+        start, bar = self._clock(), "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+        try:
+            with tqdm(total=seconds, desc="tuning", bar_format=bar) as progress:
+                for done, concurrency in enumerate(concurrencies, start=1):
+                    for _ in self._steps_at(concurrency):
+                        spent = self._clock() - start
+                        progress.update(min(spent, seconds) - progress.n)
+                        if spent >= seconds * done / len(concurrencies):
+                            break
+                    self._stop_the_requests()
+        finally:
+            if self._too_long:
+                self._results.notes.append(skipped_note(self._too_long))
+        self._results.complete = True
+
+    def _steps_at(self, concurrency: int) -> Iterator[None]:
+        steps = self._results.steps[concurrency] = defaultdict(list)
+        while True:
+            for setting in self._contenders(concurrency):
+                self._engine.dictate(setting)
+                taken, to_skip = 0, _STEPS_TO_TAKE_HOLD
+                while taken < _STEPS_PER_TURN:
+                    if len(self._running) < _FULL_ENOUGH * concurrency:
+                        yield from self._start_new_requests(concurrency, setting)
+                        to_skip = 1  # Its time holds the drafter's prefill.
+                        continue
+                    step, to_skip = self._step(), to_skip - 1
+                    if step is not None and to_skip < 0:
+                        steps[setting].append(step)
+                        taken += 1
+                    yield
+
+    def _contenders(self, concurrency: int) -> list[Setting]:
+        """Of one round. The time goes to those that may yet be the fastest, and to K=0."""
+        rows = self._results.ranked(concurrency)
+        beaten = {
+            row.setting
+            for row in rows
+            if row.steps > 2 * FEWEST_STEPS and row.setting.length and rows[0].surely_beats(row)
+        }
+        contenders = [setting for setting in self._results.tried if setting not in beaten]
+        return self._draw.sample(contenders, len(contenders))
+
+    def _start_new_requests(self, concurrency: int, setting: Setting) -> Iterator[None]:
+        """All at once, until each has its first token."""
+        self._stop_the_requests()
+        start = self._clock()
+        while len(self._running) < concurrency:
+            if not self._prompts:
+                raise ToolError(skipped_note(self._too_long))
+            if (request_id := self._engine.submit(prompt := self._prompts.popleft())) is None:
+                self._too_long.append(prompt)
+            else:
+                self._running[request_id] = 0
+                self._prompts.append(prompt)
+        waits = []
+        while waiting := {name for name, tokens in self._running.items() if not tokens}:
+            self._step()
+            started = sum(self._running.get(name) != 0 for name in waiting)
+            waits += [self._clock() - start] * started
+            yield
+        self._results.waits[concurrency, setting.length].append(sum(waits) / len(waits))
+
+    def _step(self) -> Step | None:
+        """None for one that a prefill slowed, or that the end of a reply cut short."""
+        start, progress = self._clock(), self._engine.step()
+        seconds, before = self._clock() - start, dict(self._running)
+        for request_id, tokens, finished in progress:
+            self._running[request_id] = tokens
+            if finished:
+                del self._running[request_id]
+        if not (len(progress) == len(before) == len(self._running) and all(before.values())):
+            return None
+        return Step(len(before), sum(self._running.values()) - sum(before.values()), seconds)
+
+    def _stop_the_requests(self) -> None:
+        self._engine.abort([*self._running])
+        self._running.clear()

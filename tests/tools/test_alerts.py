@@ -1,0 +1,57 @@
+"""The alert rules, on made-up series, through `promtool`."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.prometheus import ALERTS, program
+
+STEADY = "0+1500x90"
+
+
+def replica(name, accepted, drafts="0+1000x90", model="m"):
+    labels = f'{{instance="{name}", engine="0", model_name="{model}"}}'
+    names = (f"vllm:spec_decode_num_{kind}_total{labels}" for kind in ("accepted_tokens", "drafts"))
+    return dict(zip(names, (accepted, drafts), strict=True))
+
+
+def info(name, backend):
+    return {f'ascend_spec:info{{instance="{name}", backend="{backend}"}}': "1+0x90"}
+
+
+def failures(name, values):
+    return {f'ascend_spec:failed_requests_total{{instance="{name}", cause="nan"}}': values}
+
+
+COLLAPSED, APART = "SpecAcceptanceCollapsed", "SpecReplicaApartFromItsFleet"
+CASES = {
+    "healthy": (replica("a", STEADY) | replica("b", "0+1300x90") | info("a", "triton"), []),
+    "broken from its start": (replica("b", "0+50x90"), [COLLAPSED]),
+    "fallen": (replica("b", "0+1500x60 90000+400x30"), [COLLAPSED]),
+    "always weaker": (replica("a", STEADY) | replica("b", "0+500x90"), [APART]),
+    "of another model": (replica("a", STEADY) | replica("b", "0+500x90", model="n"), []),
+    "nearly idle": (replica("a", STEADY) | replica("b", "0+0x90", drafts="0+2x90"), []),
+    "failures": (failures("a", "3+0x90") | failures("b", "0+0x85 1+0x5"), ["SpecRequestsFailed"]),
+    "torch": (info("b", "torch"), ["SpecFellBackToTorch"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_fires(tmp_path, case):
+    series, alerts = CASES[case]
+    firing = {
+        "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
+        "eval_time": "88m",
+        "exp_samples": [
+            {"labels": f'{{alertname="{name}", instance="b"}}', "value": 1} for name in alerts
+        ],
+    }
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [firing]}
+    (path := tmp_path / "t.yml").write_text(
+        json.dumps({"rule_files": [str(ALERTS)], "tests": [test]})
+    )
+    command = [program("promtool"), "test", "rules", path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr

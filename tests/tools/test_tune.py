@@ -1,0 +1,110 @@
+"""What `tune` concludes, on a made-up engine whose best setting is known."""
+
+import itertools
+import json
+import random
+import shlex
+
+import pytest
+
+from ascend_spec.acceptance.prompts import Prompt
+from ascend_spec.tools import ToolError
+from ascend_spec.tune import render
+from ascend_spec.tune.advice import advise
+from ascend_spec.tune.results import Results, Setting
+from ascend_spec.tune.trials import Trials
+
+KINDS = ("argmax", "standard", "block", "coupled")
+SETTINGS = [Setting(0, "argmax"), *itertools.starmap(Setting, itertools.product((1, 2, 3), KINDS))]
+PROMPTS = [Prompt([{"content": "short"}]), Prompt([{"content": "too long"}])]
+SPECULATIVE = {"method": "mtp", "num_speculative_tokens": 3, "draft_sample_method": "greedy"}
+
+
+class Simulated:
+    """A step is bound by compute from 16 tokens on. An order takes hold two steps later."""
+
+    def __init__(self, rates, seed):
+        self.rates, self.draw, self.now = rates, random.Random(seed), 0.0
+        self.running, self.ids, self.orders = {}, itertools.count(), [SETTINGS[0]] * 3
+
+    def dictate(self, setting):
+        self.orders[-1] = setting
+
+    def submit(self, prompt):
+        if prompt is PROMPTS[1]:
+            return None
+        self.running[request_id := str(next(self.ids))] = 0
+        return request_id
+
+    def abort(self, request_ids):
+        self.running.clear()
+
+    def step(self):
+        (length, kind), self.orders = self.orders[0], [*self.orders[1:], self.orders[-1]]
+        cost = max(1, len(self.running) * (length + 1) / 16) + 0.02 * length
+        self.now += cost * self.draw.lognormvariate(0, 0.05) + 9 * (0 in self.running.values())
+        for request_id, tokens in self.running.items():
+            passed = (self.draw.random() < self.rates[kind] for _ in range(length * bool(tokens)))
+            self.running[request_id] += 1 + len(list(itertools.takewhile(bool, passed)))
+        progress = [(name, tokens, tokens > 300) for name, tokens in self.running.items()]
+        self.running = {name: tokens for name, tokens, finished in progress if not finished}
+        return progress
+
+
+def tuned(rates, concurrencies=(2, 8), seconds=8000, seed=0, prompts=PROMPTS):
+    engine, results = Simulated(dict(zip(KINDS, rates, strict=True)), seed), Results(tried=SETTINGS)
+    Trials(engine, prompts, results, lambda: engine.now).run(concurrencies, seconds)
+    assert seconds <= engine.now < seconds + 20
+    return results, advise(results, SPECULATIVE, {"other": 1, "ascend_spec": {"on_nan": "raise"}})
+
+
+def configs_in(flags):
+    return [json.loads(config) for config in shlex.split(flags)[1::2]]
+
+
+@pytest.mark.parametrize(
+    ("rates", "speculation", "options"),
+    [
+        ((0.5, 0.7, 0.7, 0.6), {}, {}),
+        ((0.5, 0.6, 0.8, 0.6), {}, {"verification": "block"}),
+        ((0.8, 0.6, 0.6, 0.5), {"draft_sample_method": "greedy"}, {}),
+    ],
+)
+def test_the_flags_name_the_best_setting_and_keep_the_users_own(rates, speculation, options):
+    results, advice = tuned(rates)
+    schedule = {"draft_len_schedule": {"2": 3, "8": 1}}
+    assert configs_in(advice.flags) == [
+        {"method": "mtp", "num_speculative_tokens": 3, **speculation},
+        {"other": 1, "ascend_spec": {"on_nan": "raise", **options, **schedule}},
+    ]
+    text = render.render(results, advice)
+    for said in ("No batch above 8", "No K above 3", "Skipped 1 of the prompts", "'too long'"):
+        assert said in text
+
+
+def test_intervals_cover_the_truth():
+    rows = [row for seed in range(8) for row in tuned([0.5] * 4, [2], 800, seed)[0].ranked(2)]
+    truths = [2 - 0.5**row.setting.length for row in rows]
+    hits = [
+        row.mean_length.low <= truth <= row.mean_length.high
+        for row, truth in zip(rows, truths, strict=True)
+    ]
+    assert 0.88 < sum(hits) / len(hits) < 1
+
+
+def test_it_recommends_nothing_past_its_evidence(tmp_path):
+    results, advice = tuned([0.5] * 4, seconds=100)
+    assert advice.flags is None
+    assert "Raise --seconds" in advice.reasons[0]
+    results, advice = tuned([0.1] * 4, [32], 2000)
+    assert (advice.flags, "without speculation" in advice.reasons[-1]) == (None, True)
+    results, advice = tuned([0.2] * 4, [2], 600)
+    assert any("cannot be told apart" in reason for reason in advice.reasons)
+    assert " =2 " in render.render(results, advice)
+    render.save_plot(results, tmp_path / "plot.svg")
+    assert "Concurrency 2" in (tmp_path / "plot.svg").read_text()
+
+
+def test_no_prompt_fits():
+    with pytest.raises(ToolError, match="too long for the context"):
+        tuned([0.5] * 4, prompts=PROMPTS[1:])
