@@ -6,6 +6,7 @@ import json
 import math
 import random
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
@@ -142,10 +143,14 @@ def _sampling(line: int, record: dict[str, Any]) -> dict[str, Any]:
     sampling: dict[str, Any] = {"stop": record["stop"]} if record.get("stop") else {}
     for name, kind in _SAMPLING.items():
         if (given := record.get(name)) not in (None, ""):
+            # A comma can only be a decimal one, except in a count.
+            text = unicodedata.normalize("NFKC", str(given)).replace(
+                ",", "." if kind is float else ","
+            )
             try:
-                if not math.isfinite(float(given)):
+                if not math.isfinite(float(text)):
                     raise ValueError
-                value = kind(float(given) if "." in str(given) else given)
+                value = kind(float(text) if "." in text else text)
             except (ValueError, TypeError, OverflowError) as error:
                 raise BadLine(line, f"{name} must be a number, got {given!r:.40}") from error
             sampling[name.replace("_completion", "")] = value

@@ -122,7 +122,7 @@ def test_a_real_chat_log(tmp_path):
         },
         {"conversations": []},
         {"instruction": "Sum", "input": "1 2", "context": "Maths", "system": "Be brief", "n": 2},
-        {"prompt": "a", "temperature": "0.5", "top_p": 0.9, "max_completion_tokens": 7.0},
+        {"prompt": "a", "temperature": "0,5", "top_p": 0.9, "max_completion_tokens": 7.0},
         {"prompt": "a", "temperature": "hot"},
     ]
     (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
