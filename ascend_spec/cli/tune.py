@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
                 Trials(engine, prompts, results).run(sizes, args.seconds)
                 results.settings["plugin"] = engine.snapshot().settings.get("plugin", "on")
     finally:
-        if results.complete or any(map(results.ranked, results.steps)):
+        if results.complete or any(map(results.ranked, results.turns)):
             advice = advise(results, args.speculative_config, args.additional_config)
             shown = render.to_json if args.json else render.render
             (print_json if args.json else print)(shown(results, advice))

@@ -10,7 +10,7 @@ from typing import Any
 from ascend_spec import emulator
 from ascend_spec.doctor import Finding
 from ascend_spec.hosts.host_check import load
-from ascend_spec.hosts.releases import adapter_name, installed
+from ascend_spec.hosts.releases import UnfitHost, adapter_name, installed
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options, switched_off
 from ascend_spec.tools import one_line
 
@@ -20,8 +20,9 @@ _PACKAGES = ("ascend-spec", "vllm-ascend", "vllm", "torch", "torch-npu", "triton
 def check_versions() -> Finding:
     try:
         adapter_name()
-    except ConfigError as error:
-        return Finding("problem", "versions", one_line(error))
+    except UnfitHost as error:
+        outcome = "Until then a server runs as the stock host, or stops if it has our options."
+        return Finding("problem", "versions", f"{error.cause}. {outcome}")
     found = [f"{name} {release}" for name in _PACKAGES if (release := installed(name))]
     return Finding("ok", "versions", ", ".join(found))
 

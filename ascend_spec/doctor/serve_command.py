@@ -83,6 +83,10 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
     if delegated:
         yield Finding("ok", "delegated", ", ".join(delegated))
     yield from (Finding("warning", "plan", warning) for warning in plan.warnings)
+    transfer = config.kv_transfer_config
+    if plan.ranks_share_a_length and transfer is not None and transfer.is_kv_consumer:
+        detail = "the start is refused if this decode node uses MC2, which only its workers know"
+        yield Finding("warning", "schedule", detail)
 
     features, run = features_of(config, dict(os.environ)), RUN[adapter_name()]
     tested = ", ".join(feature for feature in features if feature in run)

@@ -12,7 +12,7 @@ from ascend_spec.hosts.host_check import load, refuse_drift
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import extension_name, write
 from ascend_spec.hosts.plan import Plan
-from ascend_spec.hosts.releases import adapter_name, takes_foreign_options
+from ascend_spec.hosts.releases import UnfitHost, adapter_name, takes_foreign_options
 from ascend_spec.hosts.storage import recall, store
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, switched_off
 
@@ -27,16 +27,13 @@ def set_options_aside(vllm_config: VllmConfig) -> None:
 
 
 def before_host(vllm_config: VllmConfig) -> None:
-    if adapter := _adapter(vllm_config):
+    if adapter := _adapter(vllm_config, "config"):
         load(f"{adapter}.config").before_host(vllm_config)
 
 
 def after_host(vllm_config: VllmConfig) -> None:
-    if not (adapter := _adapter(vllm_config)):
+    if not (adapter := _adapter(vllm_config, "config", "plan", "scheduler")):
         return
-    missing = [name for name in PLATFORM_HOOKS if not hasattr(type(current_platform), name)]
-    refuse_drift(f"lacks {type(current_platform).__name__}.{name}" for name in missing)
-    load(f"{adapter}.scheduler")  # Here, so that a misfit shows before the weights load.
     if Plan.of(vllm_config) is None:
         load(f"{adapter}.plan").make_plan(vllm_config).store_in(vllm_config)
     load(f"{adapter}.config").after_host(vllm_config)
@@ -50,8 +47,8 @@ def after_host(vllm_config: VllmConfig) -> None:
     write(parallel, worker_cls=extension_name(f"{adapter}.worker", parallel.worker_cls))
 
 
-def _adapter(vllm_config: VllmConfig) -> str | None:
-    """The adapter's package, or None for the stock host."""
+def _adapter(vllm_config: VllmConfig, *modules: str) -> str | None:
+    """The adapter's package, once these of its modules fit the host; or None for the stock host."""
     has_options = recall(vllm_config, KEY) is not None
     if vllm_config.model_config is None or not (vllm_config.speculative_config or has_options):
         return None
@@ -65,6 +62,17 @@ def _adapter(vllm_config: VllmConfig) -> str | None:
                 "vllm-ascend, run under `ascend-spec emulate`, or remove the options."
             )
         return None
+    try:
+        return _fitting_adapter(modules, has_options)
+    except UnfitHost as error:
+        if has_options:
+            raise
+        # Nothing is attached yet, and being installed must not stop a server.
+        logger.warning_once("ascend_spec is off, and this is the stock host: %s.", error.cause)
+        return None
+
+
+def _fitting_adapter(modules: tuple[str, ...], has_options: bool) -> str | None:
     adapter = adapter_name()
     if adapter == "v1" and envs.VLLM_USE_V2_MODEL_RUNNER:
         cause = "on this release it extends the V1 runner alone, and VLLM_USE_V2_MODEL_RUNNER is 1"
@@ -72,4 +80,8 @@ def _adapter(vllm_config: VllmConfig) -> str | None:
             raise ConfigError(f"its options are set, but {cause}. Unset that, or remove them.")
         logger.warning_once("ascend_spec is off, because %s: this is the stock host.", cause)
         return None
+    missing = [name for name in PLATFORM_HOOKS if not hasattr(type(current_platform), name)]
+    refuse_drift(f"lacks {type(current_platform).__name__}.{name}" for name in missing)
+    for module in modules:
+        load(f"{__package__}.{adapter}.{module}")
     return f"{__package__}.{adapter}"

@@ -9,18 +9,17 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from ascend_spec.hosts.releases import installed
+from ascend_spec.hosts.releases import UnfitHost, installed
 from ascend_spec.hosts.touchpoints import Kind, Touch, is_hosts, touches_in
-from ascend_spec.options import OFF_SWITCH, ConfigError
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def refuse_drift(problems: Iterable[str]) -> None:
     if found := sorted(set(problems)):
-        raise ConfigError(
+        raise UnfitHost.because(
             f"this build of vllm-ascend {installed('vllm-ascend')} {'; '.join(found)}. "
-            f"Install an unmodified release, or set {OFF_SWITCH}=0 to run the stock host."
+            "Install an unmodified release"
         )
 
 

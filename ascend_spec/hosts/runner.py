@@ -114,7 +114,7 @@ class BaseSpecRunner(WipingRunner):
 
     def _follow(self, orders: StepOrders) -> None:
         self._orders = orders
-        if orders.rule is not None:
+        if orders.rule is not None and self._draft_sampler is not None:
             self._verifier.use_rule(orders.rule)
         if self._draft_sampler is not None and orders.draft_len is not None:
             self._draft_sampler.want(orders.sampled_drafts)

@@ -18,7 +18,7 @@ from ascend_spec.step.policy import Choice, DraftPolicy
 
 _REMEDY = (
     "Replies are exact, but probably slower than without speculation. Check the pair with "
-    '`ascend-spec doctor`, or set "draft_len_schedule": "auto" to draft only while it pays.'
+    '`ascend-spec doctor --weights`, or set "draft_len_schedule": "auto" to draft while it pays.'
 )
 
 
@@ -76,7 +76,8 @@ class SteeringScheduler(FaultScheduler):
                 if self._plan.sampled_drafts and not report.setup["samples"]:
                     self._start_policy(samples=False)
         if under_way := self._under_way.pop(id(scheduler_output), None):
-            self._observe(scheduler_output, model_runner_output, *under_way)
+            if self.num_spec_tokens:
+                self._observe(scheduler_output, model_runner_output, *under_way)
             self._note_the_status()
         return super().update_from_output(scheduler_output, model_runner_output)
 
@@ -102,7 +103,7 @@ class SteeringScheduler(FaultScheduler):
             and request_id not in arrivals
             and scheduled.get(request_id) == 1 + len(drafts.get(request_id, ()))
         }
-        if not (accepted and self.num_spec_tokens and verified.sampled in self._kinds):
+        if not (accepted and verified.sampled in self._kinds):
             return
         # Steps overlap, so a step's time is its own only if those around it draft alike.
         is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2

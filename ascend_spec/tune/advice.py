@@ -27,25 +27,20 @@ def without(config: dict[str, Any] | None, names: tuple[str, ...]) -> dict[str, 
 
 def advise(results: Results, speculative: dict[str, Any], additional: dict[str, Any]) -> Advice:
     advice, tables = Advice(), {}
-    for concurrency in results.steps:
+    for concurrency in results.turns:
         if len(rows := results.ranked(concurrency)) == len(results.tried):
             tables[concurrency] = rows
         else:
             advice.reasons.append(
                 f"At concurrency {concurrency}, only {len(rows)} of {len(results.tried)} settings "
-                "got enough steps, so nothing is recommended for it. Raise --seconds."
+                "got two turns, so nothing is recommended for it. Raise --seconds."
             )
     if not tables:
         return advice
     drafts = _best_drafts(list(tables.values()), advice.reasons)
-    lengths = {
-        concurrency: _best_length(rows, drafts, advice.reasons)
-        for concurrency, rows in sorted(tables.items())
-    }
+    lengths = _best_lengths(tables, drafts, advice.reasons)
     if not (longest := max(lengths.values())):
-        advice.reasons.append(
-            "No drafts are fastest at each concurrency: serve without speculation."
-        )
+        advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
         return advice
     if longest == max(setting.length for setting in results.tried):
         advice.reasons.append(f"No K above {longest} was measured. It may be faster still.")
@@ -93,11 +88,20 @@ def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
     )
 
 
-def _best_length(rows: list[Row], drafts: str, reasons: list[str]) -> int:
-    best, *others = (row for row in rows if row.setting.drafts == drafts or not row.setting.length)
-    if alike := sorted(row.setting.length for row in others if not best.surely_beats(row)):
-        reasons.append(
-            f"At concurrency {best.concurrency}, K={best.setting.length} cannot be told apart from "
-            f"K={', '.join(map(str, alike))}."
-        )
-    return best.setting.length
+def _best_lengths(tables: dict[int, list[Row]], drafts: str, reasons: list[str]) -> dict[int, int]:
+    """By concurrency, rising. They differ only if no one length is near the best at all."""
+    near: dict[int, dict[int, float]] = {}  # The share of the best speed, by length, falling.
+    for concurrency, table in sorted(tables.items()):
+        rows = [row for row in table if row.setting.drafts == drafts or not row.setting.length]
+        near[concurrency] = {
+            row.setting.length: row.tokens_per_second.value / rows[0].tokens_per_second.value
+            for row in rows
+            if not rows[0].surely_beats(row)
+        }
+        if len(alike := sorted(near[concurrency])) > 1:
+            lengths = ", ".join(map(str, alike))
+            reasons.append(f"At concurrency {concurrency}, K={lengths} cannot be told apart.")
+    if shared := set.intersection(*map(set, near.values())):
+        best = max(shared, key=lambda length: sum(shares[length] for shares in near.values()))
+        return dict.fromkeys(near, best)
+    return {concurrency: next(iter(shares)) for concurrency, shares in near.items()}

@@ -20,7 +20,7 @@ At K=0 the drafter still runs once a step."""
 def render(results: Results, advice: Advice) -> str:
     header = ["concurrency", "rank", "K", "drafts", "mean length", "tokens a second"]
     lines = [[*header, "ms to first token", "ms a token"]]
-    for concurrency in results.steps:
+    for concurrency in results.turns:
         rows = results.ranked(concurrency)
         lines += [_cells(row, rank, rows[0]) for rank, row in enumerate(rows, start=1)]
     remarks = [*results.notes, *advice.reasons, *[EMULATED] * results.emulated]
@@ -37,7 +37,7 @@ def to_json(results: Results, advice: Advice) -> dict[str, Any]:
         "settings": results.settings,
         "rows": [
             {**asdict(row), "setting": row.setting._asdict()}
-            for concurrency in results.steps
+            for concurrency in results.turns
             for row in results.ranked(concurrency)
         ],
         "flags": advice.flags,
@@ -50,7 +50,7 @@ def to_json(results: Results, advice: Advice) -> dict[str, Any]:
 def save_plot(results: Results, path: Path) -> None:
     from ascend_spec.acceptance.plot import figure_in, margins
 
-    tables = [rows for rows in map(results.ranked, results.steps) if rows]
+    tables = [rows for rows in map(results.ranked, results.turns) if rows]
     caption = f"{settings_line(results.settings)}. {EMULATED * results.emulated}"
     with figure_in(path, (max(4.2 * len(tables), 5.5), 4.0), caption) as figure:
         for place, rows in enumerate(tables, start=1):

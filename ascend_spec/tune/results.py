@@ -1,6 +1,7 @@
 """What was measured of each setting, and the estimates that follow. Intervals are at 95%."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ascend_spec.acceptance.counts import Z_95, Estimate
 
-FEWEST_STEPS = 4
+FEWEST_TURNS = 2
 ARGMAX = "argmax"
 
 
@@ -23,11 +24,14 @@ class Step(NamedTuple):
     seconds: float
 
 
+Turn = list[Step]
+
+
 @dataclass(frozen=True)
 class Row:
     concurrency: int
     setting: Setting
-    steps: int
+    turns: int
     mean_length: Estimate
     tokens_per_second: Estimate
     seconds_per_token: Estimate  # Of one request.
@@ -47,30 +51,51 @@ class Results:
     complete: bool = False
     tried: list[Setting] = field(default_factory=list)
     # By concurrency, and then by setting or by length.
-    steps: dict[int, dict[Setting, list[Step]]] = field(default_factory=dict)
+    turns: dict[int, dict[Setting, list[Turn]]] = field(default_factory=dict)
     waits: dict[tuple[int, int], list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def ranked(self, concurrency: int) -> list[Row]:
-        """The fastest first. A setting with too few steps has no row."""
-        rows = [
-            self._row(concurrency, setting, steps)
-            for setting, steps in self.steps[concurrency].items()
-            if len(steps) >= FEWEST_STEPS
-        ]
+        """The fastest first. A setting with too few turns has no row."""
+        tried = self.turns[concurrency].items()
+        measured = {setting: turns for setting, turns in tried if len(turns) >= FEWEST_TURNS}
+        if not measured:
+            return []
+        margin = _margin_of_one_turn([*measured.values()])
+        rows = [self._row(concurrency, *entry, margin) for entry in measured.items()]
         return sorted(rows, key=lambda row: -row.tokens_per_second.value)
 
-    def _row(self, concurrency: int, setting: Setting, steps: list[Step]) -> Row:
+    def _row(self, concurrency: int, setting: Setting, turns: list[Turn], margin: float) -> Row:
+        def widened(estimate: Estimate) -> Estimate:
+            value, factor = estimate.value, math.exp(margin / math.sqrt(len(turns)))
+            return Estimate(
+                value, min(estimate.low, value / factor), max(estimate.high, value * factor)
+            )
+
+        steps = [step for turn in turns for step in turn]
         requests, tokens, seconds = zip(*steps, strict=True)
         waits, length = self.waits[concurrency, setting.length], _ratio(tokens, requests)
         return Row(
             concurrency,
             setting,
-            len(steps),
+            len(turns),
             Estimate(length.value, max(length.low, 1), min(length.high, setting.length + 1)),
-            _ratio(tokens, seconds),
-            _ratio([step.seconds * step.requests for step in steps], tokens),
+            widened(_ratio(tokens, seconds)),
+            widened(_ratio([step.seconds * step.requests for step in steps], tokens)),
             _ratio(waits, [1] * len(waits)) if len(waits) > 2 else None,
         )
+
+
+def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
+    """In the log of its speed, pooled over settings: a turn's steps share the machine's state."""
+    squares, freedom = 0.0, 0
+    for turns in turns_by_setting:
+        speeds = [
+            math.log(sum(step.tokens for step in turn) / sum(step.seconds for step in turn))
+            for turn in turns
+        ]
+        squares += statistics.pvariance(speeds) * len(speeds)
+        freedom += len(speeds) - 1
+    return _students_t(freedom) * math.sqrt(squares / freedom)
 
 
 def _ratio(amounts: Sequence[float], bases: Sequence[float]) -> Estimate:

@@ -3,6 +3,8 @@
 So each sees the same text and the same machine, and none pays for a prefill of its own.
 """
 
+import itertools
+import math
 import random
 import time
 from collections import defaultdict, deque
@@ -14,10 +16,10 @@ from tqdm import tqdm
 from ascend_spec.acceptance.measure import skipped_note
 from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError
-from ascend_spec.tune.results import FEWEST_STEPS, Results, Setting, Step
+from ascend_spec.tune.results import FEWEST_TURNS, Results, Setting, Step, Turn
 
 _STEPS_TO_TAKE_HOLD = 3  # The scheduler runs a step ahead, and drafts are made a step before that.
-_STEPS_PER_TURN = 5
+_STEPS_PER_TURN = 4
 _FULL_ENOUGH = 0.75  # Of the concurrency. Below it, the requests give way to new ones.
 
 
@@ -46,13 +48,15 @@ class Trials:
 
     def run(self, concurrencies: Sequence[int], seconds: float) -> None:
         start, bar = self._clock(), "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+        # A larger batch has slower steps, and gets more of the time.
+        ends = list(itertools.accumulate(3 + math.log2(size) for size in concurrencies))
         try:
             with tqdm(total=seconds, desc="tuning", bar_format=bar) as progress:
-                for done, concurrency in enumerate(concurrencies, start=1):
+                for concurrency, end in zip(concurrencies, ends, strict=True):
                     for _ in self._steps_at(concurrency):
                         spent = self._clock() - start
                         progress.update(min(spent, seconds) - progress.n)
-                        if spent >= seconds * done / len(concurrencies):
+                        if spent >= seconds * end / ends[-1]:
                             break
                     self._stop_the_requests()
         finally:
@@ -61,21 +65,22 @@ class Trials:
         self._results.complete = True
 
     def _steps_at(self, concurrency: int) -> Iterator[None]:
-        steps = self._results.steps[concurrency] = defaultdict(list)
+        turns = self._results.turns[concurrency] = defaultdict(list)
         while True:
             for setting in self._contenders(concurrency):
                 self._engine.dictate(setting)
-                taken, to_skip = 0, _STEPS_TO_TAKE_HOLD
-                while taken < _STEPS_PER_TURN:
+                turn: Turn = []
+                to_skip = _STEPS_TO_TAKE_HOLD
+                while len(turn) < _STEPS_PER_TURN:
                     if len(self._running) < _FULL_ENOUGH * concurrency:
                         yield from self._start_new_requests(concurrency, setting)
                         to_skip = 1  # Its time holds the drafter's prefill.
                         continue
                     step, to_skip = self._step(), to_skip - 1
                     if step is not None and to_skip < 0:
-                        steps[setting].append(step)
-                        taken += 1
+                        turn.append(step)
                     yield
+                turns[setting].append(turn)
 
     def _contenders(self, concurrency: int) -> list[Setting]:
         """Of one round. The time goes to those that may yet be the fastest, and to K=0."""
@@ -83,7 +88,7 @@ class Trials:
         beaten = {
             row.setting
             for row in rows
-            if row.steps > 2 * FEWEST_STEPS and row.setting.length and rows[0].surely_beats(row)
+            if row.turns > FEWEST_TURNS and row.setting.length and rows[0].surely_beats(row)
         }
         contenders = [setting for setting in self._results.tried if setting not in beaten]
         return self._draw.sample(contenders, len(contenders))

@@ -53,7 +53,7 @@ def test_the_rust_front_end_serves_beside_faults(tmp_path, oracle):
 
 @pytest.mark.parametrize(
     ("switch", "outcome"),
-    [("0", "the worker is vllm_ascend"), ("1", r"lacks \w+\.apply_config_platform_defaults")],
+    [("0", "ascend_spec is off \\("), ("1", r"lacks \w+\.apply_config_platform_defaults")],
 )
 def test_a_platform_that_lacks_a_hook(switch, outcome):
     def configure():
@@ -73,7 +73,7 @@ def test_a_platform_that_lacks_a_hook(switch, outcome):
         platform.check_and_update_config(config)
         raise RuntimeError(f"the worker is {config.parallel_config.worker_cls}")
 
-    with pytest.raises(EngineError, match=f"Error: .*{outcome}"):
+    with pytest.raises(EngineError, match=f"(?s){outcome}.*Error: the worker is vllm_ascend"):
         Engine(before=configure, env={"ASCEND_SPEC": "0"})
 
 

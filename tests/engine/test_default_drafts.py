@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import probes, steering
+from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
 
@@ -44,6 +44,30 @@ def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
             engine.call(steering.dictate, [(3, sampled)])
             rates.append(first_draft_rate(engine, [{}] * TRIALS))
         assert rates[0] > rates[1] + 0.1
+
+
+@on_0_23
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("model", "method", "args"),
+    [
+        ("deepseek", "mtp", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("deepseek", "dflash", {}),
+        ("qwen3_5", "mtp", {}),
+    ],
+)
+def test_the_families_gain_under_full_graphs(model, method, args):
+    args = args | shapes.model_args(model) | with_graphs("FULL_DECODE_ONLY", [16])
+    with Engine(**args, **shapes.drafting(method, sampled=False)) as engine:
+        engine.on_workers(steering.fix_the_entropy)
+        rates = []
+        for sampled in (True, False):
+            engine.call(steering.dictate, [(3, sampled)])
+            rates.append(first_draft_rate(engine, [{"top_k": 8}] * 16))
+        assert rates[0] > rates[1] + 0.05
+        expected = shapes.without_speculation(model)[1]
+        engine.call(steering.dictate, [(3, True)])
+        shapes.assert_same(shapes.seeded(shapes.InProcess(engine)), expected, model)
 
 
 def with_free_memory(size):

@@ -105,8 +105,9 @@ def by_host(on_0_23, on_0_35):
     ids=["method", "argument", "new argument", "field", "clash", "written", "read"],
 )
 def test_drift_stops_the_start(drift, named, before_the_weights):
+    args = speculating("eagle3", draft_sample_method="probabilistic")
     with pytest.raises(EngineError, match=f"ascend_spec: .*{named}.* set ASCEND_SPEC=0") as refusal:
-        Engine(**speculating("eagle3", draft_sample_method="probabilistic"), before=drift)
+        Engine(**args, options={"on_nan": "raise"}, before=drift)
     assert ("checkpoint shards" not in str(refusal.value)) == before_the_weights
 
 

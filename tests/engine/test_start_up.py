@@ -85,11 +85,33 @@ def another_release():
     releases.version = lambda distribution: "0.24.1"
 
 
+def without_a_hook():
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    stock = InputProcessor.process_inputs
+    InputProcessor.process_inputs = lambda self, renamed, *args, **kw: stock(
+        self, renamed, *args, **kw
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [another_release, pytest.param(without_a_hook, marks=extended_on_0_35)]
+)
+def test_a_host_that_does_not_fit_serves_as_the_stock_one(oracle, change):
+    with Engine(**speculating("eagle3"), before=change) as engine:
+        assert engine.log.count("ascend_spec is off, and this is the stock host") == 1
+        assert not plugin_classes(engine)
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
-        ({"before": another_release}, r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0"),
+        (
+            {"before": another_release, "options": {}},
+            r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0",
+        ),
     ],
     ids=["option", "version"],
 )
