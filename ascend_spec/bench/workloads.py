@@ -67,7 +67,9 @@ def make_workload(
     distinct = _distinct_rows(case.flat_rows, min(rows, _DISTINCT_ROWS), vocab, dtype).to(device)
     logits = distinct[torch.arange(rows, device=device) % len(distinct)]
 
-    params: list[dict[str, Any]] = [{"temperature": 1.0, **case.params} for _ in range(size)]
+    # The host's sampler relies on its engine to keep a top-k within the vocabulary.
+    asked = {name: min(value, vocab) for name, value in case.params.items()}
+    params: list[dict[str, Any]] = [{"temperature": 1.0, **asked} for _ in range(size)]
     if case.mixed_k:  # Spread evenly over the orders of magnitude.
         for request, share in zip(
             params, torch.rand(size, generator=generator).tolist(), strict=True

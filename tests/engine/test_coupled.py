@@ -55,6 +55,5 @@ def test_a_seed_gives_the_same_tokens_on_every_host(without_speculation, oracle)
 @on_0_23
 @pytest.mark.extended
 def test_standard_verification_makes_no_such_promise():
-    assert (
-        count_equal(completions("standard"), completions("standard", **speculating("ngram"))) < 32
-    )
+    sampled = speculating("eagle3", draft_sample_method="probabilistic")
+    assert count_equal(completions("standard"), completions("standard", **sampled)) < 32

@@ -126,8 +126,11 @@ def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
 
 
 def leave_inputs(worker, token_id):
+    """No reply holds "Z", whose NaN then shows wherever it is attended to."""
     speculator = worker.model_runner.speculator
     if not hasattr(worker, "left_input"):
+        embedding = next(m for n, m in speculator.model.named_modules() if "embed_tokens" in n)
+        embedding.weight.data[ord("Z")] = torch.nan
         inputs = speculator.input_buffers.input_ids
         probes.before(speculator, "propose", lambda *_, **__: inputs.fill_(worker.left_input))
     worker.left_input = token_id
@@ -135,7 +138,7 @@ def leave_inputs(worker, token_id):
 
 def depends_on_earlier_inputs(engine):
     runs = []
-    for token_id in encode("aj"):
+    for token_id in encode("Za"):
         engine.on_workers(leave_inputs, token_id)
         runs.append(drafts_for(engine, PROMPT, LENGTH, GREEDY))
     return runs[0] != runs[1]
