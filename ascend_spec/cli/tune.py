@@ -44,7 +44,7 @@ def add_parser(commands: Any) -> None:
     add_traffic_flags(add, _TEMPERATURE)
     sizes = listed(number(int, 1))
     add("--concurrency", type=sizes, default=[1, 8], metavar="N,N", help="default: 1,8")
-    add("--seconds", type=number(float, 1), default=400, help="to measure for; default: 400")
+    add("--seconds", type=number(float, 1), default=480, help="to measure for; default: 480")
     add("--json", action="store_true", help="print only JSON on stdout")
     add("--plot", type=Path, metavar="FILE", help="a .png or .svg file")
 

@@ -31,6 +31,9 @@ class TunableEngine(EngineSource):
             raise ToolError("tune needs the plugin, which is off. See `ascend-spec doctor`.")
         self._scheduler, self._has_rules = self.engine.engine_core.engine_core.scheduler, False
         self.most_requests: int = config.scheduler_config.max_num_seqs
+        # The scheduler runs a step ahead, and drafts are made a step before that. A captured
+        # drafter is then slow once more.
+        self.steps_to_take_hold = 2 + _captures_the_drafter(config)
         kinds = [ARGMAX]
         if not has_temperature:
             results.notes.append("At temperature 0, all kinds of draft and all rules are alike.")

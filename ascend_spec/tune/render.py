@@ -56,7 +56,7 @@ def save_plot(results: Results, path: Path) -> None:
         for place, rows in enumerate(tables, start=1):
             axes, rows = figure.add_subplot(1, len(tables), place), sorted(rows, key=_by_setting)
             base = rows[0]
-            for drafts in dict.fromkeys(row.setting.drafts for row in rows):
+            for drafts in dict.fromkeys(setting.drafts for setting in results.tried):
                 ours = [row for row in rows if row.setting.drafts == drafts]
                 gains = [
                     _scaled(row.tokens_per_second, 1 / base.tokens_per_second.value) for row in ours

@@ -18,12 +18,13 @@ from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError
 from ascend_spec.tune.results import FEWEST_TURNS, Results, Setting, Step, Turn
 
-_STEPS_TO_TAKE_HOLD = 3  # The scheduler runs a step ahead, and drafts are made a step before that.
 _STEPS_PER_TURN = 4
 _FULL_ENOUGH = 0.75  # Of the concurrency. Below it, the requests give way to new ones.
 
 
 class Engine(Protocol):
+    steps_to_take_hold: int
+
     def dictate(self, setting: Setting) -> None: ...
     def submit(self, prompt: Prompt) -> str | None: ...
     def step(self) -> list[tuple[str, int, bool]]: ...
@@ -70,7 +71,7 @@ class Trials:
             for setting in self._contenders(concurrency):
                 self._engine.dictate(setting)
                 turn: Turn = []
-                to_skip = _STEPS_TO_TAKE_HOLD
+                to_skip = self._engine.steps_to_take_hold
                 while len(turn) < _STEPS_PER_TURN:
                     if len(self._running) < _FULL_ENOUGH * concurrency:
                         yield from self._start_new_requests(concurrency, setting)

@@ -23,6 +23,8 @@ SPECULATIVE = {"method": "mtp", "num_speculative_tokens": 3, "draft_sample_metho
 class Simulated:
     """A step is bound by compute from 16 tokens on. An order takes hold two steps later."""
 
+    steps_to_take_hold = 2
+
     def __init__(self, rates, seed):
         self.rates, self.draw, self.now = rates, random.Random(seed), 0.0
         self.running, self.ids, self.orders = {}, itertools.count(), [SETTINGS[0]] * 3
