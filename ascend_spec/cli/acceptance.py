@@ -82,6 +82,8 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
+    if not (args.url or args.saved):  # It may start afresh, and a pipe can be read only once.
+        use_npu_or_emulator(args)
     others = [read_saved([path], args.encoding) for path in args.compare or ()]
     baseline = args.baseline and read_saved(args.baseline, args.encoding)
     if args.saved:
@@ -149,7 +151,6 @@ def _measure(args: argparse.Namespace, report: Report) -> str | None:
             Measurement(server, report, prompts).run(*sizes)
         return None
 
-    use_npu_or_emulator(args)
     report.emulated = emulator.is_active()
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # It halves the start-up.
     with stdout_to_stderr():

@@ -51,9 +51,9 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_plot(args.plot)
+    use_npu_or_emulator(args)
     results = Results()
     prompts, settings = prompts_of(args, _TEMPERATURE, results.notes.append)
-    use_npu_or_emulator(args)
     results.settings, results.emulated = {"model": args.model, **settings}, emulator.is_active()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It gives orders to the scheduler.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
