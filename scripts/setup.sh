@@ -8,7 +8,8 @@ case "${1:-0.23}" in
 0.23)
     venv=.venv
     host=(vllm==0.23.0 vllm-ascend==0.23.0 torchvision==0.28.0)
-    pins=(transformers==5.5.4 'fastapi<0.124')
+    # Later hub clients list a model's files in a way that some mirrors do not serve.
+    pins=(transformers==5.5.4 'fastapi<0.124' huggingface_hub==1.5.0)
     ;;
 0.35)
     venv=.venv-0.35
