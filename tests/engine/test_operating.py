@@ -63,7 +63,7 @@ def useless(tmp_path_factory):
 def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path):
     """The target drafts for itself: only argmax drafts and a mismatch of noise can be rejected."""
     args = speculating("draft_model", drafts=2, model=checkpoint("target"))
-    flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 20 if IS_0_23 else 90]
+    flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 30 if IS_0_23 else 90]
     code, report = command(
         "tune", *flags_of(**args), *flags, "--json", "--plot", tmp_path / "p.png"
     )
