@@ -55,7 +55,7 @@ def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
     assert report["total_num_output_tokens"] == 48
     assert report["acceptance_per_position"][0] > 0.5
     assert report["emulated"] == emulator.is_active()
-    assert not report["notes"]
+    assert report["notes"] == ["At temperature 0 this cannot show what sampled drafts gain."]
 
 
 @on_0_23
