@@ -78,7 +78,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         # Without the grammar, whose compile in a thread would change the order of the seeds.
         assert min(p_values(engine, oracle, KINDS[:2], seeded=False)) > SIGNIFICANCE
         first, second, third = engine.acceptance()
-        assert first > second > third > 0
+        assert first > second > third > 0.02
 
         engine.on_workers(probes.bias_the_sampler)
         assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE

@@ -25,7 +25,8 @@ def dictate_by_what_was_accepted(llm):
     policy, draw = scheduler_of(llm)._policy, random.Random(0)
     policy.observe = lambda choice, accepted, seconds: draw.seed(draw.random() + sum(accepted))
     longest, kinds = scheduler_of(llm).num_spec_tokens, scheduler_of(llm)._kinds
-    policy.choose = lambda batch_size: Choice(draw.randint(0, longest), draw.choice(kinds))
+    lengths = [*range(longest + 1), longest, longest]  # A last draft is seldom reached.
+    policy.choose = lambda batch_size: Choice(draw.choice(lengths), draw.choice(kinds))
 
 
 def settled(llm):
