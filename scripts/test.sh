@@ -1,17 +1,18 @@
 #!/usr/bin/env bash
-# Usage: scripts/test.sh [0.23|0.35] [fast|full] [PYTEST_ARGUMENT...]
-# With no host named it tests both. `fast` leaves out the engines and the slowest tests;
-# `full` adds further engine variants.
+# Usage: scripts/test.sh [SERIES] [fast|full] [PYTEST_ARGUMENT...]
+# With no series of the host named it tests 0.23 and 0.35. `fast` leaves out the engines and the
+# slowest tests; `full` adds further engine variants, and 0.26 and 0.30.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-hosts=(0.23 0.35)
-case "${1:-}" in 0.23 | 0.35) hosts=("$1") && shift ;; esac
+hosts=(0.23 0.35) named=
+case "${1:-}" in 0.[0-9]*) named=$1 && shift ;; esac
 wanted="not npu and not extended"
 case "${1:-}" in
-fast) hosts=("${hosts[0]}") wanted="not engine and not slow and not extended" && shift ;;
-full) wanted="not npu" && shift ;;
+fast) hosts=(0.23) wanted="not engine and not slow and not extended" && shift ;;
+full) hosts=(0.23 0.26 0.30 0.35) wanted="not npu" && shift ;;
 esac
+[[ -z $named ]] || hosts=("$named")
 
 for host in "${hosts[@]}"; do
     scripts/setup.sh "$host"

@@ -11,10 +11,10 @@ from collections import Counter
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support import steering
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 from tests.support.traffic import run
 
-CONTEXT, SIZE = 160, 7 if IS_0_23 else 5
+CONTEXT, SIZE = 160, 7 if IS_V1 else 5
 METHODS = ["eagle3", "draft_model", "ngram", "mtp"]
 # A block has 128 tokens. Some prompts outgrow it, some share it, and some reach the context limit.
 PROMPT_LENGTHS = [1, 3, 9, 120, 124, 126, 127, 128, 131, CONTEXT - 9, CONTEXT - 3, CONTEXT - 1]
@@ -39,7 +39,7 @@ def draw_engine(seed):
         "max_num_batched_tokens": draw.choice([37, 64, 512]),
         "num_gpu_blocks_override": draw.choice([4, 5, 32]),
         "enable_prefix_caching": draw.random() < 0.6,
-        "async_scheduling": draw.random() < 0.7 and not (method == "ngram" and IS_0_23),
+        "async_scheduling": draw.random() < 0.7 and not (method == "ngram" and IS_V1),
     }
 
 
@@ -49,7 +49,7 @@ def draw_request(draw):
 
     length = draw.choice(PROMPT_LENGTHS)
     prompt = (draw.choice(STEMS)[: max(length - 2, 0)] + letters(2))[:length]
-    fields = {"max_tokens": draw.randint(1, 20 if IS_0_23 else 12), "logprobs": draw.randint(0, 3)}
+    fields = {"max_tokens": draw.randint(1, 20 if IS_V1 else 12), "logprobs": draw.randint(0, 3)}
     sampling = {"seed": draw.getrandbits(40), "top_p": draw.choice([0.9, 1.0])}
     fields |= draw.choice([{"temperature": 0}, sampling, sampling])
     features = [

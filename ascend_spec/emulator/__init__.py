@@ -32,6 +32,7 @@ _DEFAULTS = {
     # The host's compile caches store artifacts that only its NPU back end can load.
     "VLLM_USE_AOT_COMPILE": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "VLLM_USE_BYTECODE_HOOK": "0",  # It would then run, and it rejects 0.30's DeepSeek.
     "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     # The host's custom operators return their inputs. Torch warns of that, but raises if CI is set.
     "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING": "0",

@@ -9,23 +9,27 @@ from typing import Any
 import torch
 
 from ascend_spec.emulator import graphs, runtime, triton_ascend
-from ascend_spec.emulator.modules import ImportEdits, do_nothing, lacking
+from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
 from ascend_spec.emulator.operators import gdn, inputs
 
-edits, edits_0_23, edits_0_35 = ImportEdits(), ImportEdits(), ImportEdits()
+edits, edits_v1, edits_v2 = ImportEdits(), ImportEdits(), ImportEdits()
 
 
 def install() -> None:
     try:
-        is_0_23 = version("vllm-ascend").startswith("0.23.")
+        minor = int(version("vllm-ascend").split(".")[1])
     except PackageNotFoundError:
         return
     edits.install()
-    _install_for_0_23() if is_0_23 else _install_for_0_35()
+    _install_for_v1() if minor <= 30 else _install_for_v2()
+    if minor > 23:
+        runtime.stand_in_for_the_accelerator()
+        # vLLM copes with a missing module here, but not with a missing CUDA library.
+        sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
 
 
-def _install_for_0_23() -> None:
-    edits_0_23.install()
+def _install_for_v1() -> None:
+    edits_v1.install()
     vars(torch.ops.vllm)["triton_split_qkv_rmsnorm_mrope"] = gdn.split_gated_attention
     if find_spec("torchvision") is None:
         # The host would fail on importing what these patch.
@@ -34,12 +38,9 @@ def _install_for_0_23() -> None:
             sys.modules[name] = ModuleType(name)
 
 
-def _install_for_0_35() -> None:
-    edits_0_35.install()
+def _install_for_v2() -> None:
+    edits_v2.install()
     triton_ascend.edits.install()
-    runtime.stand_in_for_the_accelerator()
-    # vLLM copes with a missing module here, but not with a missing CUDA library.
-    sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
 
 
 @edits.after("torchvision.extension")
@@ -50,7 +51,7 @@ def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
-@edits_0_23.after("vllm.triton_utils.importing")
+@edits_v1.after("vllm.triton_utils.importing")
 def _without_triton(module: Any) -> None:
     """The host then takes its PyTorch paths, also on a machine with a GPU."""
     module.HAS_TRITON = False
@@ -97,6 +98,7 @@ def _inspect_models_in_this_process(module: Any) -> None:
 def _without_compiled_extension(module: Any) -> None:
     """Otherwise Dynamo traces the extension's failing import."""
     module._CUSTOM_OP_ENABLED = False
+    add_module("vllm_ascend.vllm_ascend_C")  # Some layers import it whatever that switch says.
 
 
 @edits.after("vllm_ascend.worker.worker")
@@ -106,43 +108,55 @@ def _worker_on_cpu(module: Any) -> None:
 
 
 @edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
-@edits_0_23.after("vllm_ascend.ops.linear_op")
-@edits_0_23.after("vllm_ascend.quantization.methods.w4a8")
-@edits_0_23.after("vllm_ascend.quantization.methods.w8a8_dynamic")
+@edits_v1.after("vllm_ascend.ops.linear_op")
+@edits_v1.after("vllm_ascend.quantization.methods.w4a8")
+@edits_v1.after("vllm_ascend.quantization.methods.w4a8.w4a8")
+@edits_v1.after("vllm_ascend.quantization.methods.w8a8_dynamic")
+@edits_v1.after("vllm_ascend.quantization.methods.w8a8.w8a8_dynamic")
 def _layers_on_cpu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
 
-@edits_0_23.after("vllm_ascend.sample.sampler")
+@edits_v1.after("vllm_ascend.sample.sampler")
 def _filters_by_sorting(module: Any) -> None:
     """The host's own path for chips that lack the CANN operator."""
     module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
 
 
-@edits_0_23.after("vllm_ascend.worker.block_table")
+@edits_v1.after("vllm_ascend.worker.block_table")
 def _slot_mapping_on_cpu(module: Any) -> None:
     module._compute_slot_mapping_kernel = inputs.Launchable(inputs.map_slots)
 
 
-@edits_0_23.after("vllm_ascend.spec_decode.dflash_proposer")
+@edits_v1.after("vllm_ascend.spec_decode.dflash_proposer")
 def _dflash_inputs_in_torch(module: Any) -> None:
     kernel = inputs.Launchable(inputs.lay_out_dflash_inputs)
     module.copy_and_expand_dflash_inputs_kernel_single_grid = kernel
 
 
-@edits_0_23.after("vllm_ascend.ops.gdn")
-@edits_0_35.after("vllm_ascend.attention.gdn")
+@edits_v1.after("vllm_ascend.ops.gdn")
+@edits_v2.after("vllm_ascend.attention.gdn")
 def _delta_rule_in_torch(module: Any) -> None:
     module.l2norm_fwd, module.clear_ssm_states = gdn.normalise, gdn.clear_new_states
     module.chunk_gated_delta_rule = graphs.kernel(gdn.prefill_rule)
 
 
-@edits_0_35.after("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope")
+@edits_v1.after("vllm_ascend.ops.gdn")
+def _without_the_fused_prefill(module: Any) -> None:
+    module._get_fla_gdn_prefill_op = do_nothing
+
+
+@edits_v1.after("vllm_ascend.ops.triton.fused_gdn_gating")
+def _gating_in_torch(module: Any) -> None:
+    module.fused_gdn_gating_patch = gdn.npu_fused_gdn_gating
+
+
+@edits_v2.after("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope")
 def _gated_attention_inputs_in_torch(module: Any) -> None:
     module._triton_split_qkv_rmsnorm_mrope = gdn.split_gated_attention
 
 
-@edits_0_35.after("vllm_ascend.patch.worker.patch_mamba_utils")
+@edits_v2.after("vllm_ascend.patch.worker.patch_mamba_utils")
 def _state_indices_as_on_the_npu(module: Any) -> None:
     """The host would leave a CPU's tensors to vLLM, which takes CUDA's alone."""
     module._upstream_aligned_state_indices = module.compute_aligned_state_indices
@@ -153,11 +167,11 @@ def _gated_norm_in_torch(module: Any) -> None:
     module.AscendRMSNormGated.forward_oot = gdn.gated_norm
 
 
-@edits_0_35.after("vllm_ascend.ops.rotary_embedding")
+@edits_v2.after("vllm_ascend.ops.rotary_embedding")
 def _rotation_in_torch(module: Any) -> None:
     module.rope_forward_triton = graphs.kernel(inputs.rotate)
 
 
-@edits_0_35.after("vllm_ascend.worker.v2.block_table")
+@edits_v2.after("vllm_ascend.worker.v2.block_table")
 def _slot_mappings_in_torch(module: Any) -> None:
     module.AscendBlockTables.compute_slot_mappings = graphs.kernel(inputs.compute_slot_mappings)

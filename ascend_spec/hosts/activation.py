@@ -7,12 +7,12 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from ascend_spec.hosts import PLATFORM_HOOKS
+from ascend_spec.hosts import PLATFORM_HOOKS, traits
 from ascend_spec.hosts.host_check import load, refuse_drift
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import extension_name, write
 from ascend_spec.hosts.plan import Plan
-from ascend_spec.hosts.releases import UnfitHost, adapter_name, takes_foreign_options
+from ascend_spec.hosts.releases import UnfitHost, adapter_name
 from ascend_spec.hosts.storage import recall, store
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, switched_off
 
@@ -20,7 +20,8 @@ from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, switched_off
 def set_options_aside(vllm_config: VllmConfig) -> None:
     """Also when switched off, so that a rollback needs no change to the command."""
     additional = vllm_config.additional_config
-    if isinstance(additional, dict) and KEY in additional and not takes_foreign_options():
+    has_options = isinstance(additional, dict) and KEY in additional
+    if has_options and not traits.TAKES_FOREIGN_OPTIONS.holds():
         others = {name: value for name, value in additional.items() if name != KEY}
         write(vllm_config, additional_config=others)
         store(vllm_config, KEY, additional[KEY])

@@ -102,7 +102,7 @@ def _declares(cls: type, name: str) -> bool:
     """As a member, as a field, or in a constructor: there is no instance before a request."""
     makers = [vars(base).get(m) for base in cls.__mro__ for m in ("__init__", "__post_init__")]
     return (
-        hasattr(cls, name)
+        any(name in vars(base) for base in cls.__mro__)
         or name in getattr(cls, "__dataclass_fields__", ())
         or any(name in inspect.unwrap(f).__code__.co_names for f in makers if inspect.isfunction(f))
     )

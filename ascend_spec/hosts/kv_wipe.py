@@ -4,6 +4,7 @@ Attention reads whole blocks, and a mask does not stop NaN.
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,8 +39,9 @@ class Quarantine:
         for block in itertools.chain(*groups):
             if block.is_null:
                 continue
-            # On 0.35 a block may belong to a pool in host memory, whose ids mean other blocks.
-            pool = reference() if (reference := getattr(block, "pool", None)) else self._pool
+            # A block that names its pool may be of one in host memory, whose ids mean other blocks.
+            named = getattr(block, "pool", None)
+            pool = (named() if isinstance(named, weakref.ref) else named) or self._pool
             pool.evict_blocks({block.block_id})
             if pool is self._pool and block.ref_cnt == 1:
                 self._pool.touch([block])

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ascend_spec.hosts.host_check import clashes, override_problems, overrides_of, refuse_drift
+from ascend_spec.hosts.touchpoints import LEFT_OUT
+from ascend_spec.hosts.traits import Trait
 
 if TYPE_CHECKING:
     Mixin = Any  # The base is a host class that is known only at run time.
@@ -14,12 +16,25 @@ else:
 
 Stock = Callable[..., Any]
 Method = TypeVar("Method")
+Class = TypeVar("Class", bound=type)
 
 
 def override(method: Method) -> Method:
     """Marks a method that the host must have, with arguments that fit."""
     vars(method)["overrides_host"] = True
     return method
+
+
+def only_where(trait: Trait) -> Callable[[Class], Class]:
+    """On a host without the trait, the class is empty: it changes nothing and is not checked."""
+
+    def decide(cls: Class) -> Class:
+        if trait.holds():
+            return cls
+        kept = {name: vars(cls)[name] for name in ("__module__", "HOST") if name in vars(cls)}
+        return cast(Class, type(cls.__name__, cls.__bases__, {**kept, LEFT_OUT: True}))
+
+    return decide
 
 
 def write(owner: object, **values: Any) -> None:

@@ -83,6 +83,11 @@ def given_options(vllm_config: VllmConfig) -> Any:
     return {} if given is None else given
 
 
+def uses_context_parallelism(vllm_config: VllmConfig) -> bool:
+    parallel = vllm_config.parallel_config
+    return bool(parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1)
+
+
 def options_of(vllm_config: VllmConfig) -> Options:
     options, limit = Options.parse(given_options(vllm_config)), vllm_config.num_speculative_tokens
     if (schedule := options.draft_len_schedule) is not None:

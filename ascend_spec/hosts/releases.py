@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from ascend_spec.options import KEY, OFF_SWITCH, ConfigError
 
-ADAPTERS = {(0, 23): "v1", (0, 35): "v2"}
+ADAPTERS = {**{(0, minor): "v1" for minor in range(23, 31)}, (0, 35): "v2"}
 _WAY_OUT = f", or set {OFF_SWITCH}=0 to run the stock host."
 
 
@@ -35,17 +35,17 @@ def adapter_name() -> str:
     ascend, vllm = _releases()
     series = _series(ascend)
     if series not in ADAPTERS or _series(vllm) != series:
-        supported = " or ".join(f"{major}.{minor}.x" for major, minor in ADAPTERS)
+        supported = ", ".join(f"{major}.{minor}" for major, minor in ADAPTERS)
         raise UnfitHost.because(
             f"found vllm-ascend {ascend or '(none)'} with vLLM {vllm or '(none)'}, but both must "
-            f"be {supported}. Install such a pair, name a source build's release in VLLM_VERSION"
+            f"be of one of the series {supported}. Install such a pair, name a source build's "
+            "release in VLLM_VERSION"
         )
     return ADAPTERS[series]
 
 
-def takes_foreign_options() -> bool:
-    """After 0.23 the host raises on an entry of `additional_config` that it does not know."""
-    return _series(_releases()[0]) <= (0, 23)
+def host_series() -> tuple[int, int]:
+    return _series(_releases()[0])
 
 
 def _releases() -> tuple[str | None, str | None]:

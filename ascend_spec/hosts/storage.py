@@ -4,23 +4,24 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patching import write
-from ascend_spec.hosts.releases import takes_foreign_options
 
 
 def store(vllm_config: VllmConfig, key: str, value: Any) -> None:
     """In `additional_config` if the host allows, as the key of its compile cache covers that.
 
-    The V1 adapter changes what is compiled, and the V2 adapter does not.
+    Only on those hosts does the plugin change what is compiled. On the others it goes in the
+    device's config, since vLLM cannot copy a `VllmConfig` that has a foreign attribute.
     """
-    if takes_foreign_options():
+    if traits.TAKES_FOREIGN_OPTIONS.holds():
         write(vllm_config, additional_config={**vllm_config.additional_config, key: value})
     else:
-        setattr(vllm_config, key, value)
+        setattr(vllm_config.device_config, key, value)
 
 
 def recall(vllm_config: VllmConfig, key: str) -> Any:
     additional = vllm_config.additional_config
     if isinstance(additional, dict) and key in additional:
         return additional[key]
-    return getattr(vllm_config, key, None)
+    return getattr(vllm_config.device_config, key, None)

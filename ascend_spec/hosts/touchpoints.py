@@ -14,6 +14,7 @@ from typing import Literal
 
 # `=` is for the plugin's attributes alone; those of the host go through `write`.
 Kind = Literal["read", "assigned", "written"]
+LEFT_OUT = "__left_out__"  # Marks a class whose source does not apply to the installed host.
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ def touches_in(module: ModuleType) -> frozenset[Touch]:
     touches: set[Touch] = set()
     for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.ClassDef):
-            for method in node.body:
-                touches.update(_scan(method, module, {"self": Touch(getattr(module, node.name))}))
+            cls = getattr(module, node.name)
+            for method in () if LEFT_OUT in vars(cls) else node.body:
+                touches.update(_scan(method, module, {"self": Touch(cls)}))
         else:
             touches.update(_scan(node, module, {}))
     return frozenset(touches)

@@ -1,11 +1,12 @@
-"""Each request's masks, bias and penalties, in vLLM's order.
+"""Each request's masks, bias, thinking budget and penalties, in vLLM's order.
 
-Masks and bias go into an fp32 copy of that request's rows. The back end applies the penalties.
+The back end applies the penalties. The rest goes into an fp32 copy of that request's rows.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,11 @@ class Editor:
         else:
             self._histories.clear()
         stopped = batch.with_min_tokens if _is_any_short_of_min_tokens(batch) else []
-        copied = sorted({*batch.restricted, *batch.with_bad_words, *stopped, *batch.biased})
+        forced = _ends_of_thinking(inputs) if batch.budgeted else []
+        copied = sorted(
+            {*batch.restricted, *batch.with_bad_words, *stopped, *batch.biased}
+            | {owner for owner, _, _ in forced}
+        )
         if not (copied or slots):
             return None
         edits = self._table.of(batch, inputs.layout, copied, slots)
@@ -55,6 +60,8 @@ class Editor:
         ):
             if owners:
                 edit()
+        if forced:
+            lists.force(forced)
         return completed(edits, histories, copies, has_nan)
 
 
@@ -64,6 +71,20 @@ def _is_any_short_of_min_tokens(batch: RequestBatch) -> bool:
         len(request.output_token_ids) - batch.max_unconfirmed_tokens < request.min_tokens
         for request in (batch.requests[index] for index in batch.with_min_tokens)
     )
+
+
+def _ends_of_thinking(inputs: StepInputs) -> list[tuple[int, int, int]]:
+    """The owner, step and token of each row that must end a request's thinking."""
+    forced, drafts = [], None
+    for owner in inputs.requests.budgeted:
+        request, count = inputs.requests.requests[owner], inputs.layout.counts[owner] - 1
+        assert request.thinking is not None
+        request.thinking.read(request.prompt_token_ids, request.output_token_ids)
+        if request.thinking.may_run_out_within(count):
+            drafts = drafts or inputs.drafts.tolist()  # Only such a step waits for the device.
+            tokens = request.thinking.forced_tokens(drafts[owner][:count])
+            forced += [(owner, step, token) for step, token in tokens.items()]
+    return forced
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +116,12 @@ class _ListEdits:
     def add_bias(self) -> None:
         (owners, token_ids), values = self.lists.biases
         self.copies.view(-1)[self._index(owners, token_ids)] += values[:, None]
+
+    def force(self, forced: list[tuple[int, int, int]]) -> None:
+        owners, steps, token_ids = upload(np.transpose(forced), self.copies.device)
+        rows = self._rows[owners, steps]
+        self.copies[rows] = self.copies.new_full((), -torch.inf)
+        self.copies[rows, token_ids] = self.copies.new_zeros(())
 
     @cached_property
     def _steps(self) -> Tensor:

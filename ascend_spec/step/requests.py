@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch, upload
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Method
+from ascend_spec.step.thinking import ThinkingBudget
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,6 +36,7 @@ class Request:
     num_prompt_tokens: int = 0  # A prompt of embeddings has a length, but no ids.
     prompt_token_ids: Sequence[int] = ()
     output_token_ids: Sequence[int] = ()  # The host's list, which it keeps up to date.
+    thinking: ThinkingBudget | None = None
 
     @property
     def draws(self) -> bool:
@@ -69,6 +71,7 @@ class RequestBatch:
         self.with_bad_words = [i for i, request in numbered if request.bad_words]
         self.with_min_tokens = [i for i, request in numbered if request.min_tokens]
         self.biased = [i for i, request in numbered if request.logit_bias]
+        self.budgeted = [i for i, request in numbered if request.thinking]
         self.penalised = [i for i, request in numbered if request.penalised]
         seeded = {request.seeded for request in requests if request.draws}
         self.has_seeded_draws, self.has_unseeded_draws = True in seeded, False in seeded

@@ -18,13 +18,13 @@ from ascend_spec import emulator
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, engine_args, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
+from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2, with_our_sp
 from tests.support.server import SMALL_AND_EAGER, serve
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_the_rust_front_end_serves_beside_faults(tmp_path, oracle):
     drafter = Path(checkpoint("draft_model"))
     weights = load_file(drafter / "model.safetensors")
@@ -94,7 +94,7 @@ class ReplacedOperators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_no_call_misfits_an_operator_of_batch_invariance():
     def generate_watched(llm):
         from vllm_ascend import batch_invariant
@@ -119,7 +119,7 @@ def test_no_call_misfits_an_operator_of_batch_invariance():
         return watch.replaced, watch.called
 
     args = {"options": {"verification": "block"}, "logprobs_mode": "processed_logits"}
-    invariant = {"VLLM_BATCH_INVARIANT": "1"} if IS_0_23 else {}  # 0.35 needs its kernels.
+    invariant = {"VLLM_BATCH_INVARIANT": "1"} if IS_V1 else {}  # 0.35 needs its kernels.
     with Engine(**speculating("eagle3", **SAMPLED), **args, env=invariant) as engine:
         replaced, called = engine.call(generate_watched)
     assert "aten::mm" in replaced
@@ -142,7 +142,7 @@ def as_on_a_device_without_nan():
     backends._triton_backend = lambda device: Saturating()
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_a_device_without_nan_starts_and_says_so(oracle):
     args = {**speculating("eagle3"), "options": {"backend": "triton"}}
     with Engine(**args, before=as_on_a_device_without_nan) as engine:
@@ -163,7 +163,7 @@ def with_a_sampler_of_the_models():
     ModelState.custom_sampler = custom_sampler
 
 
-@on_0_35
+@on_v2
 def test_the_host_samples_the_drafts_where_a_model_keeps_its_sampler():
     """The target drafts for itself, so sampled drafts are all accepted, and argmax ones are not."""
     args = speculating("draft_model", model=checkpoint("target"), **SAMPLED)
@@ -173,7 +173,7 @@ def test_the_host_samples_the_drafts_where_a_model_keeps_its_sampler():
         assert engine.acceptance()[1] > 0.95
 
 
-@on_0_23
+@on_v1
 def test_the_other_runner_gets_the_stock_host_or_a_refusal():
     def configure(options):
         from vllm import EngineArgs
@@ -203,7 +203,7 @@ def with_kernels_that_fail_on_rank_1():
     backends._is_accelerator, backends._triton_backend = lambda device: True, kernels
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_all_ranks_use_one_back_end_and_report_a_fault_once():
     args = {**speculating("eagle3"), "model": checkpoint("poisoned"), "tensor_parallel_size": 2}
     with Engine(**args, before=with_kernels_that_fail_on_rank_1) as engine:
@@ -215,7 +215,7 @@ def test_all_ranks_use_one_back_end_and_report_a_fault_once():
         assert engine.log.count("logits held NaN") == 1
 
 
-@on_0_23
+@with_our_sp
 def test_the_compile_cache_tells_the_plugin_from_the_stock_host():
     def hashes():
         from vllm import EngineArgs
@@ -233,7 +233,7 @@ def test_the_compile_cache_tells_the_plugin_from_the_stock_host():
         Engine(before=hashes)
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_replicas_do_not_repeat_each_other():
     def replies():
         with Engine(**speculating("ngram"), seed=1024) as engine:
@@ -244,7 +244,7 @@ def test_replicas_do_not_repeat_each_other():
     assert seeded == other_seeded
 
 
-@on_0_35
+@on_v2
 @pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
 def test_triton_may_be_imported_before_torch():
     script = "import vllm_ascend, triton.language as tl; tl.insert_slice"

@@ -7,7 +7,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes, steering
 from tests.support.engine import Engine, speculating
-from tests.support.host import VERIFIED_TOKENS, extended_on_0_35
+from tests.support.host import VERIFIED_TOKENS, extended_on_v2
 
 AUTO = {"draft_len_schedule": "auto"}
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -26,7 +26,7 @@ def with_a_clock(llm, drafter_share):
     module.time = SimpleNamespace(perf_counter=lambda: clock.now)
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_a_drafter_of_random_weights_is_switched_off(oracle):
     with Engine(**speculating("eagle3"), options=AUTO) as engine:
         engine.on_workers(probes.randomise_the_drafter)

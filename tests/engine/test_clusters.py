@@ -9,9 +9,10 @@ import pytest
 import requests
 
 from ascend_spec.emulator.collectives import RENDEZVOUS_DIR
+from ascend_spec.hosts import traits
 from tests.support import shapes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, on_v1
 from tests.support.oracle import Oracle
 from tests.support.proxy import proxy
 from tests.support.reference import SIGNIFICANCE
@@ -23,7 +24,7 @@ FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
 DP2 = {"data_parallel_size": 2, "enable_expert_parallel": True}
 ONE_FRONT_END = {"api_server_count": 1}
 RECOMPUTE = {"recompute_scheduler_enable": True}
-RECOMPUTE = {"additional_config": RECOMPUTE if IS_0_23 else {"scheduler_config": RECOMPUTE}}
+RECOMPUTE = {"additional_config": RECOMPUTE if IS_V1 else {"scheduler_config": RECOMPUTE}}
 LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}}
 
 
@@ -52,7 +53,7 @@ def connector(folder, role):
 
 def assert_exact(deployment):
     """Short replies, so that a third of the tests are of the first step."""
-    oracle, trials = Oracle(MODEL), 128 if IS_0_23 else 48
+    oracle, trials = Oracle(MODEL), 128 if IS_V1 else 48
     params = [{"seed": seed} for seed in range(trials)]
     replies = deployment.complete(["ab"] * trials, params, max_tokens=9, **shapes.SAMPLING)
     samples = [reply.tokens for reply in replies]
@@ -87,9 +88,9 @@ def nodes_of(layout):
     [
         ("DP", "coupled"),
         ("DP", "standard"),
-        pytest.param("balance scheduler", "coupled", marks=on_0_23),
+        pytest.param("balance scheduler", "coupled", marks=on_v1),
         *(
-            pytest.param(layout, rule, marks=on_0_23)
+            pytest.param(layout, rule, marks=on_v1)
             for layout in ("headless DP", "external DP", "nnodes")
             for rule in ("coupled", "standard")
         ),
@@ -104,7 +105,7 @@ def test_ranks_and_nodes(tmp_path, layout, rule):
             assert_exact(deployment)
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 @pytest.mark.parametrize("rule", ["coupled", "standard"])
 def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path, rule):
@@ -119,14 +120,14 @@ def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path, rule):
 @pytest.mark.parametrize(
     ("rule", "decode_side"),
     [
-        pytest.param("coupled", {}, id="coupled", marks=[] if IS_0_23 else EXTENDED),
+        pytest.param("coupled", {}, id="coupled", marks=[] if IS_V1 else EXTENDED),
         pytest.param("standard", {}, id="standard", marks=EXTENDED),
         *(
             pytest.param(
                 rule,
                 DP2 | ONE_FRONT_END | FULL,
                 id=f"{rule}, DP, graphs",
-                marks=[on_0_23, EXTENDED],
+                marks=[on_v1, EXTENDED],
             )
             for rule in ("coupled", "standard")
         ),
@@ -152,7 +153,7 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
             shapes.assert_same(by_itself, shapes.without_speculation(MODEL)[0], MODEL)
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 @pytest.mark.parametrize("graphs", [{}, FULL], ids=["eager", "graphs"])
 @pytest.mark.parametrize("schedule", [{"1": 3, "2": 1}, "auto"], ids=["by batch size", "auto"])
@@ -185,7 +186,7 @@ def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
     assert sum(counts[step] for step in counts if mode in step) > 0.8 * counts.total(), counts
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_a_schedule_on_a_decode_node(tmp_path):
     speculation, schedule = drafting("deepseek_mtp"), {"1": 2, "4": 1}
@@ -199,7 +200,7 @@ def test_a_schedule_on_a_decode_node(tmp_path):
         shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_a_schedule_is_refused_where_ranks_do_not_meet(tmp_path):
     node = DP2 | ONE_FRONT_END | {"worker_cls": "tests.support.workers.WorkerThatMeetsNoRank"}
@@ -233,8 +234,8 @@ def test_dense_ranks_each_follow_the_schedule_and_show_it(tmp_path, oracle):
         assert f"ascend_spec:info{{{labels}}} 1.0" in metrics
 
 
-@on_0_23
-def test_the_stock_recompute_scheduler_still_needs_its_mend(tmp_path):
+@on_v1
+def test_the_stock_recompute_scheduler_is_wrong_where_it_is_mended(tmp_path):
     args = {
         **model_args(MODEL),
         **drafting("mtp"),
@@ -243,4 +244,5 @@ def test_the_stock_recompute_scheduler_still_needs_its_mend(tmp_path):
     }
     with Engine(**args, async_scheduling=True, env={"ASCEND_SPEC": "0"}) as engine:
         tokens = engine.tokens(shapes.PROMPTS, shapes.LENGTHS, temperature=0)
-    assert tokens != [reply.tokens for reply in shapes.without_speculation(MODEL)[0]]
+    is_wrong = tokens != [reply.tokens for reply in shapes.without_speculation(MODEL)[0]]
+    assert is_wrong == traits.RECOMPUTE_PADS_PROMPTS.holds()

@@ -11,7 +11,7 @@ from ascend_spec import emulator
 from ascend_spec.bench.workloads import CASES
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, on_v1
 
 BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": True}})
 emulated = pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
@@ -34,7 +34,7 @@ def outcomes(report):
     return {check["name"]: check["outcome"] for check in report["checks"]}
 
 
-@on_0_23
+@on_v1
 @pytest.mark.extended
 def test_audit_passes_the_plugin():
     sampled = json.dumps(
@@ -54,7 +54,7 @@ def test_doctor_passes_this_installation():
     assert report["emulated"] == emulator.is_active()
 
 
-@on_0_23
+@on_v1
 @pytest.mark.extended
 def test_audit_catches_the_stock_hosts_block_verify():
     code, report, _ = command(
@@ -81,7 +81,7 @@ def test_bench_counts_stay_within_the_kernels_budget():
         assert kernels["launches"] == launches < host["launches"]
         assert whole < kernels["bytes_loaded"] < loaded * whole
         assert 0 < kernels["peak_temporary_bytes"] < 0.1 * whole
-        assert ("host" in result["milliseconds"]) == IS_0_23
+        assert ("host" in result["milliseconds"]) == IS_V1
 
 
 @pytest.mark.extended
@@ -104,7 +104,7 @@ def installed(tmp_path):
     return tmp_path / "site"
 
 
-@on_0_23
+@on_v1
 @emulated
 @pytest.mark.extended
 def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 
 from tests.checkpoints import LETTERS
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_V1, extended_on_v2, on_v1
 
-COUNT = 64 if IS_0_23 else 4
+COUNT = 64 if IS_V1 else 4
 PROMPTS = [LETTERS[seed % 16 :] + "ab" for seed in range(COUNT)]
 PARAMS = [
     {
@@ -34,10 +34,10 @@ def without_speculation():
 @pytest.mark.parametrize(
     ("method", "settings", "batch"),
     [
-        pytest.param("ngram", {}, 32, marks=extended_on_0_35),
+        pytest.param("ngram", {}, 32, marks=extended_on_v2),
         ("draft_model", {"draft_sample_method": "probabilistic"}, 32),
         pytest.param(
-            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_0_23
+            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_v1
         ),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_seed_gives_the_same_tokens_on_every_host(without_speculation, oracle)
     assert without_speculation[:4] == expected
 
 
-@on_0_23
+@on_v1
 @pytest.mark.extended
 def test_standard_verification_makes_no_such_promise():
     sampled = speculating("eagle3", draft_sample_method="probabilistic")

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
+from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2
 
-TRIALS = 24 if IS_0_23 else 8
+TRIALS = 24 if IS_V1 else 8
 SEEDS = [{"seed": seed} for seed in range(3)]
 
 
@@ -46,7 +46,7 @@ def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
         assert rates[0] > rates[1] + 0.1
 
 
-@on_0_23
+@on_v1
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("model", "method", "args"),
@@ -79,7 +79,7 @@ def with_free_memory(size):
     return install
 
 
-@extended_on_0_35
+@extended_on_v2
 @pytest.mark.parametrize(
     ("free", "said"), [(0, "too little device memory"), (300_000, "cache takes 0.0 MiB (")]
 )
@@ -98,13 +98,13 @@ def test_little_memory_stops_no_server(oracle, free, said):
 
 
 @pytest.mark.extended
-@on_0_35
+@on_v2
 def test_the_start_up_line_says_why_drafts_stay_argmax():
     with Engine(**speculating("eagle3", use_local_argmax_reduction=True)) as engine:
         assert "argmax drafts because of use_local_argmax_reduction" in engine.log
 
 
-@on_0_23
+@on_v1
 def test_a_useless_drafter_gets_one_warning():
     with Engine(**speculating("eagle3")) as engine:
         engine.on_workers(probes.randomise_the_drafter)

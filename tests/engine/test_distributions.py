@@ -5,13 +5,13 @@ import pytest
 from tests.checkpoints import encode
 from tests.support import probes, steering
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, VERIFIED_TOKENS, extended_on_0_35, on_0_23
+from tests.support.host import IS_V1, VERIFIED_TOKENS, extended_on_v2, on_v1
 from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
 # 0.35 runs its own kernels in an interpreter, which is far slower.
-TRIALS, LENGTH = (64 if IS_0_23 else 12), 36
+TRIALS, LENGTH = (64 if IS_V1 else 12), 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
@@ -36,16 +36,16 @@ def p_values(engine, oracle, kinds, seeded=True):
     ("drafter", "drafts", "verification"),
     [
         pytest.param("draft_model", "probabilistic", "standard", marks=pytest.mark.extended),
-        pytest.param("eagle3", "probabilistic", "block", marks=extended_on_0_35),
+        pytest.param("eagle3", "probabilistic", "block", marks=extended_on_v2),
         pytest.param("mtp", "probabilistic", "coupled", marks=pytest.mark.extended),
-        pytest.param("eagle3", "greedy", "standard", marks=[on_0_23, pytest.mark.extended]),
+        pytest.param("eagle3", "greedy", "standard", marks=[on_v1, pytest.mark.extended]),
     ],
 )
 def test_joint_distribution(oracle, drafter, drafts, verification):
     with Engine(
         **speculating(drafter, draft_sample_method=drafts),
         options={"verification": verification},
-        num_gpu_blocks_override=32 if IS_0_23 else 12,
+        num_gpu_blocks_override=32 if IS_V1 else 12,
         max_num_batched_tokens=2048,
     ) as engine:
         assert min(p_values(engine, oracle, KINDS)) > SIGNIFICANCE
@@ -61,8 +61,8 @@ def test_joint_distribution(oracle, drafter, drafts, verification):
 @pytest.mark.parametrize(
     ("verification", "asynchronous"),
     [
-        pytest.param("standard", True, marks=extended_on_0_35),
-        pytest.param("block", False, marks=[on_0_23, pytest.mark.extended]),
+        pytest.param("standard", True, marks=extended_on_v2),
+        pytest.param("block", False, marks=[on_v1, pytest.mark.extended]),
     ],
 )
 def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asynchronous):
@@ -70,7 +70,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         **speculating("eagle3"),
         options={"verification": verification, "draft_len_schedule": "auto"},
         async_scheduling=asynchronous,
-        num_gpu_blocks_override=32 if IS_0_23 else 12,
+        num_gpu_blocks_override=32 if IS_V1 else 12,
         max_num_batched_tokens=2048,
     ) as engine:
         engine.on_workers(steering.fix_the_entropy)
@@ -84,7 +84,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE
 
 
-@on_0_23
+@on_v1
 @pytest.mark.parametrize("drafter", ["draft_model", "eagle", "eagle3", "mtp"])
 def test_sampled_drafts_are_accepted_more_often(drafter):
     rates = {}
@@ -95,12 +95,12 @@ def test_sampled_drafts_are_accepted_more_often(drafter):
     assert rates["probabilistic"] > rates["greedy"] + 0.1
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_the_verifier_reads_the_q_that_each_draft_came_from():
     """The target is its own drafter, so only a stale or foreign q can cause a rejection."""
     args = speculating("draft_model", draft_sample_method="probabilistic")
     args["speculative_config"]["model"] = args["model"]
-    prompts = [LONG[-length:] for length in (125, 120, 3, 117, 60) * (10 if IS_0_23 else 3)]
+    prompts = [LONG[-length:] for length in (125, 120, 3, 117, 60) * (10 if IS_V1 else 3)]
     params = [
         {
             "seed": seed,
@@ -114,7 +114,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
         with Engine(
             **args,
             async_scheduling=scheduling,
-            num_gpu_blocks_override=9 if IS_0_23 else 5,
+            num_gpu_blocks_override=9 if IS_V1 else 5,
             max_num_seqs=8,
             max_num_batched_tokens=96,
         ) as engine:
@@ -125,7 +125,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
             assert "the draft-logit cache takes" in engine.log
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_neighbours_do_not_move_a_seed():
     """With one draft a step, because the host's later ones attend to stale cache entries."""
     with Engine(**speculating("eagle3", 1, draft_sample_method="probabilistic")) as engine:

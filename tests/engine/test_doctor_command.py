@@ -8,9 +8,9 @@ import pytest
 
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_V1, extended_on_v2, on_v1
 
-pytestmark = extended_on_0_35
+pytestmark = extended_on_v2
 
 MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
 
@@ -32,7 +32,7 @@ def examine():
     return run
 
 
-@on_0_23
+@on_v1
 def test_a_recipe_as_it_stands_in_a_script(examine):
     script = f"""export VLLM_ASCEND_ENABLE_FLASHCOMM1=1\r
     # The decode side.
@@ -71,7 +71,7 @@ def test_what_is_delegated_and_refused(examine):
 def test_sharded_sampling_by_either_name(examine):
     ours = ["--additional-config", json.dumps({"ascend_spec": {"sharded_sampling": True}})]
     flags = ["--speculative-config", MTP, "--enforce-eager", "-tp", "2"]
-    flags += ours if IS_0_23 else ["--enable-batch-sharded-sampling"]
+    flags += ours if IS_V1 else ["--enable-batch-sharded-sampling"]
     found = examine("vllm", "serve", checkpoint("deepseek"), *flags)
     assert "sharded sampling" in found["run in tests"]
     assert found["served"].startswith("sampling")

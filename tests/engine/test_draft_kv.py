@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from tests.checkpoints import encode
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, on_0_23, on_0_35
+from tests.support.host import IS_V1, on_v1, on_v2
 from tests.support.shapes import drafting, model_args
 
-PROMPT, LENGTH, K = encode("hello, world"), 40 if IS_0_23 else 24, 4
+PROMPT, LENGTH, K = encode("hello, world"), 40 if IS_V1 else 24, 4
 # A bias that the drafter knows nothing of gets many drafts rejected.
 GREEDY = {"temperature": 0, "logit_bias": {ord("a"): 2.0, ord("b"): -2.0, ord("j"): -2.0}}
 SEEDED = GREEDY | {"temperature": 1, "top_k": 1, "seed": 0}  # It draws the same tokens.
@@ -36,12 +36,12 @@ def extended(args, name, *marks):
 ENGINES = [
     pytest.param(dense("eagle3", **GRAPHS), id="eagle3, graphs"),
     pytest.param(dense("draft_model", async_scheduling=True), id="draft_model"),
-    pytest.param(dense("mtp", async_scheduling=False), id="mtp, sync", marks=on_0_23),
+    pytest.param(dense("mtp", async_scheduling=False), id="mtp, sync", marks=on_v1),
     extended(dense("eagle3"), "eagle3"),
     extended(dense("draft_model", async_scheduling=False), "draft_model, sync"),
     extended(family("deepseek", "mtp", **GRAPHS), "MLA, graphs"),
     extended(family("qwen3_5", "mtp", **GRAPHS), "hybrid, graphs"),
-    extended(family("deepseek_v32", "mtp"), "sparse attention", on_0_23),
+    extended(family("deepseek_v32", "mtp"), "sparse attention", on_v1),
 ]
 
 
@@ -118,7 +118,7 @@ def test_no_draft_depends_on_what_was_left_in_the_cache_and_no_step_waits(engine
 
 
 def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
-    needs_no_wait = IS_0_23 and any(word in request.node.name for word in (", sync", "sparse"))
+    needs_no_wait = IS_V1 and any(word in request.node.name for word in (", sync", "sparse"))
     engine.on_workers(count_waits)
     made, fresh = drafts_after_rejections(engine, GREEDY if needs_no_wait else SEEDED)
     assert made == fresh
@@ -144,7 +144,7 @@ def depends_on_earlier_inputs(engine):
     return runs[0] != runs[1]
 
 
-@on_0_35
+@on_v2
 def test_no_draft_depends_on_an_earlier_steps_inputs(engine):
     assert not depends_on_earlier_inputs(engine)
 
@@ -155,7 +155,7 @@ def drafts_after_prefill(engine):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=on_0_23)])
+@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=on_v1)])
 def test_drafts_do_not_depend_on_where_chunks_end(stock):
     args = speculating("eagle3", K) | (STOCK if stock else {})
     with start(args) as whole, start(args | {"long_prefill_token_threshold": 2}) as chunked:
@@ -167,5 +167,5 @@ def test_drafts_do_not_depend_on_where_chunks_end(stock):
 def test_the_stock_host_still_attends_to_leftovers(method):
     with start(speculating(method, K) | STOCK) as engine:
         assert depends_on_leftovers(engine, {"temperature": 0})
-        if method == "eagle3" and not IS_0_23:
+        if method == "eagle3" and not IS_V1:
             assert depends_on_earlier_inputs(engine)

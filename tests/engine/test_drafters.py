@@ -7,16 +7,16 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_V1, extended_on_v2, on_v1
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
 DRAFTERS = [
-    pytest.param(("ngram", {}), id="ngram", marks=extended_on_0_35),
+    pytest.param(("ngram", {}), id="ngram", marks=extended_on_v2),
     pytest.param(
-        ("draft_model", {"async_scheduling": False}), id="draft_model, sync", marks=extended_on_0_35
+        ("draft_model", {"async_scheduling": False}), id="draft_model, sync", marks=extended_on_v2
     ),
-    pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_0_23),
-    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_0_23),
+    pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_v1),
+    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_v1),
     pytest.param(("eagle3", {}), id="eagle3"),
     pytest.param(("mtp", {}), id="mtp"),
 ]
@@ -84,7 +84,7 @@ EDITS = [
 
 
 def test_penalties_masks_and_bias_see_the_drafts(engine, oracle):
-    prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + IS_0_23]
+    prompts = ["abc", "jbobnjdlmoefjbobnj"][: 1 + IS_V1]
     cases = [(prompt, edit, params) for prompt in prompts for edit, params in EDITS]
     expected = [oracle.greedy(prompt, edit=edit(**params)) for prompt, edit, params in cases]
     assert not any(

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.host import on_0_23
+from tests.support.host import on_v1
 from tests.support.reference import distribution, fits
 
-pytestmark = on_0_23
+pytestmark = on_v1
 
 P = torch.tensor([[0.1, 0.5, 0.3, 0.1], [0.4, 0.1, 0.2, 0.3]])
 Q = torch.tensor([0.5, 0.2, 0.1, 0.2])

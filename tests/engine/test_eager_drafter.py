@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, on_v1
 
 pytestmark = pytest.mark.extended
 
@@ -23,11 +23,14 @@ def compiles(worker):
 
 
 def target_config(worker):
-    from vllm_ascend.ascend_config import get_ascend_config
+    from vllm_ascend import ascend_config
 
     config = worker.vllm_config
-    holders = (worker.model_runner, worker.model_runner.drafter, get_ascend_config())
-    shared = all(holder.vllm_config is config for holder in holders)
+    # From 0.27 the host keeps the source of its own config in a variable.
+    source = getattr(ascend_config, "_INIT_VLLM_CONFIG", None)
+    sources = [source or ascend_config.get_ascend_config().vllm_config]
+    sources += [worker.model_runner.vllm_config, worker.model_runner.drafter.vllm_config]
+    shared = all(held is config for held in sources)
     return shared, id(config.compilation_config), repr(config.compilation_config)
 
 
@@ -43,7 +46,7 @@ def fail_to_load_the_drafter(worker):
 
 @pytest.mark.parametrize(
     ("method", "args"),
-    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_0_23)],
+    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_v1)],
     ids=["draft_model", "mtp with SP"],
 )
 def test_only_the_target_is_compiled(oracle, method, args):
@@ -52,7 +55,7 @@ def test_only_the_target_is_compiled(oracle, method, args):
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         assert set(engine.on_workers(compiles)) == {1}
         assert all(engine.on_workers(probes.replays))
-        if IS_0_23:
+        if IS_V1:
             before = engine.on_workers(target_config)
             assert before[0][0]
             assert "VLLM_COMPILE" in before[0][2]

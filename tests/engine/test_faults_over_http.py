@@ -9,12 +9,12 @@ from ascend_spec import emulator
 from ascend_spec.cli import main
 from tests.checkpoints import POISON
 from tests.soak import poisoned_server
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, on_v1
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--data-parallel-size", "2", "--api-server-count", "1"] if IS_0_23 else []
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1"] if IS_V1 else []
     with poisoned_server(tmp_path_factory.mktemp("serve") / "log", *flags) as server:
         yield server
 
@@ -38,7 +38,7 @@ def test_nan_is_an_error(server, stream, params):
         ({"prompt": [97, 128]}, "(?i)prompt|token id"),
         ({"allowed_token_ids": [128]}, "allowed_token_ids"),
     ]
-    + [({"seed": 2**63 - 1, "n": 2}, "seed")] * (not IS_0_23),
+    + [({"seed": 2**63 - 1, "n": 2}, "seed")] * (not IS_V1),
 )
 def test_a_value_that_the_engine_cannot_hold_gets_a_400(server, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
@@ -58,7 +58,7 @@ def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
     assert report["notes"] == ["At temperature 0 this cannot show what sampled drafts gain."]
 
 
-@on_0_23
+@on_v1
 def test_audit_passes_a_live_server(server, capsys):
     assert main(["audit", "--url", server.url, "--tokens", "2000", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["frequencies"][0]["trials"] > 1900

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import on_0_23
+from tests.support.host import on_v1
 
 pytestmark = pytest.mark.extended
 
@@ -43,7 +43,7 @@ def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     assert all_replays > target_replays > 5
 
 
-@on_0_23
+@on_v1
 def test_a_stale_input_would_be_caught(eager):
     with Engine(
         **speculating("eagle3", 2, draft_sample_method="probabilistic"),

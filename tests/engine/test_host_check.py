@@ -12,9 +12,9 @@ import pytest
 from tests.checkpoints import ROOT
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 
-RUNNER = f"vllm_ascend.worker.{'model_runner_v1' if IS_0_23 else 'v2.model_runner'}:NPUModelRunner"
+RUNNER = f"vllm_ascend.worker.{'model_runner_v1' if IS_V1 else 'v2.model_runner'}:NPUModelRunner"
 PROPOSER = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
 STATES = "vllm.v1.worker.gpu.sample.states:SamplingStates"
 
@@ -22,15 +22,15 @@ STATES = "vllm.v1.worker.gpu.sample.states:SamplingStates"
 def without_a_method():
     delattr(
         *(
-            (resolve_name(PROPOSER), "maybe_pad_and_reduce")
-            if IS_0_23
+            (resolve_name(PROPOSER), "_run_merged_draft")
+            if IS_V1
             else (resolve_name(STATES), "masks_logits")
         )
     )
 
 
 def without_an_argument():
-    if IS_0_23:
+    if IS_V1:
         resolve_name(PROPOSER).set_inputs_first_pass = lambda self, next_token_ids: None
     else:
         resolve_name(STATES).masks_logits = lambda self: None
@@ -62,14 +62,14 @@ def after(method, change):
 
 
 def drop_a_read_attribute(runner):
-    if IS_0_23:
-        del runner.drafter.pcp_size
+    if IS_V1:
+        del runner.drafter.use_compress
     else:
         del runner.sampler.logprobs_mode
 
 
 def drop_a_written_attribute(runner):
-    if IS_0_23:
+    if IS_V1:
         del runner.drafter._runnable
     else:
         del runner.speculator.use_draft_logits
@@ -79,14 +79,14 @@ def take_a_name_of_ours(runner):
     runner._seed_source = None
 
 
-def by_host(on_0_23, on_0_35):
-    return on_0_23 if IS_0_23 else on_0_35
+def by_host(on_v1, on_v2):
+    return on_v1 if IS_V1 else on_v2
 
 
 @pytest.mark.parametrize(
     ("drift", "named", "before_the_weights"),
     [
-        (without_a_method, by_host("maybe_pad_and_reduce", "masks_logits"), True),
+        (without_a_method, by_host("_run_merged_draft", "masks_logits"), True),
         (without_an_argument, by_host("argument cad", "argument req_idx"), True),
         (with_a_further_argument, "argument extra of \\w*Scheduler.update_from_output", True),
         (without_a_field, "SamplingParams.all_stop_token_ids", True),
@@ -94,11 +94,11 @@ def by_host(on_0_23, on_0_35):
         (
             after(by_host("__init__", "load_model"), drop_a_written_attribute),
             by_host("_runnable", "use_draft_logits"),
-            IS_0_23,
+            IS_V1,
         ),
         (
             after("initialize_kv_cache", drop_a_read_attribute),
-            by_host("pcp_size", "logprobs_mode"),
+            by_host("use_compress", "logprobs_mode"),
             False,
         ),
     ],

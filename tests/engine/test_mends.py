@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from ascend_spec.hosts import traits
 from tests.checkpoints import checkpoint, encode
 from tests.support import shapes
 from tests.support.engine import Engine, EngineError, speculating, thinking_between, with_graphs
-from tests.support.host import IS_0_23, on_0_23, on_0_35
+from tests.support.host import IS_V1, on_v1, on_v2, only_with
 from tests.support.traffic import run
 
 STOCK = {"ASCEND_SPEC": "0"}
@@ -44,7 +45,7 @@ def a_stop_token_past_int32(engine, oracle):
 
 
 def a_seed_past_its_type(engine, oracle):
-    seed = {"seed": 2**64} if IS_0_23 else {"seed": 2**63 - 1, "n": 2}
+    seed = {"seed": 2**64} if IS_V1 else {"seed": 2**63 - 1, "n": 2}
     assert "parameter=seed" in beside_a_witness(engine, oracle, "abc", temperature=1, **seed)
 
 
@@ -71,7 +72,8 @@ def a_grammar_that_does_not_compile(engine, oracle):
     grammar = StructuredOutputsParams(json="")
     reply = beside_a_witness(engine, oracle, "abc", structured_outputs=grammar)
     assert reply.finish_reason == "error"
-    assert "structured_outputs failed to compile" in reply.stop_reason
+    if traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE.holds():
+        assert "structured_outputs failed to compile" in reply.stop_reason
 
 
 def a_cache_reset(engine, oracle):
@@ -120,42 +122,39 @@ def prompts_padded_to_the_longest(engine, oracle):
 def a_thinking_budget(engine, oracle):
     for _ in range(2):
         reply = beside_a_witness(engine, oracle, "abz", thinking_token_budget=5)
-    if IS_0_23:
+    if IS_V1 and not traits.HONOURS_THINKING_BUDGETS.holds():
         assert engine.log.count("thinking_token_budget has no effect") == 1
     else:
         assert reply.text[:6] == bytes(oracle.greedy("abz", 5)).decode() + "X"
 
 
-ON_BOTH = [a_seed_past_its_type]
-ON_0_23 = [
-    a_stop_token_past_int32,
-    a_negative_prompt_token,
-    min_tokens_past_the_context,
-    a_grammar_that_does_not_compile,
-    a_cache_reset,
-    a_stop_string_in_a_draft,
-    a_neighbour_that_names_its_logprobs,
-    prompts_padded_to_the_longest,
-    a_thinking_budget,
-]
-ON_0_35 = [too_many_allowed_tokens]
-FAULTS = ON_BOTH + (ON_0_23 if IS_0_23 else ON_0_35)
-RIGHT_ON_0_35 = [
-    a_cache_reset,
-    a_stop_string_in_a_draft,
-    a_neighbour_that_names_its_logprobs,
-    min_tokens_past_the_context,
-    a_thinking_budget,
-]
+# Each case, and whether the installed host has its fault.
+CASES = {
+    a_seed_past_its_type: True,
+    a_cache_reset: traits.CACHE_RESET_LOSES_TOKENS.holds(),
+    a_stop_string_in_a_draft: IS_V1,
+    a_neighbour_that_names_its_logprobs: IS_V1,
+    min_tokens_past_the_context: IS_V1,
+    a_thinking_budget: IS_V1 and not traits.HONOURS_THINKING_BUDGETS.holds(),
+}
+if IS_V1:
+    CASES |= {
+        a_stop_token_past_int32: True,
+        a_negative_prompt_token: True,
+        a_grammar_that_does_not_compile: traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE.holds(),
+        prompts_padded_to_the_longest: True,
+    }
+else:
+    CASES[too_many_allowed_tokens] = True
 
 
-@pytest.mark.parametrize("case", FAULTS + ([] if IS_0_23 else RIGHT_ON_0_35))
+@pytest.mark.parametrize("case", CASES)
 def test_with_the_plugin(engine, oracle, case):
     case(engine, oracle)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("case", FAULTS)
+@pytest.mark.parametrize("case", [case for case, is_faulty in CASES.items() if is_faulty])
 def test_the_stock_host_still_fails(oracle, case):
     with eagle3(env=STOCK) as engine:
         beside_a_witness(engine, oracle, "abc")
@@ -163,7 +162,7 @@ def test_the_stock_host_still_fails(oracle, case):
             case(engine, oracle)
 
 
-@on_0_35
+@on_v2
 @pytest.mark.extended
 @pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
 def test_full_graphs_of_mla_at_a_shorter_length(env):
@@ -180,7 +179,7 @@ def test_a_penalty_past_fp32_is_served(engine, oracle):
     assert beside_a_witness(engine, oracle, "abc", **fields).finish_reason == "length"
 
 
-@on_0_23
+@on_v1
 def test_thousands_of_bad_words_beside_a_long_one(engine, oracle):
     words = [f"{number:04}" for number in range(8000)] + ["a" * 8000, "njd"]
     reply = beside_a_witness(engine, oracle, "abc", bad_words=words, max_tokens=24)
@@ -204,7 +203,7 @@ def test_a_front_end_without_plugins_meets_the_door_in_the_engine(engine, oracle
     assert "seed must be" in reply.stop_reason
 
 
-@on_0_35
+@on_v2
 def test_the_door_knows_the_widths_of_the_hosts_tables(engine):
     def widths(llm):
         from vllm.v1.worker.gpu.sample import logit_bias as host
@@ -231,12 +230,13 @@ def outcome(stock, **args):
 ALSO_STOCK = [False, pytest.param(True, marks=pytest.mark.extended)]
 
 
-@on_0_23
+@on_v1
 @pytest.mark.parametrize("stock", ALSO_STOCK)
 def test_ngram_at_the_context_limit(stock):
     fields = {"allowed_token_ids": encode("a"), "max_tokens": 10}
     args = speculating("ngram") | {"max_model_len": 40, "prompt": "a" * 30, "fields": fields}
-    assert outcome(stock, **args)[0] == (None if stock else encode("a" * 10))
+    stops = stock and traits.NGRAM_OVERRUNS_THE_CONTEXT.holds()
+    assert outcome(stock, **args)[0] == (None if stops else encode("a" * 10))
 
 
 def with_32_positions(method, folder, **changes):
@@ -246,7 +246,7 @@ def with_32_positions(method, folder, **changes):
     return speculating(method, model=str(config.parent))
 
 
-@on_0_23
+@on_v1
 @pytest.mark.parametrize("stock", ALSO_STOCK)
 @pytest.mark.parametrize(
     "method", ["eagle3", pytest.param("draft_model", marks=pytest.mark.extended)]
@@ -254,11 +254,13 @@ def with_32_positions(method, folder, **changes):
 def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
     args = with_32_positions(method, tmp_path)
     tokens, log = outcome(stock, **args, prompt="ponm" * 6, fields={"max_tokens": 16})
-    assert tokens == (None if stock else oracle.greedy("ponm" * 6, 16))
-    assert ("the drafter has 32 positions, but max_model_len is 256" in log) != stock
+    is_faulty = traits.OUTGROWS_A_SHORT_DRAFTER.holds()
+    assert tokens == (None if stock and is_faulty else oracle.greedy("ponm" * 6, 16))
+    is_stretched = "the drafter has 32 positions, but max_model_len is 256" in log
+    assert is_stretched == (is_faulty and not stock)
 
 
-@on_0_35
+@on_v2
 @pytest.mark.extended
 @pytest.mark.parametrize(("method", "length"), [("eagle3", 16), ("draft_model", 8)])
 def test_0_35_extends_a_short_head_and_takes_a_draft_models_context(
@@ -270,7 +272,7 @@ def test_0_35_extends_a_short_head_and_takes_a_draft_models_context(
     assert ("The draft model's max_model_len (32) is smaller" in log) == (length == 8)
 
 
-@on_0_23
+@only_with(traits.OUTGROWS_A_SHORT_DRAFTER)
 def test_a_short_context_that_cannot_be_extended_is_refused(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256"):

@@ -7,12 +7,12 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes, shapes
 from tests.support.engine import Engine, with_graphs
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, SLICES_FOR_THE_DRAFTER, on_v1
 from tests.support.oracle import Oracle
 from tests.support.shapes import InProcess, drafting, model_args
 
 FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
-TP2 = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": IS_0_23}}
+TP2 = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": IS_V1}}
 EP2 = {**TP2, "enable_expert_parallel": True}
 EAGER = {"enforce_eager": True}
 EXTENDED = pytest.mark.extended
@@ -22,7 +22,7 @@ def shape(
     name, model, method, *marks, settings=None, rules=("coupled", "standard"), in_ci=(), **args
 ):
     for rule in rules:
-        extended = [] if rule in in_ci and IS_0_23 else [EXTENDED]
+        extended = [] if rule in in_ci and IS_V1 else [EXTENDED]
         given = (model, rule, (method, settings or {}), args)
         yield pytest.param(*given, id=f"{name}, {rule}", marks=[*marks, *extended])
 
@@ -51,7 +51,7 @@ def greedy_drafts(engine):
             "DeepSeek, EP, graphs",
             "deepseek",
             "deepseek_mtp",
-            on_0_23,
+            on_v1,
             in_ci=["coupled"],
             **EP2,
             **FULL,
@@ -60,18 +60,18 @@ def greedy_drafts(engine):
             "DeepSeek, EP, eager drafter",
             "deepseek",
             "deepseek_mtp",
-            on_0_23,
+            on_v1,
             settings=EAGER,
             **EP2,
             **FULL,
         ),
-        *shape("W8A8", "deepseek_w8a8", "deepseek_mtp", on_0_23, **FULL),
-        *shape("W4A8", "deepseek_w4a8", "deepseek_mtp", on_0_23, **FULL),
-        *shape("sparse attention", "deepseek_v32", "deepseek_mtp", on_0_23, **FULL),
-        *shape("EAGLE3 on MLA", "deepseek", "eagle3", on_0_23, **FULL),
-        *shape("DFlash on MLA", "deepseek", "dflash", on_0_23, **FULL),
+        *shape("W8A8", "deepseek_w8a8", "deepseek_mtp", on_v1, **FULL),
+        *shape("W4A8", "deepseek_w4a8", "deepseek_mtp", on_v1, **FULL),
+        *shape("sparse attention", "deepseek_v32", "deepseek_mtp", on_v1, **FULL),
+        *shape("EAGLE3 on MLA", "deepseek", "eagle3", on_v1, **FULL),
+        *shape("DFlash on MLA", "deepseek", "dflash", on_v1, **FULL),
         *shape("Qwen3.5, graphs", "qwen3_5", "qwen3_5_mtp", in_ci=["coupled"], **FULL),
-        *shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", on_0_23, **TP2),
+        *shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", on_v1, **TP2),
     ],
 )
 def test_promises(model, rule, drafter, args):
@@ -85,7 +85,7 @@ def test_promises(model, rule, drafter, args):
         assert all(engine.on_workers(probes.replays)) == ("compilation_config" in args)
         assert not any(engine.on_workers(probes.cache_holds_nan))
         if "tensor_parallel_size" in args and rule == "coupled":
-            assert ("SP on" in engine.log) == (IS_0_23 and model == "deepseek")
+            assert ("SP on" in engine.log) == (SLICES_FOR_THE_DRAFTER and model == "deepseek")
             steps = zip(greedy_drafts(engine), plain_drafts(model, drafter[0]), strict=True)
             assert all(padded[: len(plain)] == plain for padded, plain in steps)
 
@@ -103,7 +103,7 @@ def test_the_emulated_model_is_that_of_transformers(model):
         oracle.close()
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_sparse_attention_past_the_size_of_its_index():
     def reply(model, **args):
@@ -117,7 +117,7 @@ def test_sparse_attention_past_the_size_of_its_index():
     assert reply("deepseek")[0].logprobs != expected[0].logprobs, "no key was dropped"
 
 
-@on_0_23
+@on_v1
 def test_a_block_stays_taken_until_it_is_zeroed():
     def fail_and_step(llm):
         from tests.support.engine import sampling_params

@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating
-from tests.support.host import on_0_23
+from tests.support.host import SLICES_FOR_THE_DRAFTER, on_v1
 from tests.support.oracle import Oracle
 
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
@@ -26,7 +26,7 @@ def run(method, drafter, **args):
         return tokens, engine.on_workers(probes.recorded, "drafts")[0], engine.log
 
 
-@on_0_23
+@on_v1
 @pytest.mark.parametrize(
     ("drafter", "announced"),
     [(("eagle", "eagle"), "SP off"), (("draft_model", "moe_drafter"), "SP on")],
@@ -35,6 +35,6 @@ def run(method, drafter, **args):
 def test_drafts_equal_those_of_a_single_rank(expected, drafter, announced):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     tokens, drafts, log = run(*drafter, **parallel, additional_config={"enable_flashcomm1": True})
-    assert announced in log
+    assert (announced in log) == SLICES_FOR_THE_DRAFTER
     assert tokens == expected
     assert drafts == run(*drafter)[1]

@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 
 SETUPS = {
     "ngram": lambda: speculating("ngram"),
@@ -19,7 +19,7 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="module", params=list(SETUPS)[0 if IS_0_23 else 2 :])
+@pytest.fixture(scope="module", params=list(SETUPS)[0 if IS_V1 else 2 :])
 def engine(request):
     with Engine(**{**SETUPS[request.param](), "model": checkpoint("poisoned")}) as engine:
         yield engine

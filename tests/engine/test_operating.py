@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import POISON, checkpoint
 from tests.support.engine import Engine, engine_args, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23
+from tests.support.host import IS_V1, extended_on_v2, on_v1
 from tests.support.prometheus import ALERTS, DASHBOARD, scraping
 from tests.support.server import as_flags, serve_together
 
@@ -59,11 +59,11 @@ def useless(tmp_path_factory):
     return speculating("eagle3", model=str(folder))
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path):
     """The target drafts for itself: only argmax drafts and a mismatch of noise can be rejected."""
     args = speculating("draft_model", drafts=2, model=checkpoint("target"))
-    flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 30 if IS_0_23 else 90]
+    flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 30 if IS_V1 else 90]
     code, report = command(
         "tune", *flags_of(**args), *flags, "--json", "--plot", tmp_path / "p.png"
     )
@@ -76,7 +76,7 @@ def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path)
     assert (report["emulated"], (tmp_path / "p.png").exists()) == (True, True)
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_tune_where_the_length_cannot_vary(prompts):
     args = {"model": checkpoint("qwen3_5"), "language_model_only": True, "max_num_seqs": 4}
@@ -87,7 +87,7 @@ def test_tune_where_the_length_cannot_vary(prompts):
     assert "Only one K is measured" in report["notes"][0]
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
     def report(*flags, **args):
@@ -111,7 +111,7 @@ def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
         assert said in found["hints"][0]
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_doctor_tries_the_weights(prompts, useless):
     for args, outcome in ((speculating("eagle3"), "ok"), (useless, "problem")):
@@ -123,7 +123,7 @@ def test_doctor_tries_the_weights(prompts, useless):
         assert code == (outcome == "problem")
 
 
-@on_0_23
+@on_v1
 @EXTENDED
 def test_a_fleet_with_a_weak_replica_in_acceptance_and_in_prometheus(prompts, useless, tmp_path):
     commands = [

@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 
 from tests import disturbed_traffic, odd_requests
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 
 
 @pytest.mark.parametrize("method", ["eagle3", pytest.param("ngram", marks=pytest.mark.extended)])
 def test_odd_requests_harm_no_other(method):
-    cases = 250 if IS_0_23 else 25
+    cases = 250 if IS_V1 else 25
     with odd_requests.start(method) as engine:
         endings = odd_requests.throw(engine, cases)
     assert endings.total() == cases
@@ -21,8 +21,8 @@ def test_odd_requests_harm_no_other(method):
 @pytest.mark.parametrize(
     ("engines", "rounds"),
     [
-        pytest.param([3], 4 if IS_0_23 else 3, id="one engine"),
-        pytest.param([0, 2, 5], 4 if IS_0_23 else 1, id="more", marks=pytest.mark.extended),
+        pytest.param([3], 4 if IS_V1 else 3, id="one engine"),
+        pytest.param([0, 2, 5], 4 if IS_V1 else 1, id="more", marks=pytest.mark.extended),
     ],
 )
 def test_speculation_changes_no_reply(engines, rounds):

@@ -2,9 +2,10 @@
 
 import pytest
 
+from ascend_spec.hosts import traits
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine, EngineError, engine_args, speculating, with_graphs
-from tests.support.host import on_0_23, on_0_35
+from tests.support.host import on_v1, on_v2, only_with, with_our_sp
 
 SCHEDULE = {"draft_len_schedule": {"2": 3}}
 AUTO = {"draft_len_schedule": "auto"}
@@ -16,12 +17,16 @@ BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
 BY_BATCH = {"num_speculative_tokens_per_batch_size": [(1, 4, 2)]}
 
 
-def only_0_23(*case):
-    return pytest.param(*case, marks=on_0_23)
+def only_v1(*case):
+    return pytest.param(*case, marks=on_v1)
 
 
-def only_0_35(*case):
-    return pytest.param(*case, marks=on_0_35)
+def only_our_sp(*case):
+    return pytest.param(*case, marks=with_our_sp)
+
+
+def only_v2(*case):
+    return pytest.param(*case, marks=on_v2)
 
 
 @pytest.mark.parametrize(
@@ -35,10 +40,10 @@ def only_0_35(*case):
             {"additional_config": ENTROPY},
         ),
         ("num_speculative_tokens may be 255 at most", {}, {"drafts": 256}, {"max_num_seqs": 1}),
-        only_0_23("FULL, .* Use FULL_DECODE_ONLY", SCHEDULE, {}, with_graphs("FULL", [4])),
-        only_0_23("lmhead_tensor_parallel_size", SCHEDULE, {}, MOE_RANKS | LM_HEAD_TP),
-        only_0_35("on this host do not share a length", AUTO, {}, MOE_RANKS),
-        only_0_23(
+        only_v1("FULL, .* Use FULL_DECODE_ONLY", SCHEDULE, {}, with_graphs("FULL", [4])),
+        only_v1("lmhead_tensor_parallel_size", SCHEDULE, {}, MOE_RANKS | LM_HEAD_TP),
+        only_v2("on this host do not share a length", AUTO, {}, MOE_RANKS),
+        only_our_sp(
             "a MoE drafter under data parallelism",
             {"drafter_sp": "on"},
             {},
@@ -50,26 +55,29 @@ def only_0_35(*case):
                 "additional_config": {"enable_flashcomm1": True},
             },
         ),
-        only_0_23(
-            "a hybrid model", SCHEDULE, {}, {"model": "qwen3_5", "language_model_only": True}
-        ),
-        only_0_23("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
-        only_0_23("needs --tensor-parallel-size", SHARDED, {}, {}),
-        only_0_23("with LoRA", SHARDED, {}, {"tensor_parallel_size": 2, "enable_lora": True}),
-        only_0_23("needs the plugin's sampler", SHARDED, {}, {"additional_config": ENTROPY}),
-        only_0_35("use --enable-batch-sharded-sampling", SHARDED, {}, {}),
-        only_0_23("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
-        only_0_23(
+        only_v1("a hybrid model", SCHEDULE, {}, {"model": "qwen3_5", "language_model_only": True}),
+        only_v1("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
+        only_v1("needs --tensor-parallel-size", SHARDED, {}, {}),
+        only_v1("with LoRA", SHARDED, {}, {"tensor_parallel_size": 2, "enable_lora": True}),
+        only_v1("needs the plugin's sampler", SHARDED, {}, {"additional_config": ENTROPY}),
+        only_v2("use --enable-batch-sharded-sampling", SHARDED, {}, {}),
+        only_our_sp("needs FlashComm1", {"drafter_sp": "on"}, {}, {}),
+        only_v1(
             "enable_block_verify means",
             {"verification": "coupled"},
             {},
             {"additional_config": BLOCK},
         ),
-        only_0_35(
+        only_v2(
             '"block" means', {"verification": "coupled"}, {"rejection_sample_method": "block"}, {}
         ),
-        only_0_35("are both set", SCHEDULE, BY_BATCH, {}),
-        only_0_35("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
+        only_v2("are both set", SCHEDULE, BY_BATCH, {}),
+        pytest.param(
+            "cannot work with num_speculative_tokens_per_batch_size",
+            *(SCHEDULE, BY_BATCH, {}),
+            marks=only_with(traits.HAS_LENGTH_BY_BATCH_SIZE),
+        ),
+        only_v2("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -91,11 +99,12 @@ def test_refusal(message, options, settings, args):
 @pytest.mark.parametrize(
     ("settings", "args", "said"),
     [
-        only_0_23({}, {"additional_config": BLOCK}, "that figure came from bias"),
-        only_0_35(
+        only_v1({}, {"additional_config": BLOCK}, "that figure came from bias"),
+        pytest.param(
             {"rejection_sample_method": "block", "draft_sample_method": "greedy"},
             {},
             "accepts more with draft_sample_method",
+            marks=only_with(traits.Trait(25, 35)),
         ),
     ],
 )

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine, sampling_params, speculating
-from tests.support.host import on_0_23
+from tests.support.host import on_v1
 
-pytestmark = [on_0_23, pytest.mark.extended]
+pytestmark = [on_v1, pytest.mark.extended]
 
 LAYER, RANK = "model.layers.1.self_attn.o_proj", 8
 SEEDS = [{"seed": 1}, {"seed": 2, "top_p": 0.9}]

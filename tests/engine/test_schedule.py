@@ -8,14 +8,14 @@ import pytest
 from tests.checkpoints import checkpoint
 from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23, VERIFIED_TOKENS, on_0_23
+from tests.support.host import IS_V1, VERIFIED_TOKENS, on_v1
 
 SCHEDULE = {"draft_len_schedule": {"1": 3, "2": 1}}
 DRAFT_LEN = {1: 3, 2: 1, 3: 0}
 GRAMMAR = "[a-j]{30}"
 each_scheduling = pytest.mark.parametrize(
     "asynchronous",
-    [pytest.param(False, id="sync", marks=on_0_23), pytest.param(True, id="async")],
+    [pytest.param(False, id="sync", marks=on_v1), pytest.param(True, id="async")],
 )
 
 
@@ -110,12 +110,12 @@ FLASHCOMM["additional_config"] = {"enable_flashcomm1": True}
 @pytest.mark.parametrize(
     ("model", "drafter", "args"),
     [
-        shape("MLA", "deepseek", *[] if IS_0_23 else [EXTENDED]),
+        shape("MLA", "deepseek", *[] if IS_V1 else [EXTENDED]),
         shape("GQA", "target", EXTENDED),
-        shape("GQA, sync", "target", EXTENDED, on_0_23, async_scheduling=False),
-        shape("eager drafter", "deepseek", EXTENDED, on_0_23, drafter={"enforce_eager": True}),
-        shape("FlashComm1", "deepseek", EXTENDED, on_0_23, **FLASHCOMM),
-        shape("sparse attention", "deepseek_v32", EXTENDED, on_0_23),
+        shape("GQA, sync", "target", EXTENDED, on_v1, async_scheduling=False),
+        shape("eager drafter", "deepseek", EXTENDED, on_v1, drafter={"enforce_eager": True}),
+        shape("FlashComm1", "deepseek", EXTENDED, on_v1, **FLASHCOMM),
+        shape("sparse attention", "deepseek_v32", EXTENDED, on_v1),
     ],
 )
 def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
@@ -141,10 +141,10 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
     decoding = [step for step in steps[3:] if len(set(step["rows"])) == 1]
     assert {step["rows"][0] for step in decoding if step["mask_rows"]} == {1, 2, 3, 4}
     assert not [step for step in decoding if not step["replays"]], "these ran in eager mode"
-    if IS_0_23:
+    if IS_V1:
         assert "further full graphs, of at most 32" in log
     # A captured drafter leaves its graph only where the length changes. A sparse one has none.
-    if IS_0_23 and not drafter and model != "deepseek_v32":
+    if IS_V1 and not drafter and model != "deepseek_v32":
         assert sum(step["drafter_passes"] > 0 for step in decoding) <= len(steps) / 4 + 1
     in_eager_mode, _, eager_acceptance, _ = run()
     shapes.assert_same(replies, in_eager_mode, model, shapes.MLA_PREFILL)

@@ -4,14 +4,14 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
-from tests.support.host import IS_0_23, on_0_23, on_0_35
+from tests.support.host import SLICES_FOR_THE_DRAFTER, with_our_sp
 
 # A dense target itself slices only steps of more than 1,000 tokens.
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
 LONG_PROMPT = "ponm" * 260 + "a"
 TP2 = {
     "tensor_parallel_size": 2,
-    "additional_config": {"enable_flashcomm1": IS_0_23},
+    "additional_config": {"enable_flashcomm1": SLICES_FOR_THE_DRAFTER},
     "max_model_len": 2048,
     "max_num_batched_tokens": 2048,
 }
@@ -39,7 +39,7 @@ def run(method, drafter_sp, **args):
         return tokens, drafts, acceptance, rows
 
 
-@on_0_23
+@with_our_sp
 @pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
 def test_drafts_equal_those_without_it(oracle, method):
     *sliced, sliced_rows = run(method, "on")
@@ -54,7 +54,7 @@ def test_drafts_equal_those_without_it(oracle, method):
     assert any(tokens % 2 for tokens, _ in sliced_rows)
 
 
-@on_0_23
+@with_our_sp
 def test_a_dense_drafter_under_it_gets_no_graphs():
     def plan(llm):
         from vllm import EngineArgs
@@ -73,9 +73,9 @@ def test_a_dense_drafter_under_it_gets_no_graphs():
         assert process.call(lambda llm: plan(llm).eager_drafter)
 
 
-@on_0_35
+@pytest.mark.skipif(SLICES_FOR_THE_DRAFTER, reason="the plugin splits for them")
 @pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
-def test_the_drafters_of_0_35_are_left_to_split_for_themselves(oracle, method):
+def test_the_drafters_of_later_releases_are_left_to_split_for_themselves(oracle, method):
     tokens, _, acceptance, rows = run(method, "auto")
     assert tokens[0] == oracle.greedy(PROMPTS[0])
     assert acceptance[0] > 0.5
@@ -87,7 +87,7 @@ def test_spawned_workers_find_the_plugin(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(
         **speculating("draft_model"),
-        options={"drafter_sp": "on" if IS_0_23 else "auto"},
+        options={"drafter_sp": "on" if SLICES_FOR_THE_DRAFTER else "auto"},
         env=spawning,
         **TP2,
     ) as engine:

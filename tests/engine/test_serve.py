@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.support.host import on_0_23
+from tests.support.host import on_v1
 from tests.support.server import SMALL_AND_EAGER, serve
 
 # Both hosts are also served with a tiny model, in test_faults_over_http.
-pytestmark = [on_0_23, pytest.mark.extended]
+pytestmark = [on_v1, pytest.mark.extended]
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 QUESTION = "Name three rivers in Europe."

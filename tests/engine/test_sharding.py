@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes, traffic
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 from tests.support.shapes import InProcess, assert_promises, drafting, model_args
 
 SAMPLED = {"top_k": 8, "max_tokens": 10}
@@ -20,7 +20,7 @@ REQUESTS = [
 
 
 def sharded(**options):
-    if IS_0_23:
+    if IS_V1:
         return {"tensor_parallel_size": 2, "options": {**options, "sharded_sampling": True}}
     return {"tensor_parallel_size": 2, "options": options, "enable_batch_sharded_sampling": True}
 

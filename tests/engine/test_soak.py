@@ -3,19 +3,19 @@
 import pytest
 
 from tests.soak import FEWEST_TO_SHOW_A_LEAK, poisoned_server, reference, soak
-from tests.support.host import IS_0_23, on_0_23
+from tests.support.host import IS_V1, on_v1
 
 pytestmark = pytest.mark.extended
 
 
 def test_a_sound_server_passes(tmp_path):
-    expected = reference("dense", 8 if IS_0_23 else 2)
+    expected = reference("dense", 8 if IS_V1 else 2)
     with poisoned_server(tmp_path / "log") as server:
-        soak(server, expected, FEWEST_TO_SHOW_A_LEAK if IS_0_23 else 100)
+        soak(server, expected, FEWEST_TO_SHOW_A_LEAK if IS_V1 else 100)
         assert "failed: the target model's logits held NaN" in server.log_file.read_text()
 
 
-@on_0_23
+@on_v1
 @pytest.mark.parametrize(
     ("worker", "finding"),
     [("GreedyWorker", "a seeded reply differs"), ("LeakingWorker", "bytes leak")],

@@ -2,9 +2,10 @@
 
 import pytest
 
+from ascend_spec.hosts.traits import Trait
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
-from tests.support.host import IS_0_23, extended_on_0_35, on_0_23, on_0_35
+from tests.support.host import IS_V1, extended_on_v2, on_v2, only_with
 
 
 def plugin_classes(engine):
@@ -27,7 +28,7 @@ def test_the_off_switch_leaves_the_stock_host():
     with Engine(**speculating("eagle3"), options={"bad": 1}, env={"ASCEND_SPEC": "0"}) as engine:
         assert not plugin_classes(engine)
         assert "ascend_spec is off" in engine.log
-        assert refuses_min_p(engine) == IS_0_23
+        assert refuses_min_p(engine) == IS_V1
 
 
 def test_an_engine_that_does_not_speculate_is_untouched():
@@ -37,7 +38,7 @@ def test_an_engine_that_does_not_speculate_is_untouched():
         assert "checkpoint shards" in engine.log
 
 
-@extended_on_0_35
+@extended_on_v2
 def test_the_users_worker_is_extended():
     with Engine(**speculating("ngram"), worker_cls="tests.support.workers.OwnWorker") as engine:
         assert plugin_classes(engine)
@@ -64,10 +65,10 @@ EXTENDED = pytest.mark.extended
         delegated(
             "enable_reduce_sample",
             EXTENDED,
-            on_0_23,
+            only_with(Trait(23, 29)),
             additional_config={"enable_reduce_sample": True},
         ),
-        delegated("enable_trace_replay", EXTENDED, on_0_35, enable_trace_replay=True),
+        delegated("enable_trace_replay", EXTENDED, on_v2, enable_trace_replay=True),
     ],
 )
 def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, settings, args):
@@ -75,14 +76,14 @@ def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, sett
         assert f"keeping the host's sampler, because only it does {feature}" in engine.log
         assert not any(".sampler." in name for name in plugin_classes(engine))
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
-        # 0.23's sampler would ignore it.
-        assert refuses_min_p(engine) == IS_0_23
+        # The V1 runner's sampler would ignore it.
+        assert refuses_min_p(engine) == IS_V1
 
 
 def another_release():
     from ascend_spec.hosts import releases
 
-    releases.version = lambda distribution: "0.24.1"
+    releases.version = lambda distribution: "0.31.1"
 
 
 def without_a_hook():
@@ -95,7 +96,7 @@ def without_a_hook():
 
 
 @pytest.mark.parametrize(
-    "change", [another_release, pytest.param(without_a_hook, marks=extended_on_0_35)]
+    "change", [another_release, pytest.param(without_a_hook, marks=extended_on_v2)]
 )
 def test_a_host_that_does_not_fit_serves_as_the_stock_one(oracle, change):
     with Engine(**speculating("eagle3"), before=change) as engine:
@@ -110,7 +111,7 @@ def test_a_host_that_does_not_fit_serves_as_the_stock_one(oracle, change):
         ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
         (
             {"before": another_release, "options": {}},
-            r"found vllm-ascend 0\.24\.1 .* set ASCEND_SPEC=0",
+            r"found vllm-ascend 0\.31\.1 .* set ASCEND_SPEC=0",
         ),
     ],
     ids=["option", "version"],

@@ -16,7 +16,12 @@ TIMEOUT_S = 600
 # Importing the host takes ten times as long as starting a tiny model, so it is done once.
 preloaded = multiprocessing.get_context("forkserver")
 preloaded.set_forkserver_preload(
-    ["vllm.entrypoints.llm", "vllm.entrypoints.cli.serve", "vllm_ascend.worker.worker"]
+    [
+        "vllm.entrypoints.llm",
+        "vllm.entrypoints.cli.serve",
+        "vllm_ascend.patch.platform",  # As in a server, ahead of the models that it patches.
+        "vllm_ascend.worker.worker",
+    ]
 )
 
 

@@ -2,13 +2,21 @@
 
 import pytest
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.releases import adapter_name
 
-IS_0_23 = adapter_name() == "v1"
+IS_V1 = adapter_name() == "v1"
+SLICES_FOR_THE_DRAFTER = traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds()
 # 0.35 counts the longest draft as drafted, whatever is then scheduled.
-VERIFIED_TOKENS = "spec_decode_num_draft_tokens" if IS_0_23 else "spec_decode_num_verified_tokens"
+VERIFIED_TOKENS = "spec_decode_num_draft_tokens" if IS_V1 else "spec_decode_num_verified_tokens"
 
-on_0_23 = pytest.mark.skipif(not IS_0_23, reason="concerns vllm-ascend 0.23")
-on_0_35 = pytest.mark.skipif(IS_0_23, reason="concerns vllm-ascend 0.35")
-# That host is slow to emulate, so what only repeats 0.23's result is left to `full`.
-extended_on_0_35 = pytest.mark.engine if IS_0_23 else pytest.mark.extended
+
+def only_with(trait):
+    return pytest.mark.skipif(not trait.holds(), reason=f"concerns 0.{trait.first}-0.{trait.last}")
+
+
+on_v1 = pytest.mark.skipif(not IS_V1, reason="concerns the V1 adapter")
+on_v2 = pytest.mark.skipif(IS_V1, reason="concerns the V2 adapter")
+with_our_sp = only_with(traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER)
+# 0.35 is slow to emulate, so what only repeats the V1 adapter's result is left to `full`.
+extended_on_v2 = pytest.mark.engine if IS_V1 else pytest.mark.extended

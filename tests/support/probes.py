@@ -3,11 +3,11 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 
 
 def drafter_of(worker):
-    return worker.model_runner.drafter if IS_0_23 else worker.model_runner.speculator
+    return worker.model_runner.drafter if IS_V1 else worker.model_runner.speculator
 
 
 def verifier_of(worker):
@@ -31,7 +31,7 @@ def before(owner, name, watch):
 
 def record_drafts(worker):
     """Keep the drafts of every step, made with NaN in the rows that the step does not fill."""
-    drafter, name = drafter_of(worker), "_propose" if IS_0_23 else "propose"
+    drafter, name = drafter_of(worker), "_propose" if IS_V1 else "propose"
     propose, worker.drafts = getattr(drafter, name), []
 
     def recording(*args, **kwargs):
@@ -82,7 +82,7 @@ def record_steps(worker):
 
 def mask_rows_for(logit_rows, max_drafts):
     """0.35 pads each request's mask to the longest draft, and reads its real rows."""
-    return logit_rows if IS_0_23 else max_drafts + 1
+    return logit_rows if IS_V1 else max_drafts + 1
 
 
 def replays(worker):
@@ -106,7 +106,7 @@ def move_the_draft_seeds(worker):
 def bias_the_sampler(worker):
     """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
     backend = verifier_of(worker).backend
-    verify, sharper = backend.verify, 1.3 if IS_0_23 else 2
+    verify, sharper = backend.verify, 1.3 if IS_V1 else 2
     backend.verify = lambda logits, *rest, **more: verify(logits * sharper, *rest, **more)
 
 

@@ -9,22 +9,23 @@ import requests
 
 from tests.checkpoints import POISON, checkpoint
 from tests.support.engine import Engine
-from tests.support.host import IS_0_23
+from tests.support.host import IS_V1
 
 # The last outgrows a KV block and the token budget of a step. Their lengths shrink the batch.
 PROMPTS = ["abc", "p", "dd", "ponm" * 34]
-LENGTHS = [{"max_tokens": length} for length in ((20, 6, 11, 15) if IS_0_23 else (12, 3, 6, 8))]
+LENGTHS = [{"max_tokens": length} for length in ((20, 6, 11, 15) if IS_V1 else (12, 3, 6, 8))]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 96}
 # A top-k keeps the tiny models from drawing POISON.
 SAMPLING = {"temperature": 1.0, "top_k": 8}
-TRIALS = 8 if IS_0_23 else 4
+TRIALS = 8 if IS_V1 else 4
 # For logprobs. The host prefills MLA in bf16 whatever the dtype, which shows beside another path.
 FP32, MLA_PREFILL = 2e-3, 0.03
 MODELS = {
     "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_v32": {"dtype": "bfloat16"},
-    "qwen3_5": {"language_model_only": True},
+    # For the V1 runner the emulator lacks the kernel that saves a state to the prefix cache.
+    "qwen3_5": {"language_model_only": True} | ({"enable_prefix_caching": False} if IS_V1 else {}),
 }
 
 

@@ -25,6 +25,14 @@ def npu_add_rms_norm(
 
 
 @stands_for(CUSTOM)
+def npu_add_rms_norm_bias(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None = None, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, inverse_rms, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
+    return normed if beta is None else normed + beta, inverse_rms, total
+
+
+@stands_for(CUSTOM)
 def npu_gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     return npu_rms_norm(x, gamma + 1, epsilon)
 
@@ -46,7 +54,7 @@ def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, c: Tensor) -> None:
     c += x.float().T @ weight.float()
 
 
-@stands_for(TORCH_NPU)
+@stands_for(TORCH_NPU, only={"perm_x2": [(0, 1, 2)]})
 def npu_transpose_batchmatmul(
     input: Tensor, weight: Tensor, *, perm_y: Sequence[int], perm_x1: Sequence[int] = (0, 1, 2)
 ) -> Tensor:
@@ -97,6 +105,23 @@ def _npu_rotary_embedding(
         rotated_real = real * cos - imaginary * sin
         imaginary.copy_(imaginary * cos + real * sin)
         real.copy_(rotated_real)
+
+
+@stands_for(TORCH_NPU, only={"mrope_section": [[0, 0, 0]], "cache_mode": ["default"]})
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    rotary_mode: str = "half",
+) -> tuple[Tensor, Tensor]:
+    """A head's dimensions beyond the cache's width are not rotated."""
+    query, key, width = query.clone(), key.clone(), cos_sin_cache.shape[-1]
+    parts = (heads.view(len(heads), -1, head_size)[..., :width] for heads in (query, key))
+    _npu_rotary_embedding(positions, *parts, width, cos_sin_cache, rotary_mode == "half")
+    return query, key
 
 
 @stands_for(TORCH_NPU)

@@ -95,7 +95,7 @@ def causal_conv1d_fn(
     has_initial_state: Tensor,
     activation: str | None,
     null_block_id: int,
-    head_num: int,
+    head_num: int = 0,
 ) -> Tensor:
     """With `head_num`, the output has heads first."""
     output = causal_conv1d_update(

@@ -147,6 +147,27 @@ def grouped_matmul_swiglu_quant_weight_nz(
     return *npu_dynamic_quant(npu_swiglu(product)), None
 
 
+@stands_for(CUSTOM, reads_values=True, only={"swiglu_limit": [0, None], "dequant_mode": [0]})
+def grouped_matmul_swiglu_quant_v2(
+    *,
+    x: Tensor,
+    weight: Sequence[Tensor],
+    weight_scale: Sequence[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    group_list_type: int,
+    weight_assist_matrix: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    return grouped_matmul_swiglu_quant_weight_nz(
+        x=x,
+        weight=weight[0],
+        weight_scale=weight_scale[0],
+        x_scale=x_scale,
+        group_list=group_list.cumsum(0) if group_list_type else group_list,
+        bias=weight_assist_matrix[0] if weight_assist_matrix else None,
+    )[:2]
+
+
 @stands_for(TORCH_NPU)
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor

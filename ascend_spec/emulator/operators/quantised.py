@@ -47,7 +47,14 @@ def npu_quant_matmul(
 
 @stands_for(
     CUSTOM,
-    only={"activate_left": [True], "quant_mode": [1], "swiglu_mode": [1], "clamp_limit": [0, None]},
+    only={
+        "activate_left": [True],
+        "quant_mode": [1],
+        "swiglu_mode": [1],
+        "clamp_limit": [0, None],
+        "glu_alpha": [1],
+        "glu_bias": [0],
+    },
     ignores="group_index",
 )
 def npu_dequant_swiglu_quant(

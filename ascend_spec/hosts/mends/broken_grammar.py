@@ -5,10 +5,12 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.patching import override
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import only_where, override
 from ascend_spec.hosts.scheduler import FaultScheduler
 
 
+@only_where(traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE)
 class BrokenGrammarFailsAlone(FaultScheduler):
     _uncompiled: tuple[tuple[Request, Exception], ...] = ()
 

@@ -9,9 +9,11 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Mixin, only_where, override, write
 
 
+@only_where(traits.CACHE_RESET_LOSES_TOKENS)
 class ResetKeepsOutput(Mixin):
     HOST = "vllm.v1.core.sched.scheduler:Scheduler"
     _awaiting_output: tuple[Request, ...] = ()
@@ -41,6 +43,7 @@ class ResetKeepsOutput(Mixin):
             write(self, max_num_running_reqs=limit)
 
 
+@only_where(traits.CACHE_RESET_LOSES_TOKENS)
 class ResumesAfresh(Mixin):
     """After a step with no tokens, the runner would take a resumed request for one that decodes."""
 

@@ -25,7 +25,7 @@ class NextPromptToken(Mixin):
             computed = int(runner.optimistic_seq_lens_cpu[row])
             if state.prompt_token_ids is not None and computed < state.num_tokens:
                 mended.append((row, state.get_token_id(computed)))
-        if mended and self.pcp_size == 1:
+        if mended and self.vllm_config.parallel_config.prefill_context_parallel_size == 1:
             rows, following = upload(np.transpose(mended), self.device)
             token_ids[rows] = following.to(token_ids.dtype)
         return token_ids, counts

@@ -6,9 +6,11 @@ be past the end of the row. It needs to know no more than whether there are any.
 
 from typing import Any
 
-from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, only_where, override
 
 
+@only_where(traits.NGRAM_OVERRUNS_THE_CONTEXT)
 class NgramAtTheLimit:
     HOST = "vllm_ascend.spec_decode.ngram_proposer:AscendNgramProposer"
 

@@ -2,16 +2,18 @@
 
 It pads every new request with placeholder drafts, so that the step can run as a full graph. Under
 asynchronous scheduling the runner takes a request with drafts to have one other token, and so
-misreads a padded prompt. Mended in 0.25.
+misreads a padded prompt.
 """
 
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Mixin, only_where, override, write
 
 _PLACEHOLDER = -1
 
 
+@only_where(traits.RECOMPUTE_PADS_PROMPTS)
 class RecomputePadding(Mixin):
     HOST = "vllm_ascend.core.recompute_scheduler:RecomputeScheduler"
 

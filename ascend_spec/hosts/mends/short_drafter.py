@@ -6,6 +6,7 @@ none of its entries. Any other drafter that is too short is refused.
 
 from vllm.config import VllmConfig
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patching import write
 from ascend_spec.options import ConfigError
 
@@ -17,7 +18,7 @@ def stretch_drafter(vllm_config: VllmConfig) -> str | None:
     """Returns a warning if it did."""
     speculative, target = vllm_config.speculative_config, vllm_config.model_config
     draft = speculative and speculative.draft_model_config
-    if draft is None or draft.model == target.model:
+    if draft is None or draft.model == target.model or not traits.OUTGROWS_A_SHORT_DRAFTER.holds():
         return None
     config, needed = draft.hf_config.get_text_config(), target.max_model_len
     positions = getattr(config, "max_position_embeddings", None) or needed

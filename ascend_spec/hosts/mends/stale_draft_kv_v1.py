@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.plan import uses_context_parallelism
 
 _NO_SLOT = -1
+_DEVICE_IS_RIGHT = traits.DISCOUNTS_REJECTED_TOKENS_ON_DEVICE.holds()
 
 
 class OwnDraftKv(Mixin):
@@ -38,8 +41,7 @@ class OwnDraftKv(Mixin):
         rejected, runner = num_rejected_tokens_gpu, self.runner
         inputs = super().set_inputs_first_pass(num_rejected_tokens_gpu=rejected, **kw)
         has_later_steps = self.num_speculative_tokens > 1 and not self.parallel_drafting
-        # Context parallelism and compressed attention lay out the cache in their own ways.
-        if rejected is None or not has_later_steps or runner.use_cp or self.use_compress:
+        if rejected is None or not has_later_steps or self._has_a_layout_of_its_own():
             return inputs
         size = runner.input_batch.num_reqs
         rejected = rejected[:size]
@@ -55,23 +57,24 @@ class OwnDraftKv(Mixin):
         return inputs
 
     @override
-    def attn_update_stack_num_spec_norm(
-        self,
-        draft_index: int,
-        old_attn_metadata: Any,
-        old_common_metadata: AscendCommonAttentionMetadata,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if self._rejected is not None:  # Each step starts from the lengths of the one before.
-            old_common_metadata = _shortened(old_common_metadata, *self._rejected)
+    def attn_update_stack_num_spec_norm(self, draft_index: int, *args: Any, **kwargs: Any) -> Any:
+        if (rejected := self._rejected) is not None:
+            # Each step starts from the lengths of the one before, whose place here varies.
+            args = tuple(
+                _shortened(arg, *rejected)
+                if isinstance(arg, AscendCommonAttentionMetadata)
+                else arg
+                for arg in args
+            )
             self._rejected = None
-        metadata = super().attn_update_stack_num_spec_norm(
-            draft_index, old_attn_metadata, old_common_metadata, *args, **kwargs
-        )
+        metadata = super().attn_update_stack_num_spec_norm(draft_index, *args, **kwargs)
         if (slots := self._later_slots) is not None:
             self.slot_mapping_group[draft_index][: len(slots)] = slots[:, draft_index - 1]
         return metadata
+
+    def _has_a_layout_of_its_own(self) -> bool:
+        has_window = self.vllm_config.additional_config.get("draft_window_size") is not None
+        return bool(has_window or self.use_compress or uses_context_parallelism(self.vllm_config))
 
     def _write_behind_the_rejected(self, batch: AscendCommonAttentionMetadata, size: int) -> None:
         lengths, steps = batch.seq_lens[:size, None], self.arange[: self.num_speculative_tokens - 1]
@@ -102,7 +105,7 @@ def _shortened(
     shortened: AscendCommonAttentionMetadata = copy.copy(batch)
     write(
         shortened,
-        seq_lens=less(batch.seq_lens, on_device),
+        seq_lens=batch.seq_lens if _DEVICE_IS_RIGHT else less(batch.seq_lens, on_device),
         seq_lens_cpu=less(batch.seq_lens_cpu, on_host),
         _seq_lens_cpu=less(batch._seq_lens_cpu, on_host),
     )

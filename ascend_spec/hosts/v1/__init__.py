@@ -1,1 +1,1 @@
-"""The adapter for vllm-ascend 0.23 and its V1 model runner."""
+"""The adapter for vllm-ascend 0.23 to 0.30, and their V1 model runner."""

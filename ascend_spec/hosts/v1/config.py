@@ -4,14 +4,19 @@ import functools
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.entrypoints.openai.engine.protocol import GenerationError
 from vllm.v1.engine.input_processor import InputProcessor
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.front_end import extend_front_end
 from ascend_spec.hosts.mends.stop_string_in_draft import StopsAtTheString
 from ascend_spec.hosts.patching import Stock, override, wrap, write
 from ascend_spec.hosts.plan import Plan, options_of
 from ascend_spec.hosts.v1.door import V1Door
+
+if traits.HAS_GENERATION_ERROR_IN_EXCEPTIONS.holds():
+    from vllm.exceptions import GenerationError
+else:
+    from vllm.entrypoints.openai.engine.protocol import GenerationError
 
 
 def before_host(vllm_config: VllmConfig) -> None:

@@ -38,7 +38,8 @@ class GraphsByLength(BaseSpecRunner):
 
     def _follow(self, orders: StepOrders) -> None:
         super()._follow(orders)
-        self._draft(orders.draft_len)
+        if self._plan.lengths:  # Any other length is the host's own doing.
+            self._draft(orders.draft_len)
 
     def _end_step(self) -> None:
         self._draft(None)
@@ -79,9 +80,9 @@ class GraphsByLength(BaseSpecRunner):
 
     @override
     def _capture_cudagraphs(
-        self, batch_descriptors: list[Any], cudagraph_runtime_mode: CUDAGraphMode
+        self, batch_descriptors: list[Any], cudagraph_runtime_mode: CUDAGraphMode, **kwargs: Any
     ) -> None:
-        super()._capture_cudagraphs(batch_descriptors, cudagraph_runtime_mode)
+        super()._capture_cudagraphs(batch_descriptors, cudagraph_runtime_mode, **kwargs)
         shorter = [length for length in self._plan.lengths if length < self.num_spec_tokens]
         if not shorter or self.compilation_config.cudagraph_mode != CUDAGraphMode.FULL_DECODE_ONLY:
             return
@@ -98,7 +99,7 @@ class GraphsByLength(BaseSpecRunner):
                 self._verify_at(length)
                 self._draft(length)
                 for mode, descriptors in self.cudagraph_dispatcher.get_capture_descs():
-                    super()._capture_cudagraphs(descriptors, mode)
+                    super()._capture_cudagraphs(descriptors, mode, **kwargs)
         self._end_step()
         logger.info(
             "%s: captured %d further full graphs, of at most %d. Tokens by K: %s.",

@@ -4,13 +4,21 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 
 from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
-from vllm_ascend.utils import enable_sp, is_310p
+from vllm_ascend.utils import enable_sp
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.mends.short_drafter import stretch_drafter
-from ascend_spec.hosts.plan import Plan, options_of, plan_for
+from ascend_spec.hosts.plan import Plan, options_of, plan_for, uses_context_parallelism
 from ascend_spec.options import ConfigError
 
+if traits.HAS_A_DEVICE_CONFIG_MODULE.holds():
+    from vllm_ascend.device.device_config import is_310p
+else:
+    from vllm_ascend.utils import is_310p
+
 _EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model", "dflash")
+# These have a drafting loop or a cache layout of their own.
+_UNEXTENDED_DRAFTERS = {"DFlash2DraftModel", "Glm5NextMTPModel"}
 # Dense, although its config inherits the expert counts of its target.
 _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
 _MOST_LENGTHS = 8
@@ -20,17 +28,19 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
     speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
     host_only = _host_only_feature(vllm_config)
     block = additional.get("rejection_sampler_config", {}).get("enable_block_verify")
+    asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
+    block_by = 'rejection_sample_method="block"' if asks_for_block else None
     plan = plan_for(
         vllm_config,
         extends_drafter=_extends_drafter(speculative),
         drafter_sp=_drafter_uses_sp(vllm_config),
         host_only=host_only,
-        block_by="enable_block_verify" if block else None,
+        block_by="enable_block_verify" if block else block_by,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
     )
     if stretched := stretch_drafter(vllm_config):
         plan = plan.warning(stretched)
-    if host_only and speculative and speculative.draft_sample_method == "probabilistic":
+    if host_only and _asks_to_sample(speculative) and not traits.SAMPLES_DRAFTS.holds():
         plan = plan.warning(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
     if block and not host_only:
         plan = plan.warning(
@@ -39,6 +49,12 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         )
     if additional.get("enable_async_exponential") and not host_only:
         plan = plan.warning("enable_async_exponential is off: the plugin draws its own noise.")
+    choice = options_of(vllm_config).drafter_sp
+    if choice != "auto" and not traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
+        plan = plan.warning(
+            f'drafter_sp="{choice}" has no effect: on this release each draft model does its own '
+            "sequence parallelism."
+        )
     has_graphs = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     if (
         plan.drafter_sp
@@ -66,12 +82,19 @@ def _extends_drafter(speculative: SpeculativeConfig | None) -> bool:
     return (
         speculative is not None
         and speculative.method in _EXTENDED_METHODS
-        and not speculative.use_step3p5_mtp()
+        and not (speculative.use_step3p5_mtp() or speculative.use_gemma4_mtp())
+        and _UNEXTENDED_DRAFTERS.isdisjoint(speculative.draft_model_config.architectures or ())
     )
+
+
+def _asks_to_sample(speculative: SpeculativeConfig | None) -> bool:
+    return speculative is not None and speculative.draft_sample_method == "probabilistic"
 
 
 def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
     speculative, choice = vllm_config.speculative_config, options_of(vllm_config).drafter_sp
+    if not traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
+        return False
     if not _extends_drafter(speculative):
         if choice != "auto":
             raise ConfigError(
@@ -119,7 +142,13 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
         return "enable_entropy_verify"
     if speculative is not None:
         method = speculative.rejection_sample_method
-        return None if method == "standard" else f'rejection_sample_method="{method}"'
+        if method not in ("standard", "block"):
+            return f'rejection_sample_method="{method}"'
+        # Without the q of such drafts, we would accept fewer of them than the host does.
+        host_samples = _asks_to_sample(speculative) and traits.SAMPLES_DRAFTS.holds()
+        has_logits = speculative.use_eagle() or speculative.uses_draft_model()
+        obstacle = host_samples and has_logits and _sampled_draft_obstacle(vllm_config)
+        return f"sampled drafts with {obstacle}" if obstacle else None
     if vllm_config.model_config.logits_processors or entry_points(group="vllm.logits_processors"):
         return "custom logits processors"
     return None
@@ -133,6 +162,8 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
         return "parallel_drafting"
     if speculative.target_parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"
+    if vllm_config.additional_config.get("dynamic_spec_config", {}).get("method"):
+        return "dynamic_spec_config"  # It cuts each request's drafts short by their logits.
     return None
 
 
@@ -168,7 +199,9 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
         "310P": is_310p(),
     }
     obstacle = next((name for name, is_on in lays_out_graphs_itself.items() if is_on), None)
-    if model.is_hybrid:
+    if _host_varies_the_length(speculative):
+        cause, remedy = "num_speculative_tokens_per_batch_size", "Remove that"
+    elif model.is_hybrid:
         # Its kernel finds a state by flat token index, in a table that is K + 1 wide.
         cause = "a hybrid model, where a shorter draft would read another request's state"
         remedy = "Use vllm-ascend 0.35"
@@ -188,13 +221,18 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
         remedy = "Switch that off"
     elif speculative.parallel_drafting:
         cause, remedy = "parallel_drafting, which drafts all tokens at once", "Switch that off"
-    elif parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1:
+    elif uses_context_parallelism(vllm_config):
         cause, remedy = "context parallelism, which fixes the length", "Switch that off"
     else:
         return
     raise ConfigError(
         f"draft_len_schedule cannot work with {cause}. {remedy}, or remove the schedule."
     )
+
+
+def _host_varies_the_length(speculative: SpeculativeConfig) -> bool:
+    has_option = traits.HAS_LENGTH_BY_BATCH_SIZE.holds()
+    return has_option and speculative.num_speculative_tokens_per_batch_size is not None
 
 
 def _has_its_own_loop(speculative: SpeculativeConfig) -> bool:

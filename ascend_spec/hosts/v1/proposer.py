@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
-from vllm.distributed import get_tp_group
 from vllm.forward_context import BatchDescriptor, ForwardContext, get_forward_context
 from vllm_ascend.ascend_config import init_ascend_config
-from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.mends.chunked_draft_input import NextPromptToken
 from ascend_spec.hosts.mends.stale_draft_kv_v1 import OwnDraftKv
 from ascend_spec.hosts.patching import override, write
-from ascend_spec.hosts.plan import Plan
-from ascend_spec.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
+from ascend_spec.hosts.plan import Plan, uses_context_parallelism
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
+
+_IS_TOLD_ITS_LENGTH = traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds()
 
 
 class SpecProposer(OwnDraftKv, NextPromptToken):
@@ -31,8 +31,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
 
     def attach(self, plan: Plan, nan_drafts: NanDrafts) -> None:
         """Takes the place of `__init__`: the host has built this proposer, but not loaded it."""
-        use_sp = plan.drafter_sp
-        self._use_sp, self._nan_drafts = use_sp, nan_drafts
+        self._nan_drafts = nan_drafts
         self._draft_sampler: DraftSampler | None = None
         self._draft_len: int = self.num_speculative_tokens
         speculative = self.speculative_config
@@ -45,13 +44,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
             # The host never wraps a draft model for full graphs, and raises on capturing it.
             write(self, use_cuda_graph=False)
             logger.warning("ascend_spec: this host cannot capture a draft model in this mode.")
-        if use_sp and speculative.draft_model_config.is_moe:
-            # The host demands this under FlashComm1, yet leaves it out of a draft model's config.
-            write(speculative.draft_parallel_config, enable_expert_parallel=True)
-        if use_sp:
-            length = -(-self.max_num_tokens // get_tp_group().world_size)
-            self._hidden_shard = torch.zeros_like(self.hidden_states[:length])
-            self._position_shard = torch.zeros(length, dtype=torch.int32, device=self.device)
+        if plan.serves_sampling and traits.SAMPLES_DRAFTS.holds():
+            write(self, _enable_probabilistic_draft_probs=False)  # The plugin draws them.
 
     def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
         self._draft_sampler = draft_sampler
@@ -90,6 +84,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
     ) -> Tensor:
         longest, batch = self.num_speculative_tokens, target_model_batch_desc
         with self._at_the_steps_length() as has_full_graph:
+            if _IS_TOLD_ITS_LENGTH and self._draft_len < longest:
+                kwargs["num_speculative_tokens"] = self.num_speculative_tokens
             batch = batch if has_full_graph else replace(batch, uniform=False)
             drafts: Tensor = super()._propose(
                 next_token_ids=next_token_ids, target_model_batch_desc=batch, **kwargs
@@ -120,7 +116,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
             # The host counts requests by this table, which keeps the rows of a padded batch.
             write(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
         result = super().set_inputs_first_pass(cad=cad, next_token_ids=next_token_ids, **kwargs)
-        if not self.needs_extra_input_slots and self.pcp_size * self.dcp_size == 1:
+        if not (self.needs_extra_input_slots or uses_context_parallelism(self.vllm_config)):
             # After a rejection a request's last input is left to a neighbour or an earlier step,
             # and the host's later draft steps attend to it.
             self.input_ids[cad.query_start_loc[1:] - 1] = next_token_ids
@@ -128,51 +124,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
 
     @override
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
-        write(_EXTRA_CTX, flash_comm_v1_enabled=self._use_sp)
-        if self._use_sp:
-            write(_EXTRA_CTX, mmrs_fusion=False)  # As the host has it for every drafter under SP.
-            self._begin_sp_step(num_input_tokens)
         with self._intercepting_logits():
             return super()._run_merged_draft(num_input_tokens, *args, **kwargs)
-
-    @override
-    def maybe_pad_and_reduce(
-        self, hidden_states: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Every rank holds the same inputs, so each takes its slice and nothing is summed."""
-        if not self._use_sp:
-            return hidden_states, positions
-        length, group = self._begin_sp_step(len(hidden_states)), get_tp_group()
-        place = (group.rank_in_group, group.world_size)
-        if self.method == "mtp":
-            if self.is_multimodal_model:  # Its first layer takes whole inputs.
-                return hidden_states, positions
-            positions = split_inputs_tp_to_sp(positions, *place, out=self._position_shard[:length])
-        shard = split_inputs_tp_to_sp(hidden_states, *place, out=self._hidden_shard[:length])
-        return shard, positions
-
-    @override
-    def maybe_all_gather_and_unpad(
-        self, last_hidden_states: Tensor, positions: Tensor, hidden_states: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        if not self._use_sp:
-            return last_hidden_states, positions, hidden_states
-        group = get_tp_group().device_group
-        gathered = gather_outputs_sp_to_tp(last_hidden_states, self._step_tokens, group)
-        if hidden_states is last_hidden_states:
-            hidden_states = gathered
-        elif hidden_states is not None:
-            hidden_states = gather_outputs_sp_to_tp(hidden_states, self._step_tokens, group)
-        return gathered, positions, hidden_states
-
-    def _begin_sp_step(self, num_tokens: int) -> int:
-        """Tell the layers this step's padding, and return the length of a slice."""
-        world_size = get_tp_group().world_size
-        # Under DP the host pads every rank's tokens to one length.
-        padded = _EXTRA_CTX.padded_length or -(-num_tokens // world_size) * world_size
-        write(_EXTRA_CTX, pad_size=padded - num_tokens)
-        self._step_tokens = num_tokens
-        return int(padded // world_size)
 
     @contextmanager
     def _intercepting_logits(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
@@ -14,12 +15,14 @@ from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState
 
 from ascend_spec.batch import upload
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.mends.cache_reset import ResumesAfresh
 from ascend_spec.hosts.mends.ngram_at_the_limit import NgramAtTheLimit
 from ascend_spec.hosts.mends.padded_prompts import NoPaddedPrompts
 from ascend_spec.hosts.patching import adopt, override, wrap, write
 from ascend_spec.hosts.plan import Plan
 from ascend_spec.hosts.requests import describe
+from ascend_spec.hosts.v1.drafter_sp import SlicingProposer
 from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.rank_lengths import SharesItsLength
@@ -28,6 +31,9 @@ from ascend_spec.hosts.v1.sharding import ShardedLogits
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.sharding import Shard
+from ascend_spec.step.thinking import ThinkingBudget
+
+_HONOURS_BUDGETS = traits.HONOURS_THINKING_BUDGETS.holds()
 
 
 class SpecRunner(SharesItsLength, ResumesAfresh):
@@ -41,11 +47,11 @@ class SpecRunner(SharesItsLength, ResumesAfresh):
         self._spec_sampler: SpecRejectionSampler | None = None
         self._sharded_logits: ShardedLogits | None = None
         self._shard: Shard | None = None
-        if plan.serves_sampling:
+        if plan.serves_sampling and traits.DRAWS_NOISE_AHEAD.holds():
             write(self.ascend_config, enable_async_exponential=False)
         self._proposer: SpecProposer | None = None
         if self.drafter is not None and plan.extends_drafter:
-            adopt(self.drafter, SpecProposer)
+            adopt(self.drafter, SlicingProposer)
             self._proposer = self.drafter
             self._proposer.attach(plan, self._nan_drafts)
         if isinstance(self.drafter, resolve_name(NgramAtTheLimit.HOST)):
@@ -56,7 +62,10 @@ class SpecRunner(SharesItsLength, ResumesAfresh):
 
     @override
     def load_model(self) -> None:
-        self._announce(self.drafter, "SP on" if self._plan.drafter_sp else "SP off")
+        sp = ["SP on" if self._plan.drafter_sp else "SP off"]
+        self._announce(
+            self.drafter, *sp if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() else ()
+        )
         super().load_model()
         if self._plan.serves_sampling:
             verifier, mode = self._start_verifier(), self.model_config.logprobs_mode
@@ -168,5 +177,14 @@ class SpecRunner(SharesItsLength, ResumesAfresh):
                 num_prompt_tokens=state.num_prompt_tokens,
                 prompt_token_ids=state.prompt_token_ids or (),
                 output_token_ids=state.output_token_ids,
+                thinking=self._thinking_budget(state.sampling_params),
             )
         return known
+
+    def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
+        """It reads each step's output, which only a host with budgets copies back in time."""
+        most, marks = params.thinking_token_budget, self.vllm_config.reasoning_config
+        if most is None or marks is None or not _HONOURS_BUDGETS:
+            return None
+        start, end = marks.reasoning_start_token_ids, marks.reasoning_end_token_ids
+        return ThinkingBudget(most, start, end) if start and end and most >= 0 else None

@@ -1,4 +1,4 @@
-"""Varies the draft length from step to step, which this host cannot do itself."""
+"""Varies the draft length from step to step, without giving up full graphs."""
 
 from pkgutil import resolve_name
 from typing import Any
@@ -7,10 +7,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.mends.broken_grammar import BrokenGrammarFailsAlone
 from ascend_spec.hosts.mends.cache_reset import ResetKeepsOutput
 from ascend_spec.hosts.mends.recompute_padding import RecomputePadding
-from ascend_spec.hosts.patching import override, resolve_extension, write
+from ascend_spec.hosts.patching import only_where, override, resolve_extension, write
 from ascend_spec.hosts.resuming import SeedKeepingScheduler
 from ascend_spec.hosts.steering import SteeringScheduler
 from ascend_spec.hosts.v1.door import V1Door
@@ -24,8 +25,10 @@ class DraftLenScheduler(SteeringScheduler):
     @override
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
-        scheduled = scheduler_output.num_scheduled_tokens
-        if scheduled and (length := self._order_drafts(scheduler_output)) < self.num_spec_tokens:
+        if not (scheduled := scheduler_output.num_scheduled_tokens):
+            return
+        length = self._order_drafts(scheduler_output)
+        if length < self.num_spec_tokens and self._plan.lengths:
             # Under asynchronous scheduling these are placeholders, in a list that requests share.
             request: Request
             for request in map(self.requests.get, scheduled):
@@ -33,14 +36,49 @@ class DraftLenScheduler(SteeringScheduler):
 
     @override
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
-        if (length := self._choice.length) < self.num_spec_tokens:
+        if (length := self._choice.length) < self.num_spec_tokens and self._plan.lengths:
             shortened = [drafts[:length] for drafts in draft_token_ids.draft_token_ids]
             draft_token_ids = DraftTokenIds(draft_token_ids.req_ids, shortened)
         super().update_draft_token_ids(draft_token_ids)
 
 
+@only_where(traits.HAS_LENGTH_BY_BATCH_SIZE)
+class WatchesTheHostsLength(DraftLenScheduler):
+    """The host runs its own option. The policy only needs to know each step's length."""
+
+    def _fixed_length(self, batch_size: int) -> int:
+        by_batch_size = self.dynamic_sd_lookup
+        return by_batch_size[batch_size] if by_batch_size else super()._fixed_length(batch_size)
+
+
+@only_where(traits.PADS_NEW_REQUESTS)
+class PadsToTheStepsLength(DraftLenScheduler):
+    """The host pads a request that joins with one token to the longest draft."""
+
+    @override
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self._longest = self.num_spec_tokens
+        if self._plan.lengths:
+            write(self, num_spec_tokens=self._choice.length)
+        try:
+            return super().schedule(*args, **kwargs)
+        finally:
+            write(self, num_spec_tokens=self._longest)
+
+    @override
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        if self._plan.lengths:  # The padding is done, and the rest is about the next step.
+            write(self, num_spec_tokens=self._longest)
+            write(scheduler_output, num_spec_tokens_to_schedule=self._longest)
+        super()._update_after_schedule(scheduler_output)
+
+
 class SpecScheduler(
-    DraftLenScheduler, BrokenGrammarFailsAlone, SeedKeepingScheduler, ResetKeepsOutput
+    WatchesTheHostsLength,
+    PadsToTheStepsLength,
+    BrokenGrammarFailsAlone,
+    SeedKeepingScheduler,
+    ResetKeepsOutput,
 ):
     DOOR = V1Door
 

@@ -22,8 +22,8 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         )
     if options_of(vllm_config).sharded_sampling:
         raise ConfigError(
-            "sharded_sampling is for vllm-ascend 0.23. This host has its own flag for it: use "
-            "--enable-batch-sharded-sampling."
+            "sharded_sampling is for vllm-ascend 0.23 to 0.30. This host has its own flag for it: "
+            "use --enable-batch-sharded-sampling."
         )
     speculative = vllm_config.speculative_config
     asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
