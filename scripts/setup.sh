@@ -14,7 +14,7 @@ case $series in
     # Later hub clients list a model's files in a way that some mirrors do not serve.
     pins=(transformers==5.5.4 'fastapi<0.124' huggingface_hub==1.5.0)
     ;;
-0.24) vllm=0.24.0 ascend=0.24.0rc1 ;;
+0.24) vllm=0.24.0 ascend=0.24.0rc1 pins=(transformers==5.13.0) ;;
 0.25) vllm=0.25.1 ascend=0.25.1rc1 ;;
 0.26) vllm=0.26.0 ascend=0.26.0rc1 ;;
 0.27) vllm=0.27.1 ascend=0.27.1rc1 ;;

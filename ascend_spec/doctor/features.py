@@ -1,25 +1,27 @@
-"""The features of an engine's config, and which of them the test suite runs on each adapter."""
+"""The features of an engine's config, and which of them the tests have run on each release."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from ascend_spec.hosts.releases import host_series
+
 _EVERYWHERE = {
-    *("GQA", "MLA", "hybrid GDN"),
-    *("mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
-    *("piecewise graphs", "full-decode graphs"),
-    *("tensor parallelism", "expert parallelism", "data parallelism"),
+    *("GQA", "MLA", "mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
+    *("full-decode graphs", "tensor parallelism", "expert parallelism"),
+}
+_IN_EVERY_SUITE = {
+    *_EVERYWHERE,
+    *("hybrid GDN", "piecewise graphs", "data parallelism"),
     *("disaggregation", "recompute scheduler", "sharded sampling"),
 }
-RUN = {
-    "v1": {
-        *_EVERYWHERE,
-        *("sparse attention", "eagle drafts", "dflash drafts"),
-        *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
-        *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
-        *("balance scheduler", "LoRA", "sleep mode"),
-    },
-    "v2": _EVERYWHERE,
+_IN_THE_V1_SUITE = {
+    *_IN_EVERY_SUITE,
+    *("sparse attention", "eagle drafts", "dflash drafts"),
+    *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
+    *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
+    *("balance scheduler", "LoRA", "sleep mode"),
 }
+_RUN = {**dict.fromkeys([(0, 23), (0, 26), (0, 30)], _IN_THE_V1_SUITE), (0, 35): _IN_EVERY_SUITE}
 
 # Switches of the host and the plugin, by their key in --additional-config, at any depth.
 _SWITCHES = {
@@ -41,7 +43,13 @@ _VARIABLES = {
 }
 
 
+def run_on_this_release() -> set[str]:
+    return _RUN.get(host_series(), {*_EVERYWHERE, "FlashComm1"})
+
+
 def features_of(config: Any, variables: dict[str, str]) -> list[str]:
+    from ascend_spec.hosts.plan import given_options
+
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
     transfer = config.kv_transfer_config
     present = {
@@ -70,7 +78,11 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
         found.append(f"{config.speculative_config.method} drafts")
     found += [name for name, is_on in present.items() if is_on]
     found += [name for key, name in _VARIABLES.items() if variables.get(key, "0") != "0"]
-    return list(dict.fromkeys([*found, *_switched_on(config.additional_config)]))
+    return list(
+        dict.fromkeys(
+            [*found, *_switched_on({**config.additional_config, **given_options(config)})]
+        )
+    )
 
 
 def _attention(model: Any) -> str:

@@ -93,7 +93,7 @@ def _check_context(target: dict[str, Any], drafter: dict[str, Any]) -> Iterator[
             "warning",
             "context",
             f"the drafter has {drafters:,} positions and the target {wanted:,}. Past them few "
-            "drafts may be accepted. If they cannot be extended, 0.23 refuses the start and 0.35 "
+            "drafts may be accepted. If they cannot be extended, the start is refused, or 0.35 "
             "shortens the context. --max-model-len settles it.",
         )
 

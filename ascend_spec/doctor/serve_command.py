@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_spec.doctor import Finding
-from ascend_spec.doctor.features import RUN, features_of
-from ascend_spec.hosts.releases import adapter_name
+from ascend_spec.doctor.features import features_of, run_on_this_release
 from ascend_spec.options import KEY, ConfigError
 from ascend_spec.tools import ToolError, one_line
 
@@ -88,7 +87,7 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         detail = "the start is refused if this decode node uses MC2, which only its workers know"
         yield Finding("warning", "schedule", detail)
 
-    features, run = features_of(config, dict(os.environ)), RUN[adapter_name()]
+    features, run = features_of(config, dict(os.environ)), run_on_this_release()
     tested = ", ".join(feature for feature in features if feature in run)
     yield Finding(
         "ok", "run in tests", f"{tested or 'none'}; on an emulated device, not all at once"

@@ -130,8 +130,9 @@ def _slot_mapping_on_cpu(module: Any) -> None:
 
 @edits_v1.after("vllm_ascend.spec_decode.dflash_proposer")
 def _dflash_inputs_in_torch(module: Any) -> None:
-    kernel = inputs.Launchable(inputs.lay_out_dflash_inputs)
-    module.copy_and_expand_dflash_inputs_kernel_single_grid = kernel
+    kernels = [name for name in vars(module) if name.startswith("copy_and_expand_dflash")]
+    vars(module).update(dict.fromkeys(kernels, inputs.Launchable(inputs.lay_out_dflash_inputs)))
+    module.get_vectorcore_num = runtime.returning(1)
 
 
 @edits_v1.after("vllm_ascend.ops.gdn")

@@ -88,7 +88,7 @@ class Door:
         write(
             params,
             max_tokens=min(params.max_tokens, context),
-            # 0.23 ends no request that is short of min_tokens, not even at the context limit.
+            # Before 0.29 a request that is short of min_tokens runs past the context limit.
             min_tokens=min(params.min_tokens, max(context - prompt_len, 0)),
             top_k=min(params.top_k, vocab),
             temperature=min(params.temperature, _HUGE),

@@ -6,11 +6,15 @@ import shlex
 
 import pytest
 
+from ascend_spec.doctor.features import run_on_this_release
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine
-from tests.support.host import IS_V1, extended_on_v2, on_v1
+from tests.support.host import IS_V1, SLICES_FOR_THE_DRAFTER, extended_on_v2, on_v1
 
 pytestmark = extended_on_v2
+where_the_whole_suite_has_run = pytest.mark.skipif(
+    "sharded sampling" not in run_on_this_release(), reason="`doctor` says that these never ran"
+)
 
 MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
 
@@ -33,6 +37,7 @@ def examine():
 
 
 @on_v1
+@where_the_whole_suite_has_run
 def test_a_recipe_as_it_stands_in_a_script(examine):
     script = f"""export VLLM_ASCEND_ENABLE_FLASHCOMM1=1\r
     # The decode side.
@@ -42,7 +47,8 @@ def test_a_recipe_as_it_stands_in_a_script(examine):
       --compilation-config '{{"cudagraph_mode": "FULL_DECODE_ONLY"}}'
     """
     found = examine(script)
-    assert "sampled or argmax mtp drafts, the drafter's sequence parallelism" in found["served"]
+    assert "sampled or argmax mtp drafts" in found["served"]
+    assert ("the drafter's sequence parallelism" in found["served"]) == SLICES_FOR_THE_DRAFTER
     for feature in ("MLA", "W4A8_DYNAMIC", "full-decode graphs", "expert par", "FlashComm1"):
         assert feature in found["run in tests"]
     assert found["never run"] == "MLAPO"
@@ -68,6 +74,7 @@ def test_what_is_delegated_and_refused(examine):
     assert found["refused"].startswith("draft_len_schedule asks for 4 drafts")
 
 
+@where_the_whole_suite_has_run
 def test_sharded_sampling_by_either_name(examine):
     ours = ["--additional-config", json.dumps({"ascend_spec": {"sharded_sampling": True}})]
     flags = ["--speculative-config", MTP, "--enforce-eager", "-tp", "2"]

@@ -22,7 +22,7 @@ STATES = "vllm.v1.worker.gpu.sample.states:SamplingStates"
 def without_a_method():
     delattr(
         *(
-            (resolve_name(PROPOSER), "_run_merged_draft")
+            (resolve_name(PROPOSER), "attn_update_stack_num_spec_norm")
             if IS_V1
             else (resolve_name(STATES), "masks_logits")
         )
@@ -86,7 +86,7 @@ def by_host(on_v1, on_v2):
 @pytest.mark.parametrize(
     ("drift", "named", "before_the_weights"),
     [
-        (without_a_method, by_host("_run_merged_draft", "masks_logits"), True),
+        (without_a_method, by_host("attn_update_stack_num_spec_norm", "masks_logits"), True),
         (without_an_argument, by_host("argument cad", "argument req_idx"), True),
         (with_a_further_argument, "argument extra of \\w*Scheduler.update_from_output", True),
         (without_a_field, "SamplingParams.all_stop_token_ids", True),

@@ -13,13 +13,17 @@ import pytest
 
 from ascend_spec.hosts import traits
 from tests.checkpoints import checkpoint, encode
-from tests.support import shapes
+from tests.support import probes, shapes
 from tests.support.engine import Engine, EngineError, speculating, thinking_between, with_graphs
 from tests.support.host import IS_V1, on_v1, on_v2, only_with
 from tests.support.traffic import run
 
 STOCK = {"ASCEND_SPEC": "0"}
 GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+def up_to(minor):
+    return traits.Trait(23, minor).holds()
 
 
 def eagle3(**args):
@@ -41,7 +45,10 @@ def beside_a_witness(engine, oracle, prompt, **fields):
 
 def a_stop_token_past_int32(engine, oracle):
     reply = beside_a_witness(engine, oracle, "abc", stop_token_ids=[2**40], min_tokens=2)
-    assert reply.tokens == oracle.greedy("abc", 12)
+    if up_to(28):
+        assert reply.tokens == oracle.greedy("abc", 12)
+    else:
+        assert "stop_token_ids contain out-of-vocab" in reply
 
 
 def a_seed_past_its_type(engine, oracle):
@@ -58,7 +65,7 @@ def too_many_allowed_tokens(engine, oracle):
 
 def a_negative_prompt_token(engine, oracle):
     refusal = beside_a_witness(engine, oracle, {"prompt_token_ids": [97, -200]})
-    assert "prompt must have token ids from 0 to 127" in refusal
+    assert ("must have token ids from 0 to 127" if up_to(27) else "out of vocabulary") in refusal
 
 
 def min_tokens_past_the_context(engine, oracle):
@@ -67,11 +74,20 @@ def min_tokens_past_the_context(engine, oracle):
 
 
 def a_grammar_that_does_not_compile(engine, oracle):
-    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    grammar = StructuredOutputsParams(json="")
-    reply = beside_a_witness(engine, oracle, "abc", structured_outputs=grammar)
-    assert reply.finish_reason == "error"
+    def without_the_front_ends_check(llm):
+        """It knows more of the bad grammars with each release."""
+        grammar = StructuredOutputsParams(regex="(")
+        grammar._backend, check = "xgrammar", SamplingParams._validate_structured_outputs
+        SamplingParams._validate_structured_outputs = lambda *args: None
+        try:
+            return run(llm, [("abc", GREEDY), ("abc", GREEDY | {"structured_outputs": grammar})])
+        finally:
+            SamplingParams._validate_structured_outputs = check
+
+    witness, reply = engine.call(without_the_front_ends_check)
+    assert (witness.tokens, reply.finish_reason) == (oracle.greedy("abc", 12), "error")
     if traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE.holds():
         assert "structured_outputs failed to compile" in reply.stop_reason
 
@@ -119,6 +135,17 @@ def prompts_padded_to_the_longest(engine, oracle):
     assert engine.on_workers(lambda worker: set(worker.padded)) == [{False}]
 
 
+def a_neighbour_at_the_context_limit(engine, oracle):
+    def first_drafts(*neighbours):
+        engine.on_workers(probes.record_drafts)
+        engine.call(run, [("abc", GREEDY), *neighbours])
+        (steps,) = engine.on_workers(probes.recorded, "drafts")
+        engine.on_workers(lambda worker: delattr(probes.drafter_of(worker), "_propose"))
+        return steps[0][0]
+
+    assert first_drafts(("ponm" * 63 + "ab", GREEDY)) == first_drafts()
+
+
 def a_thinking_budget(engine, oracle):
     for _ in range(2):
         reply = beside_a_witness(engine, oracle, "abz", thinking_token_budget=5)
@@ -134,15 +161,16 @@ CASES = {
     a_cache_reset: traits.CACHE_RESET_LOSES_TOKENS.holds(),
     a_stop_string_in_a_draft: IS_V1,
     a_neighbour_that_names_its_logprobs: IS_V1,
-    min_tokens_past_the_context: IS_V1,
+    min_tokens_past_the_context: up_to(28),
     a_thinking_budget: IS_V1 and not traits.HONOURS_THINKING_BUDGETS.holds(),
 }
 if IS_V1:
     CASES |= {
-        a_stop_token_past_int32: True,
-        a_negative_prompt_token: True,
+        a_stop_token_past_int32: up_to(28),
+        a_negative_prompt_token: up_to(27),
         a_grammar_that_does_not_compile: traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE.holds(),
         prompts_padded_to_the_longest: True,
+        a_neighbour_at_the_context_limit: traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds(),
     }
 else:
     CASES[too_many_allowed_tokens] = True
@@ -179,7 +207,7 @@ def test_a_penalty_past_fp32_is_served(engine, oracle):
     assert beside_a_witness(engine, oracle, "abc", **fields).finish_reason == "length"
 
 
-@on_v1
+@pytest.mark.skipif(not up_to(27), reason="later releases limit the number")
 def test_thousands_of_bad_words_beside_a_long_one(engine, oracle):
     words = [f"{number:04}" for number in range(8000)] + ["a" * 8000, "njd"]
     reply = beside_a_witness(engine, oracle, "abc", bad_words=words, max_tokens=24)
@@ -254,10 +282,9 @@ def with_32_positions(method, folder, **changes):
 def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
     args = with_32_positions(method, tmp_path)
     tokens, log = outcome(stock, **args, prompt="ponm" * 6, fields={"max_tokens": 16})
-    is_faulty = traits.OUTGROWS_A_SHORT_DRAFTER.holds()
-    assert tokens == (None if stock and is_faulty else oracle.greedy("ponm" * 6, 16))
-    is_stretched = "the drafter has 32 positions, but max_model_len is 256" in log
-    assert is_stretched == (is_faulty and not stock)
+    stops = stock and not traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds()
+    assert tokens == (None if stops else oracle.greedy("ponm" * 6, 16))
+    assert ("the drafter has 32 positions, but max_model_len is 256" in log) != stock
 
 
 @on_v2
@@ -272,7 +299,15 @@ def test_0_35_extends_a_short_head_and_takes_a_draft_models_context(
     assert ("The draft model's max_model_len (32) is smaller" in log) == (length == 8)
 
 
-@only_with(traits.OUTGROWS_A_SHORT_DRAFTER)
+@only_with(traits.SKIPS_DRAFTS_AT_THE_LIMIT)
+@pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
+def test_a_batch_keeps_its_drafts_beside_a_request_that_outgrows_the_drafter(tmp_path, env):
+    with Engine(**with_32_positions("eagle3", tmp_path), env=env) as engine:
+        engine.generate(["abc", "ponm" * 10], [GREEDY, GREEDY | {"max_tokens": 40}])
+        assert (engine.metric("spec_decode_num_accepted_tokens") == 0) == bool(env)
+
+
+@on_v1
 def test_a_short_context_that_cannot_be_extended_is_refused(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256"):

@@ -1,13 +1,15 @@
 """`vllm serve` with a real model pair, through the `openai` client."""
 
 import json
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.support.host import on_v1
 from tests.support.server import SMALL_AND_EAGER, serve
 
-# Both hosts are also served with a tiny model, in test_faults_over_http.
+# Every host is also served with a tiny model, in test_faults_over_http.
 pytestmark = [on_v1, pytest.mark.extended]
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
@@ -20,11 +22,19 @@ SCHEMA = {
 }
 
 
+def downloaded(name):
+    """File by file, as some mirrors do not list a model's files for later hub clients."""
+    files = ("config", "generation_config", "tokenizer", "tokenizer_config")
+    for file in files:
+        hf_hub_download(name, f"{file}.json")
+    return str(Path(hf_hub_download(name, "model.safetensors")).parent)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     config = {
         "method": "draft_model",
-        "model": DRAFTER,
+        "model": downloaded(DRAFTER),
         "num_speculative_tokens": 3,
         "draft_sample_method": "probabilistic",
     }
@@ -35,7 +45,7 @@ def server(tmp_path_factory):
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
     with serve(
-        TARGET,
+        downloaded(TARGET),
         *SMALL_AND_EAGER,
         *flags,
         log_file=tmp_path_factory.mktemp("serve") / "log",

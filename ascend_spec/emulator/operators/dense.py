@@ -119,8 +119,8 @@ def npu_mrope(
 ) -> tuple[Tensor, Tensor]:
     """A head's dimensions beyond the cache's width are not rotated."""
     query, key, width = query.clone(), key.clone(), cos_sin_cache.shape[-1]
-    parts = (heads.view(len(heads), -1, head_size)[..., :width] for heads in (query, key))
-    _npu_rotary_embedding(positions, *parts, width, cos_sin_cache, rotary_mode == "half")
+    q, k = (heads.view(len(heads), -1, head_size)[..., :width] for heads in (query, key))
+    _npu_rotary_embedding(positions, q, k, width, cos_sin_cache, rotary_mode == "half")
     return query, key
 
 

@@ -1,1 +1,1 @@
-"""Mends of the hosts' own faults. Each names the releases that need it, and goes with them."""
+"""Mends of the hosts' own faults. `traits` has the releases of those that not all need."""

@@ -1,4 +1,4 @@
-"""0.23: a grammar that passes the front end, and then fails to compile, stops the engine."""
+"""A grammar that passes the front end, and then fails to compile, stops the engine."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""0.23: under asynchronous scheduling, resetting the cache of running requests loses tokens.
+"""Under asynchronous scheduling, resetting the cache of running requests loses tokens.
 
 The scheduler counts the output under way in tokens, and then discards that many steps. Here it
 discards none: as after any other preemption, the request resumes once that output has arrived.

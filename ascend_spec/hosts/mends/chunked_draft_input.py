@@ -1,4 +1,4 @@
-"""0.23: at the end of a prefill chunk the drafter gets the prompt's last token, not the next one.
+"""At the end of a prefill chunk the drafter gets the prompt's last token, not the next one.
 
 Its cache, and so its drafts, then depend on where the other requests made the chunk end.
 """

@@ -1,4 +1,4 @@
-"""0.35: a full graph of MLA is replayed as if each request had the longest draft.
+"""A full graph of MLA is replayed as if each request had the longest draft.
 
 The host captures a graph for each length of a schedule, and then gives attention the wrong queries.
 """

@@ -1,4 +1,4 @@
-"""0.23: an ngram request that nears the context limit stops the engine.
+"""An ngram request that nears the context limit stops the engine.
 
 The proposer copies each step's tokens behind those that the runner has already stored, which may
 be past the end of the row. It needs to know no more than whether there are any.

@@ -1,4 +1,4 @@
-"""0.23: one penalised request makes the runner pad every prompt to the longest, and upload them.
+"""One penalised request makes the runner pad every prompt to the longest, and upload them.
 
 It does so whenever the batch changes, for its own sampler alone.
 """

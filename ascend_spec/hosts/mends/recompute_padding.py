@@ -1,4 +1,4 @@
-"""0.23: the recompute scheduler gives wrong tokens when a decode node prefills a prompt itself.
+"""The recompute scheduler gives wrong tokens when a decode node prefills a prompt itself.
 
 It pads every new request with placeholder drafts, so that the step can run as a full graph. Under
 asynchronous scheduling the runner takes a request with drafts to have one other token, and so

@@ -1,7 +1,7 @@
-"""0.23: a request that outgrows the drafter's context stops the engine.
+"""A request that outgrows the drafter's context stops the engine, or the whole batch's drafting.
 
-The drafter reads past its table of positions. A rotary table is made long enough, which changes
-none of its entries. Any other drafter that is too short is refused.
+A rotary table is made long enough, which changes none of its entries. Any other drafter that is
+too short is refused.
 """
 
 from vllm.config import VllmConfig
@@ -18,7 +18,7 @@ def stretch_drafter(vllm_config: VllmConfig) -> str | None:
     """Returns a warning if it did."""
     speculative, target = vllm_config.speculative_config, vllm_config.model_config
     draft = speculative and speculative.draft_model_config
-    if draft is None or draft.model == target.model or not traits.OUTGROWS_A_SHORT_DRAFTER.holds():
+    if draft is None or draft.model == target.model:
         return None
     config, needed = draft.hf_config.get_text_config(), target.max_model_len
     positions = getattr(config, "max_position_embeddings", None) or needed
@@ -27,12 +27,16 @@ def stretch_drafter(vllm_config: VllmConfig) -> str | None:
     stretchable = all(kind.get("rope_type") in _STRETCHABLE for kind in ropes)
     if not stretchable:
         positions = min(_scaled(positions, kind) for kind in ropes)
+    elif traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds() and not speculative.max_model_len:
+        # The host goes by this length, even where vLLM has extended the table itself.
+        positions = min(positions, draft.max_model_len)
+        write(draft, max_model_len=needed)
     if positions >= needed:
         return None
     lengths = f"the drafter has {positions:,} positions, but max_model_len is {needed:,}"
     if not stretchable:
         raise ConfigError(f"{lengths}. Set --max-model-len {positions}, or use another drafter.")
-    write(config, max_position_embeddings=needed)
+    write(config, max_position_embeddings=max(needed, config.max_position_embeddings))
     return f"{lengths}. Longer requests are exact, but may have few drafts accepted."
 
 

@@ -1,4 +1,4 @@
-"""0.23: after a rejection, later draft steps attend to what a block's last owner left in it.
+"""After a rejection, later draft steps attend to what a block's last owner left in it.
 
 Their lengths still count the rejected tokens, because attention takes them from host memory. The
 right lengths are used where they cost no wait, and where a seed depends on the drafts. Elsewhere

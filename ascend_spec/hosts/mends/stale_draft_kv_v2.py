@@ -1,4 +1,4 @@
-"""0.35: after a rejection, later draft steps attend to what a block's last owner left in it.
+"""After a rejection, later draft steps attend to what a block's last owner left in it.
 
 GQA and MLA take their lengths from host memory, where they still count the rejected tokens. Where a
 seed depends on the drafts, the right lengths are waited for. Elsewhere the steps write behind the

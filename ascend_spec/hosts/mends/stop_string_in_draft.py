@@ -1,4 +1,4 @@
-"""0.23: the tokens that one step accepts after a stop string stay in the ids, logprobs and usage.
+"""The tokens that one step accepts after a stop string stay in the ids, logprobs and usage.
 
 With several stop strings the text can be wrong too, as the host takes the first in the list and not
 the first in the text. Here the detokenizer gets a step's tokens one at a time.

@@ -17,6 +17,7 @@ from vllm_ascend.worker.model_runner_v1 import ExecuteModelState
 from ascend_spec.batch import upload
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.mends.cache_reset import ResumesAfresh
+from ascend_spec.hosts.mends.drafts_at_the_limit import DraftsAtTheLimit
 from ascend_spec.hosts.mends.ngram_at_the_limit import NgramAtTheLimit
 from ascend_spec.hosts.mends.padded_prompts import NoPaddedPrompts
 from ascend_spec.hosts.patching import adopt, override, wrap, write
@@ -36,7 +37,7 @@ from ascend_spec.step.thinking import ThinkingBudget
 _HONOURS_BUDGETS = traits.HONOURS_THINKING_BUDGETS.holds()
 
 
-class SpecRunner(SharesItsLength, ResumesAfresh):
+class SpecRunner(SharesItsLength, DraftsAtTheLimit, ResumesAfresh):
     HOST = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
     _TOKEN_DTYPE, _MASKS_GRAMMARS = torch.int32, True
 
