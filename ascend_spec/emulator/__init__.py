@@ -17,6 +17,7 @@ NOTICE = (
 )
 # An emulated server shows this on /metrics, so that its clients can label their timings.
 METRIC = "ascend_spec_emulated"
+RENDEZVOUS_DIR = "ASCEND_SPEC_RENDEZVOUS_DIR"  # The variable that names where ranks meet.
 
 # vLLM otherwise reports usage and binds this machine's outward address.
 _LOOPBACK = {

@@ -9,11 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ascend_spec.emulator import graphs
+from ascend_spec.emulator import RENDEZVOUS_DIR, graphs
 from ascend_spec.emulator.modules import ImportEdits, add_module
-
-RENDEZVOUS_DIR = "ASCEND_SPEC_RENDEZVOUS_DIR"
-
 
 edits = ImportEdits()
 

@@ -12,7 +12,7 @@ from ascend_spec.emulator import graphs, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
 from ascend_spec.emulator.operators import gdn, inputs
 
-edits, edits_v1, edits_v2 = ImportEdits(), ImportEdits(), ImportEdits()
+edits, edits_v1, edits_0_29, edits_v2 = (ImportEdits() for _ in range(4))
 
 
 def install() -> None:
@@ -22,6 +22,8 @@ def install() -> None:
         return
     edits.install()
     _install_for_v1() if minor <= 30 else _install_for_v2()
+    if minor == 29:
+        edits_0_29.install()
     if minor > 23:
         runtime.stand_in_for_the_accelerator()
         # vLLM copes with a missing module here, but not with a missing CUDA library.
@@ -121,6 +123,15 @@ def _layers_on_cpu(module: Any) -> None:
 def _filters_by_sorting(module: Any) -> None:
     """The host's own path for chips that lack the CANN operator."""
     module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
+
+
+@edits_0_29.after("vllm_ascend.attention.attention_v1")
+def _with_an_fp32_cache(module: Any) -> None:
+    """It takes any cache that is not of 16 bits for a quantised one."""
+    dtype_of = module.kv_cache_dtype_str_to_dtype
+    module.kv_cache_dtype_str_to_dtype = lambda name, model: (
+        torch.bfloat16 if name == "auto" else dtype_of(name, model)
+    )
 
 
 @edits_v1.after("vllm_ascend.worker.block_table")

@@ -30,9 +30,9 @@ HAS_A_DEVICE_CONFIG_MODULE = Trait(27, 30)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Trait(29, 30)
 DISCOUNTS_REJECTED_TOKENS_ON_DEVICE = Trait(30, 30)  # In the lengths of later draft steps.
 
-# Its faults. Each has a module in `mends`; the other modules there apply to all of these releases.
+# Its faults, where `mends` has a module for some of these releases alone.
 NGRAM_OVERRUNS_THE_CONTEXT = Trait(23, 23)
 RECOMPUTE_PADS_PROMPTS = Trait(23, 24)
-CACHE_RESET_LOSES_TOKENS = Trait(23, 24)
+CACHE_RESET_LOSES_TOKENS = Trait(23, 25)
 BROKEN_GRAMMAR_STOPS_THE_ENGINE = Trait(23, 25)
 SKIPS_DRAFTS_AT_THE_LIMIT = Trait(27, 30)  # Or at the end of a shorter drafter's context.

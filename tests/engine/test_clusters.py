@@ -8,7 +8,6 @@ from importlib.metadata import version
 import pytest
 import requests
 
-from ascend_spec.emulator.collectives import RENDEZVOUS_DIR
 from ascend_spec.hosts import traits
 from tests.support import shapes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
@@ -36,8 +35,7 @@ def cluster(folder, nodes, rule, speculation, **options):
         args = engine_args(
             **model_args(MODEL), **speculation, options={"verification": rule, **options}, **node
         )
-        env = {RENDEZVOUS_DIR: str(folder)}
-        commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", env))
+        commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", {}))
     with serve_together(commands) as servers:
         yield servers
 

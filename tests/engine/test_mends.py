@@ -45,7 +45,7 @@ def beside_a_witness(engine, oracle, prompt, **fields):
 
 def a_stop_token_past_int32(engine, oracle):
     reply = beside_a_witness(engine, oracle, "abc", stop_token_ids=[2**40], min_tokens=2)
-    if up_to(28):
+    if CASES[a_stop_token_past_int32]:
         assert reply.tokens == oracle.greedy("abc", 12)
     else:
         assert "stop_token_ids contain out-of-vocab" in reply
@@ -166,7 +166,7 @@ CASES = {
 }
 if IS_V1:
     CASES |= {
-        a_stop_token_past_int32: up_to(28),
+        a_stop_token_past_int32: up_to(26) or traits.Trait(28, 28).holds(),
         a_negative_prompt_token: up_to(27),
         a_grammar_that_does_not_compile: traits.BROKEN_GRAMMAR_STOPS_THE_ENGINE.holds(),
         prompts_padded_to_the_longest: True,
@@ -200,6 +200,18 @@ def test_full_graphs_of_mla_at_a_shorter_length(env):
     outcome = pytest.raises((AssertionError, EngineError)) if env else nullcontext()
     with Engine(**args, env=env) as engine, outcome:
         shapes.assert_same(shapes.greedy(shapes.InProcess(engine)), expected, "deepseek")
+
+
+@only_with(traits.HAS_LENGTH_BY_BATCH_SIZE)
+@pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
+def test_a_hybrid_model_under_the_hosts_length_by_batch_size(env):
+    by_batch = {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 3, 2), (4, 4, 1)]}
+    args = shapes.model_args("qwen3_5") | shapes.drafting("mtp", sampled=False, **by_batch)
+    expected, _ = shapes.without_speculation("qwen3_5")
+    outcome = pytest.raises((AssertionError, EngineError)) if env else nullcontext()
+    with Engine(**args, env=env) as engine, outcome:
+        shapes.assert_same(shapes.greedy(shapes.InProcess(engine)), expected, "qwen3_5")
+        assert env or "num_speculative_tokens_per_batch_size is ignored" in engine.log
 
 
 def test_a_penalty_past_fp32_is_served(engine, oracle):
@@ -280,10 +292,11 @@ def with_32_positions(method, folder, **changes):
     "method", ["eagle3", pytest.param("draft_model", marks=pytest.mark.extended)]
 )
 def test_a_drafter_with_a_short_context(oracle, tmp_path, method, stock):
+    if stock and traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds():
+        pytest.skip("this release stops drafting instead")
     args = with_32_positions(method, tmp_path)
     tokens, log = outcome(stock, **args, prompt="ponm" * 6, fields={"max_tokens": 16})
-    stops = stock and not traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds()
-    assert tokens == (None if stops else oracle.greedy("ponm" * 6, 16))
+    assert tokens == (None if stock else oracle.greedy("ponm" * 6, 16))
     assert ("the drafter has 32 positions, but max_model_len is 256" in log) != stock
 
 
@@ -302,9 +315,10 @@ def test_0_35_extends_a_short_head_and_takes_a_draft_models_context(
 @only_with(traits.SKIPS_DRAFTS_AT_THE_LIMIT)
 @pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
 def test_a_batch_keeps_its_drafts_beside_a_request_that_outgrows_the_drafter(tmp_path, env):
-    with Engine(**with_32_positions("eagle3", tmp_path), env=env) as engine:
+    outcome = pytest.raises((AssertionError, EngineError)) if env else nullcontext()
+    with Engine(**with_32_positions("eagle3", tmp_path), env=env) as engine, outcome:
         engine.generate(["abc", "ponm" * 10], [GREEDY, GREEDY | {"max_tokens": 40}])
-        assert (engine.metric("spec_decode_num_accepted_tokens") == 0) == bool(env)
+        assert engine.metric("spec_decode_num_accepted_tokens")
 
 
 @on_v1

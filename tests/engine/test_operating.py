@@ -100,12 +100,12 @@ def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
     assert "Skipped 1 of the prompts as too long for the context: 'ponm" in healthy["notes"][-1]
     assert healthy["settings"]["plugin"].endswith("standard, torch")
     (greedy := tmp_path / "greedy.json").write_text(json.dumps(healthy))
-    records = [{"text": t, "category": heat, "temperature": heat} for t in TEXTS for heat in (0, 9)]
+    records = [{"text": t, "category": heat, "temperature": heat} for t in TEXTS for heat in (0, 2)]
     (mixed := tmp_path / "mixed.json").write_text(json.dumps(records))
     for said, found in {
         "Almost nothing": report(**useless),
         "after the first draft": report(**speculating("eagle3")),  # It was trained for one step.
-        "The category 9 has": report("--prompts", mixed, **by_argmax),
+        "The category 2 has": report("--prompts", mixed, **by_argmax),
         "low only above it": report("--temperature", 2, "--compare", greedy, **by_argmax),
     }.items():
         assert said in found["hints"][0]

@@ -57,11 +57,11 @@ def server(tmp_path_factory):
 def chat(server, question=QUESTION, **params):
     messages = [{"role": "user", "content": question}]
     params = {"max_tokens": 16, "temperature": 0, **params}
-    return server.client.chat.completions.create(model=TARGET, messages=messages, **params)
+    return server.client.chat.completions.create(model=server.model, messages=messages, **params)
 
 
 def test_greedy_text_equals_transformers_streamed_or_not(server, oracle):
-    expected = oracle.chat(TARGET, QUESTION, 16)
+    expected = oracle.chat(server.model, QUESTION, 16)
     assert chat(server).choices[0].message.content == expected
     pieces = [chunk.choices[0].delta.content or "" for chunk in chat(server, stream=True)]
     assert len(pieces) > 3

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.checkpoints import checkpoint
 
 TIMEOUT_S = 600
@@ -80,14 +81,15 @@ class Engine:
 
     def __init__(self, *, options=None, env=None, before=None, start=True, **args):
         args = engine_args(options=options, **args) if start else None
+        self._folder = tempfile.TemporaryDirectory()
         variables = {
+            RENDEZVOUS_DIR: self._folder.name,  # An earlier engine may have left its port's file.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the probes.
             "OMP_NUM_THREADS": "1",
             **(env or {}),
         }
-        self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._pipe, theirs = preloaded.Pipe()
         launch = cloudpickle.dumps((args, before))

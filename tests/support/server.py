@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pathlib import Path
 import openai
 import requests
 
+from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.support.engine import preloaded, redirect_output
 
 START_TIMEOUT_S = 400
@@ -71,10 +73,11 @@ def serve_together(commands, afresh=False):
     """
     with ExitStack() as stack:
         servers, listening = [], []
+        meeting = {RENDEZVOUS_DIR: stack.enter_context(tempfile.TemporaryDirectory())}
         for model, flags, log_file, env in commands:
             port = free_port()
             argv = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
-            variables = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+            variables = {**os.environ, "OMP_NUM_THREADS": "1", **meeting, **(env or {})}
             log_file.touch()
             process = preloaded.Process(target=_run, args=(argv, variables, log_file, afresh))
             process.start()

@@ -117,8 +117,8 @@ def npu_mrope(
     *,
     rotary_mode: str = "half",
 ) -> tuple[Tensor, Tensor]:
-    """A head's dimensions beyond the cache's width are not rotated."""
-    query, key, width = query.clone(), key.clone(), cos_sin_cache.shape[-1]
+    """In place, like the Triton kernel that a device runs in its stead: DFlash relies on that."""
+    width = cos_sin_cache.shape[-1]  # A head's further dimensions are not rotated.
     q, k = (heads.view(len(heads), -1, head_size)[..., :width] for heads in (query, key))
     _npu_rotary_embedding(positions, q, k, width, cos_sin_cache, rotary_mode == "half")
     return query, key

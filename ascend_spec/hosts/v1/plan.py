@@ -7,6 +7,7 @@ from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm_ascend.utils import enable_sp
 
 from ascend_spec.hosts import traits
+from ascend_spec.hosts.mends.hybrid_draft_length import fix_a_hybrids_length, host_varies_length
 from ascend_spec.hosts.mends.short_drafter import stretch_drafter
 from ascend_spec.hosts.plan import Plan, options_of, plan_for, uses_context_parallelism
 from ascend_spec.options import ConfigError
@@ -38,8 +39,9 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         block_by="enable_block_verify" if block else block_by,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
     )
-    if stretched := stretch_drafter(vllm_config):
-        plan = plan.warning(stretched)
+    for mend in (stretch_drafter, fix_a_hybrids_length):
+        if warning := mend(vllm_config):
+            plan = plan.warning(warning)
     if host_only and _asks_to_sample(speculative) and not traits.SAMPLES_DRAFTS.holds():
         plan = plan.warning(f'draft_sample_method="probabilistic" has no effect with {host_only}.')
     if block and not host_only:
@@ -199,7 +201,7 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
         "310P": is_310p(),
     }
     obstacle = next((name for name, is_on in lays_out_graphs_itself.items() if is_on), None)
-    if _host_varies_the_length(speculative):
+    if host_varies_length(vllm_config):
         cause, remedy = "num_speculative_tokens_per_batch_size", "Remove that"
     elif model.is_hybrid:
         # Its kernel finds a state by flat token index, in a table that is K + 1 wide.
@@ -228,11 +230,6 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
     raise ConfigError(
         f"draft_len_schedule cannot work with {cause}. {remedy}, or remove the schedule."
     )
-
-
-def _host_varies_the_length(speculative: SpeculativeConfig) -> bool:
-    has_option = traits.HAS_LENGTH_BY_BATCH_SIZE.holds()
-    return has_option and speculative.num_speculative_tokens_per_batch_size is not None
 
 
 def _has_its_own_loop(speculative: SpeculativeConfig) -> bool:
