@@ -1,7 +1,8 @@
 """In-memory edits that point the host at the CPU. No file of the host changes."""
 
+import os
 import sys
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -12,19 +13,19 @@ from ascend_spec.emulator import graphs, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
 from ascend_spec.emulator.operators import gdn, inputs
 
-edits, edits_v1, edits_0_29, edits_v2 = (ImportEdits() for _ in range(4))
+edits, edits_v1, edits_v2 = ImportEdits(), ImportEdits(), ImportEdits()
 
 
 def install() -> None:
     try:
-        minor = int(version("vllm-ascend").split(".")[1])
+        host = distribution("vllm-ascend")
     except PackageNotFoundError:
         return
     edits.install()
-    _install_for_v1() if minor <= 30 else _install_for_v2()
-    if minor == 29:
-        edits_0_29.install()
-    if minor > 23:
+    # By its files, as a build from source may name any version.
+    has_v1_runner = os.path.exists(str(host.locate_file("vllm_ascend/worker/model_runner_v1.py")))
+    _install_for_v1() if has_v1_runner else _install_for_v2()
+    if not host.version.startswith("0.23."):
         runtime.stand_in_for_the_accelerator()
         # vLLM copes with a missing module here, but not with a missing CUDA library.
         sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
@@ -125,13 +126,13 @@ def _filters_by_sorting(module: Any) -> None:
     module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
 
 
-@edits_0_29.after("vllm_ascend.attention.attention_v1")
+@edits_v1.after("vllm_ascend.attention.attention_v1")
 def _with_an_fp32_cache(module: Any) -> None:
-    """It takes any cache that is not of 16 bits for a quantised one."""
-    dtype_of = module.kv_cache_dtype_str_to_dtype
-    module.kv_cache_dtype_str_to_dtype = lambda name, model: (
-        torch.bfloat16 if name == "auto" else dtype_of(name, model)
-    )
+    """0.29 takes any cache that is not of 16 bits for a quantised one."""
+    if dtype_of := vars(module).get("kv_cache_dtype_str_to_dtype"):
+        module.kv_cache_dtype_str_to_dtype = lambda name, model: (
+            torch.bfloat16 if name == "auto" else dtype_of(name, model)
+        )
 
 
 @edits_v1.after("vllm_ascend.worker.block_table")

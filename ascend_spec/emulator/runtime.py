@@ -110,7 +110,7 @@ def install() -> None:
 
 
 def stand_in_for_the_accelerator() -> None:
-    """0.35 reaches its device through `torch.accelerator`, and relies on real copies."""
+    """Later hosts reach the device through `torch.accelerator`, and rely on real copies."""
     npu = sys.modules["torch_npu.npu"]
     move: Callable[..., torch.Tensor] = torch.Tensor.to
     for name in dir(torch.accelerator):

@@ -11,7 +11,7 @@ from ascend_spec.hosts.patching import write
 def store(vllm_config: VllmConfig, key: str, value: Any) -> None:
     """In `additional_config` if the host allows, as the key of its compile cache covers that.
 
-    Only on those hosts does the plugin change what is compiled. On the others it goes in the
+    Only on those hosts does the plugin slice what is compiled. On the others it goes in the
     device's config, since vLLM cannot copy a `VllmConfig` that has a foreign attribute.
     """
     if traits.TAKES_FOREIGN_OPTIONS.holds():

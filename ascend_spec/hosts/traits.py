@@ -1,4 +1,4 @@
-"""What differs among the releases that the V1 adapter serves. Nothing else tests a version."""
+"""What differs among the releases that the V1 adapter serves. It tests no version elsewhere."""
 
 from dataclasses import dataclass
 

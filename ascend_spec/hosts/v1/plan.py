@@ -101,7 +101,7 @@ def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
         if choice != "auto":
             raise ConfigError(
                 f'drafter_sp="{choice}" applies to {", ".join(_EXTENDED_METHODS)} drafters, '
-                "Step3.5 aside. Remove it."
+                "where the plugin extends them. Remove it."
             )
         return False
     needed = _needs_sp(vllm_config)
