@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -20,6 +21,7 @@ from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.support.engine import preloaded, redirect_output
 
 START_TIMEOUT_S = 400
+ENGINE_DIED = re.compile("EngineCore failed to start|EngineDeadError")
 SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "512"]
 SMALL += ["--kv-cache-memory-bytes", str(256 << 20)]
 SMALL_AND_EAGER = [*SMALL, "--enforce-eager"]
@@ -87,8 +89,10 @@ def serve_together(commands, afresh=False):
         deadline = time.monotonic() + START_TIMEOUT_S
         while not all(map(_healthy, listening)):
             for server in servers:
+                log = server.log_file.read_text()
                 alive = server.process.is_alive() and time.monotonic() < deadline
-                assert alive, server.log_file.read_text()[-12_000:]
+                assert alive, log[-12_000:]
+                assert not ENGINE_DIED.search(log), log[-12_000:]  # Its API server may live on.
             time.sleep(0.3)
         yield listening
 
@@ -97,6 +101,7 @@ def _run(argv, variables, log_file, afresh):
     os.setsid()
     redirect_output(log_file)
     if afresh:
+        variables.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
         os.execve(Path(sys.executable).with_name("vllm"), argv, variables)
     os.environ.update(variables, VLLM_WORKER_MULTIPROC_METHOD="fork")
     from vllm.entrypoints.cli.main import main

@@ -16,7 +16,7 @@ from vllm_ascend.worker.model_runner_v1 import ExecuteModelState
 
 from ascend_spec.batch import upload
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.mends.cache_reset import ResumesAfresh
+from ascend_spec.hosts.mends.cache_reset_runner import ResumesAfresh
 from ascend_spec.hosts.mends.drafts_at_the_limit import DraftsAtTheLimit
 from ascend_spec.hosts.mends.ngram_at_the_limit import NgramAtTheLimit
 from ascend_spec.hosts.mends.padded_prompts import NoPaddedPrompts

@@ -1,0 +1,88 @@
+"""Starts as an operator's: a new process, the default start method, and nothing imported before.
+
+Every other engine of the suite forks from a process that has imported the whole host, where a wrong
+order of imports cannot show.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine.test_clusters import DP2, RECOMPUTE, connector, nodes_of
+from tests.support import shapes
+from tests.support.engine import engine_args, speculating
+from tests.support.proxy import proxy
+from tests.support.server import as_flags, serve_together
+
+EXTENDED = pytest.mark.extended
+
+
+def start(folder, nodes):
+    commands = []
+    for index, node in enumerate(nodes):
+        args = engine_args(**node)
+        commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", {}))
+    return serve_together(commands, afresh=True)
+
+
+def assert_served_by_the_plugin(server, url, expected):
+    (reply,) = shapes.OverHttp([url], [server]).complete(["abc"], [{}], temperature=0, max_tokens=8)
+    assert reply.tokens == expected[:8]
+    assert server.metric("ascend_spec:info") >= 1
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+    assert "ascend_spec is off" not in server.log_file.read_text()
+
+
+def deepseek(*nodes):
+    args = shapes.model_args("deepseek") | shapes.drafting("mtp", sampled=False)
+    return [args | node for node in nodes], shapes.without_speculation("deepseek")[0][0].tokens
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=EXTENDED), 2])
+def test_tensor_parallelism(tmp_path, oracle, ranks):
+    with start(tmp_path, [speculating("mtp") | {"tensor_parallel_size": ranks}]) as (server,):
+        assert_served_by_the_plugin(server, server.url, oracle.greedy("abc", 8))
+
+
+@EXTENDED
+@pytest.mark.parametrize("layout", ["DP", "nnodes"])
+def test_ranks_and_nodes(tmp_path, layout):
+    nodes, expected = deepseek(*[DP2] if layout == "DP" else nodes_of(layout))
+    with start(tmp_path, nodes) as (server,):
+        assert_served_by_the_plugin(server, server.url, expected)
+
+
+@EXTENDED
+def test_prefill_and_decode_apart(tmp_path):
+    roles = connector(tmp_path, "kv_producer"), connector(tmp_path, "kv_consumer") | RECOMPUTE
+    nodes, expected = deepseek(*roles)
+    with start(tmp_path, nodes) as (prefill, decode), proxy(prefill.url, decode.url) as url:
+        assert_served_by_the_plugin(decode, url, expected)
+
+
+SCRIPT = """
+import json, sys
+from prometheus_client import generate_latest
+from vllm import LLM, SamplingParams
+
+if __name__ == "__main__":
+    llm = LLM(**json.loads(sys.argv[1]))
+    (result,) = llm.generate("abc", SamplingParams(temperature=0, max_tokens=8))
+    print("tokens:", list(result.outputs[0].token_ids), generate_latest().decode())
+"""
+
+
+@EXTENDED
+def test_llm_in_a_script(tmp_path, oracle):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    args = json.dumps(engine_args(**speculating("mtp"), tensor_parallel_size=2))
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+    variables.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
+    done = subprocess.run(
+        [sys.executable, script, args], env=variables, capture_output=True, text=True, timeout=400
+    )
+    assert f"tokens: {oracle.greedy('abc', 8)}" in done.stdout, (done.stdout + done.stderr)[-8000:]
+    assert "ascend_spec:info{" in done.stdout
