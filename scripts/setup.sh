@@ -21,7 +21,10 @@ case $series in
 0.28) vllm=0.28.0 ascend=0.28.0rc1 ;;
 0.29) vllm=0.29.0 ascend=0.29.0rc1 ;;
 0.30) vllm=0.30.0 ascend=0.30.0rc2 ;;
-0.35) vllm=0.35.0 ascend=0.35.0rc1 pins=(transformers==5.19.0) ;;
+0.35)
+    # The oldest hub client that vLLM 0.35 allows. transformers 5.19 does not import with 1.5.
+    vllm=0.35.0 ascend=0.35.0rc1 pins=(transformers==5.19.0 huggingface_hub==2.0.0)
+    ;;
 *)
     echo "usage: scripts/setup.sh [SERIES], where SERIES is 0.23 to 0.30, or 0.35" >&2
     exit 2
@@ -45,4 +48,11 @@ SOC_VERSION=ascend910b1 COMPILE_CUSTOM_KERNELS=0 \
     install --no-deps --no-build-isolation "vllm-ascend==$ascend"
 "$venv/bin/python" scripts/host_requirements.py >"$venv/host-requirements.txt"
 install -r "$venv/host-requirements.txt" "${pins[@]}" scipy pandas decorator msgpack -e '.[dev]'
+# torchvision's operators are built for a CUDA torch. Beside a CPU one they do not load, and the
+# module that describes them to the compiler then fails, and transformers with it. Nothing here runs
+# them, so that module is emptied. It is removed first, as uv links it to its cache.
+if ! "$venv/bin/python" -c 'import torchvision' 2>/dev/null; then
+    registrations=$(echo "$venv"/lib/python*/site-packages/torchvision/_meta_registrations.py)
+    rm "$registrations" && touch "$registrations"
+fi
 echo "$recipe" >"$venv/.recipe"
