@@ -11,6 +11,7 @@ from torch import Tensor
 from ascend_spec.ops.interface import Batch, DraftDistributions, Edits, VerifyResult
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.triton_backend import common, search
+from ascend_spec.ops.triton_backend.arguments import KernelArgs, MaskArgs
 from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
 from ascend_spec.ops.triton_backend.launcher import Launcher
@@ -39,21 +40,24 @@ class TritonBackend:
         size, width, vocab = logits.shape
         args = _arguments(logits.reshape(-1, vocab), width, batch)
         self._write_records(args, _searches(batch))
-        return args["records"].view(size, width, -1)[..., :3]
+        return args.records.view(size, width, -1)[..., :3]
 
     def sample_draft(
         self, logits: Tensor, batch: Batch, step: int | Tensor
     ) -> tuple[Tensor, Tensor]:
         args = _arguments(logits, 1, batch)
-        args.update(shared_step=step, flags=args["flags"] | common.DRAFTING.value)
+        args.flags |= common.DRAFTING.value
         if isinstance(step, Tensor):
-            args.update(steps=step.long().expand(len(batch)).contiguous(), shared_step=-1)
+            args.steps, args.shared_step = step.long().expand(len(batch)).contiguous(), -1
+        else:
+            args.shared_step = step
         if isinstance(rough := batch.hints.rough, Tensor):
-            args.update(rough=rough.contiguous(), flags=args["flags"] | common.HAS_ROUGH.value)
+            args.rough = rough.contiguous()
+            args.flags |= common.HAS_ROUGH.value
         elif rough:
-            args["flags"] |= common.ALL_ROUGH.value
+            args.flags |= common.ALL_ROUGH.value
         self._write_records(args, 0 if rough is True else _searches(batch))
-        return self._finish(args, -1, torch.int64).token_ids[:, 0], args["records"][:, :3]
+        return self._finish(args, -1, torch.int64).token_ids[:, 0], args.records[:, :3]
 
     def verify(
         self,
@@ -71,76 +75,78 @@ class TritonBackend:
         size, max_drafts = draft_token_ids.shape
         args = _arguments(logits, max_drafts + 1, batch)
         if cu_num_logits is not None:
-            args["bounds"] = cu_num_logits.long().contiguous()
-            args["flags"] |= common.RAGGED.value
+            args.bounds = cu_num_logits.long().contiguous()
+            args.flags |= common.RAGGED.value
         if max_drafts:
             if draft_token_ids.dtype != torch.int32:
                 draft_token_ids = draft_token_ids.clamp(-1, MAX_VOCAB).int()
-            args["drafts"] = draft_token_ids.contiguous()
+            args.drafts = draft_token_ids.contiguous()
         if coupled is not None:
-            args.update(coupled=coupled, flags=args["flags"] | common.SOME_COUPLED.value)
+            args.coupled = coupled
+            args.flags |= common.SOME_COUPLED.value
         if edits is not None:
-            args.update(edits=edits.table, flags=args["flags"] | common.EDITED.value)
+            args.edits = edits.table
+            args.flags |= common.EDITED.value
             if edits.copies is not None:
-                args["copies"] = edits.copies
+                args.copies = edits.copies
             if edits.histories is not None:
-                args.update(counts=edits.histories.counts, prompts=edits.histories.prompts)
+                args.counts, args.prompts = edits.histories.counts, edits.histories.prompts
 
-        spans = size * args["width"] * args["spans"]
         if batch.hints.all_greedy:
-            self._launch(scan_kernel, spans, args)
+            self._launch(scan_kernel, _num_spans(args), args)
         elif q is None or not max_drafts or batch.method == "coupled":
             self._write_records(args, _searches(batch))
         else:
-            args.update(
-                q_logits=q.logits.contiguous(),
-                q_summaries=q.summaries.contiguous(),
-                q_slots=q.slots.long().contiguous(),
-                q_depth=q.logits.shape[1],
-                variant=(args["variant"], q.logits.dtype),
-                flags=args["flags"] | common.HAS_Q.value,
-            )
+            args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
+            args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
+            args.flags |= common.HAS_Q.value
             self._write_records(args, _searches(batch))
-            self._launch(residual_kernel, spans, args)
+            self._launch(residual_kernel, _num_spans(args), args)
             self._launch(recovered_tokens_kernel, size, args)
         return self._finish(args, filler, token_dtype)
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         (num_masks, words), vocab = allowed.shape, logits.shape[1]
-        args: dict[str, Any] = {"logits": logits, "row_stride": logits.stride(0), "vocab": vocab}
-        args.update(rows=rows.long(), num_masks=num_masks, allowed=allowed.contiguous())
-        args.update(words=words, variant=(logits.dtype, logits.stride(0) >> 31))
+        args = MaskArgs(
+            logits=logits,
+            row_stride=logits.stride(0),
+            vocab=vocab,
+            rows=rows.long(),
+            num_masks=num_masks,
+            allowed=allowed.contiguous(),
+            words=words,
+        )
         self._launch(mask_kernel, num_masks * math.ceil(vocab / common.SPAN.value), args)
 
-    def _write_records(self, args: dict[str, Any], searches: int) -> None:
-        rows = args["size"] * args["width"]
-        self._launch(scan_kernel, rows * args["spans"], args)
-        if args["flags"] & common.FILTERED.value:
+    def _write_records(self, args: KernelArgs, searches: int) -> None:
+        rows = args.size * args.width
+        self._launch(scan_kernel, _num_spans(args), args)
+        if args.flags & common.FILTERED.value:
             self._filter(args, rows, searches)
         self._launch(pick_kernel, rows, args)
 
-    def _filter(self, args: dict[str, Any], rows: int, searches: int) -> None:
-        passes = search.passes(0 if args["flags"] & common.EDITED.value else args["SPARE_BITS"])
+    def _filter(self, args: KernelArgs, rows: int, searches: int) -> None:
+        passes = search.passes(0 if args.flags & common.EDITED.value else args.SPARE_BITS)
         if searches:
-            args["sums"] = args["records"].new_empty(args["num_rows"], search.SUMS_PER_ROW.value)
+            args.sums = args.records.new_empty(args.num_rows, search.SUMS_PER_ROW.value)
         for done in range(max(searches, 1)):
-            args.update(searches_done=done, searches_left=searches - done, side=passes % 2)
+            args.searches_done, args.searches_left, args.side = done, searches - done, passes % 2
             self._launch(filter_kernel, rows, args)
             for later in reversed(range(passes if searches else 0)):
-                args.update(side=later % 2, max_stride=search.MOST_PIVOTS**later)
-                self._launch(search.search_kernel, rows * args["parts"], args)
+                args.side, args.max_stride = later % 2, search.MOST_PIVOTS**later
+                self._launch(search.search_kernel, rows * args.parts, args)
 
-    def _finish(self, args: dict[str, Any], filler: int, token_dtype: torch.dtype) -> VerifyResult:
-        size, seeds = args["size"], args["seeds"]
-        token_ids = seeds.new_empty(size, args["width"], dtype=token_dtype)
+    def _finish(self, args: KernelArgs, filler: int, token_dtype: torch.dtype) -> VerifyResult:
+        size, seeds = args.size, args.seeds
+        token_ids = seeds.new_empty(size, args.width, dtype=token_dtype)
         num_accepted, failed = torch.empty_like(seeds), torch.empty_like(seeds, dtype=torch.bool)
         faults = torch.empty_like(seeds, dtype=torch.int32)
-        args.update(token_ids=token_ids, num_accepted=num_accepted, faults=faults, filler=filler)
-        args.update(failed=failed.view(torch.int8), variant=(args["variant"], token_dtype))
+        args.token_ids, args.num_accepted, args.faults = token_ids, num_accepted, faults
+        args.failed, args.filler = failed.view(torch.int8), filler
         self._launch(finish_kernel, size, args)
         return VerifyResult(token_ids, num_accepted, failed, faults)
 
-    def _launch(self, kernel: Any, items: int, args: dict[str, Any]) -> None:
+    def _launch(self, kernel: Any, items: int, args: KernelArgs | MaskArgs) -> None:
         self._launcher(kernel, min(items, self._programs), args)
 
 
@@ -153,47 +159,66 @@ def _searches(batch: Batch) -> int:
     return (deep_top_k or batch.min_p is not None) + (batch.top_p is not None)
 
 
-def _arguments(logits: Tensor, width: int, batch: Batch) -> dict[str, Any]:
-    """By the kernels' parameter names. An unused pointer gets any tensor of its dtype."""
+def _num_spans(args: KernelArgs) -> int:
+    """Returns how many spans all rows have together, if every request has its most rows."""
+    return args.size * args.width * (args.num_tiles // common.SPAN_TILES.value)
+
+
+def _arguments(logits: Tensor, width: int, batch: Batch) -> KernelArgs:
+    """Returns the arguments for a call without drafts, edits or q, and allocates its buffers."""
     row_stride, stride = logits.stride()
     num_rows, vocab = logits.shape
     if stride != 1:
         logits, row_stride = logits.contiguous(), vocab
     temperatures, seeds = batch.temperature.contiguous(), batch.seeds.contiguous()
-    args = _constants(vocab, logits.dtype, logits.device).copy()
-    flags = _RULE_FLAGS[batch.method] | batch.hints.all_greedy * common.ALL_GREEDY.value
-    args.update(
+    num_tiles, parts = _tiles_and_parts(vocab)
+    unread_int64, unread_int32, unread_float32 = _placeholders(logits.device)
+    args = KernelArgs(
         logits=logits,
         row_stride=row_stride,
+        vocab=vocab,
         num_rows=num_rows,
         size=seeds.shape[0],
         width=width,
+        flags=_RULE_FLAGS[batch.method] | batch.hints.all_greedy * common.ALL_GREEDY.value,
         temperatures=temperatures,
         seeds=seeds,
         positions=batch.positions.contiguous(),
-        tile_peaks=temperatures.new_empty(num_rows, args["num_tiles"]),
-        tile_masses=temperatures.new_empty(num_rows, args["num_tiles"]),
+        tile_peaks=temperatures.new_empty(num_rows, num_tiles),
+        tile_masses=temperatures.new_empty(num_rows, num_tiles),
+        num_tiles=num_tiles,
         records=temperatures.new_empty(num_rows, common.RECORD.value),
-        q_logits=logits,
-        variant=(logits.dtype, row_stride >> 31),
-        # These are loaded for every request, and then ignored.
+        parts=parts,
+        TILES=_TILES,
+        SPARE_BITS=_SPARE_BITS[logits.dtype],
+        # Without their flags, these are loaded for every request and then ignored,
         top_ks=seeds,
         top_ps=temperatures,
         min_ps=temperatures,
         rough=seeds,
         coupled=seeds,
         steps=seeds,
+        # and these are never loaded.
+        bounds=unread_int64,
+        drafts=unread_int32,
+        edits=unread_float32,
+        copies=unread_float32,
+        counts=unread_int32,
+        prompts=unread_int32,
+        q_logits=logits,
+        q_summaries=unread_float32,
+        q_slots=unread_int64,
+        sums=unread_float32,
     )
     if batch.top_k is not None:
-        args.update(top_ks=batch.top_k.long().contiguous(), max_top_k=batch.hints.max_top_k or 0)
-        flags |= common.HAS_TOP_K.value
+        args.top_ks, args.max_top_k = batch.top_k.long().contiguous(), batch.hints.max_top_k or 0
+        args.flags |= common.HAS_TOP_K.value
     if batch.top_p is not None:
-        args["top_ps"] = batch.top_p.contiguous()
-        flags |= common.HAS_TOP_P.value
+        args.top_ps = batch.top_p.contiguous()
+        args.flags |= common.HAS_TOP_P.value
     if batch.min_p is not None:
-        args["min_ps"] = batch.min_p.contiguous()
-        flags |= common.HAS_MIN_P.value
-    args["flags"] = flags
+        args.min_ps = batch.min_p.contiguous()
+        args.flags |= common.HAS_MIN_P.value
     return args
 
 
@@ -201,30 +226,19 @@ _RULE_FLAGS = {"standard": 0, "block": common.BLOCK.value, "coupled": common.COU
 
 
 @cache
-def _constants(vocab: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """What is the same at every step of a model, and the defaults of what a step may lack."""
+def _tiles_and_parts(vocab: int) -> tuple[int, int]:
+    """Returns a row's number of tiles, rounded up to whole spans, and of parts in a search."""
     if vocab > MAX_VOCAB:
         raise ValueError(f"the Triton back end takes {MAX_VOCAB:,} tokens at most, got {vocab:,}")
-    spans = math.ceil(vocab / common.SPAN.value)
-    unread = {
-        torch.int64: ("bounds", "q_slots"),
-        torch.int32: ("drafts", "counts", "prompts"),
-        torch.float32: ("edits", "copies", "q_summaries", "sums"),
-    }
-    return {
-        "vocab": vocab,
-        "spans": spans,
-        "num_tiles": spans * common.SPAN_TILES.value,
-        "parts": min(math.ceil(vocab / search.CHUNK.value), search.MOST_PARTS.value),
-        "TILES": _TILES,
-        "SPARE_BITS": _SPARE_BITS[dtype],
-        **dict.fromkeys(("max_top_k", "q_depth", "shared_step"), 0),
-        **{
-            name: torch.empty(1, dtype=kind, device=device)
-            for kind, names in unread.items()
-            for name in names
-        },
-    }
+    num_tiles = math.ceil(vocab / common.SPAN.value) * common.SPAN_TILES.value
+    return num_tiles, min(math.ceil(vocab / search.CHUNK.value), search.MOST_PARTS.value)
+
+
+@cache
+def _placeholders(device: torch.device) -> tuple[Tensor, ...]:
+    """Returns an int64, an int32 and an fp32 tensor, to pass for pointers that are not read."""
+    dtypes = torch.int64, torch.int32, torch.float32
+    return tuple(torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
 
 
 def _parallel_programs(device: torch.device) -> int:

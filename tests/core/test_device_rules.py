@@ -136,9 +136,8 @@ class Signatures(TritonBackend):
         assert set(options["do_not_specialize"]) == {
             name for name in kernel.arg_names if not name.isupper()
         }
-        kinds = [
-            args[name] if name.isupper() else mangle_type(args[name]) for name in kernel.arg_names
-        ]
+        values = {name: getattr(args, name) for name in kernel.arg_names}
+        kinds = [value if name.isupper() else mangle_type(value) for name, value in values.items()]
         self.seen.add((kernel, *kinds))
 
 

@@ -1,13 +1,17 @@
 """A binary that is launched directly gets what Triton's own launcher would hand it."""
 
+from copy import copy
+
 import pytest
 import torch
 
 from ascend_spec.bench.stubbing import kernels_stubbed
 from ascend_spec.ops.triton_backend import TritonBackend
-from ascend_spec.ops.triton_backend.launcher import Launcher
+from ascend_spec.ops.triton_backend import backend as triton_backend
+from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
 from ascend_spec.trials import Reach, trial_calls
 from tests.support.device import ACCELERATOR
+from tests.support.simulation import make_batch
 
 pytestmark = pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 CPU = torch.device("cpu")
@@ -38,6 +42,73 @@ def test_the_binary_and_its_arguments_are_tritons():
     ]
     calls = [call for dtype, reach in reaches for call in trial_calls(300, dtype, CPU, True, reach)]
     assert launches(calls, False) == launches(calls, True)
+
+
+def verifying(dtype=torch.bfloat16, stride=300, coupled=torch.int64, filler=-1):
+    """A call on a single row, whose stride can be anything without the memory to match."""
+    logits = torch.zeros(300, dtype=dtype).as_strided((1, 300), (stride, 1))
+    batch, drafts = make_batch(1, top_p=0.9), torch.zeros(1, 0).int()
+
+    def call(backend):
+        backend.mask(logits, torch.tensor([0]), torch.zeros(1, 10, dtype=torch.int32))
+        flags = torch.zeros(1, dtype=coupled)
+        backend.verify(logits, None, drafts, batch, None, coupled=flags, filler=filler)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("change", "parameter", "kind"),
+    [
+        ({"dtype": torch.float16}, "logits", "*fp16"),
+        ({"coupled": torch.int32}, "coupled", "*i32"),
+        ({"stride": 2**31 - 1}, "row_stride", "i32"),
+        ({"stride": 2**31}, "row_stride", "i64"),
+        ({"filler": -(2**31) - 1}, "filler", "i64"),
+    ],
+)
+def test_an_argument_of_another_type_gets_its_own_binary(change, parameter, kind):
+    calls = [verifying(), verifying(**change)] * 2
+    direct = launches(calls, False)
+    assert direct == launches(calls, True)
+    assert kind in {signature.get(parameter) for _, signature, *_ in direct}
+
+
+def test_every_argument_of_every_kernel_is_in_the_key():
+    launched = {}
+
+    class Recording(TritonBackend):
+        def _launch(self, kernel, items, args):
+            launched[kernel] = copy(args)
+
+    for call in trial_calls(300, torch.bfloat16, CPU):
+        call(Recording(CPU))
+    assert len(launched) == 8
+    for kernel, args in launched.items():
+        key_of = _Binaries(kernel, args).key_of
+        keys = [key_of(args)]
+        for name in kernel.arg_names:
+            value, changed = getattr(args, name), copy(args)
+            for other in [value.double()] if torch.is_tensor(value) else [2**31, 2**63]:
+                setattr(changed, name, other)
+                keys.append(key_of(changed))
+        assert len(set(keys)) == len(keys), kernel.fn.__name__
+
+
+def test_another_compile_time_constant_gets_its_own_binary(monkeypatch):
+    def with_tiles(tiles):
+        return lambda backend: monkeypatch.setattr(triton_backend, "_TILES", tiles)
+
+    calls = [with_tiles(2048), verifying(), with_tiles(1024), verifying()]
+    assert launches(calls, False) == launches(calls, True)
+
+
+def test_other_values_of_the_same_types_do_not_go_through_triton(monkeypatch):
+    backend = TritonBackend(CPU)
+    with kernels_stubbed():
+        verifying()(backend)
+        monkeypatch.delattr("triton.runtime.JITFunction.run")
+        verifying(stride=2**31 - 1, filler=1)(backend)
 
 
 def test_a_server_compiles_only_what_it_can_reach():

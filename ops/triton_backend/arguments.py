@@ -1,0 +1,87 @@
+"""The kernels' arguments. A kernel takes the fields that have the names of its parameters."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(kw_only=True, eq=False, slots=True)
+class KernelArgs:
+    """The arguments that the kernels of one call share, updated between launches.
+
+    `flags` says which tensors count. An absent one is passed as any other of its dtype, so that
+    its absence needs no binary of its own. Fields in capitals are compile-time constants.
+    """
+
+    # The logits, and which of their rows each request has.
+    logits: Tensor
+    row_stride: int
+    vocab: int
+    num_rows: int
+    size: int
+    width: int
+    bounds: Tensor
+    drafts: Tensor
+    flags: int
+
+    # Sampling parameters, with an entry for each request.
+    temperatures: Tensor
+    seeds: Tensor
+    positions: Tensor
+    top_ks: Tensor
+    top_ps: Tensor
+    min_ps: Tensor
+    rough: Tensor
+    coupled: Tensor
+    steps: Tensor
+    shared_step: int = 0  # The draft step of all requests; -1 if each has its own in `steps`.
+    max_top_k: int = 0  # The hint of that name; 0 if there is none.
+
+    # The parts of `Edits`.
+    edits: Tensor
+    copies: Tensor
+    counts: Tensor
+    prompts: Tensor
+
+    # The parts of `DraftDistributions`.
+    q_logits: Tensor
+    q_summaries: Tensor
+    q_slots: Tensor
+    q_depth: int = 0
+
+    # What one kernel leaves for the next.
+    tile_peaks: Tensor
+    tile_masses: Tensor
+    num_tiles: int
+    records: Tensor
+
+    # The state of the search, which `filter_kernel` and `search_kernel` describe.
+    sums: Tensor
+    parts: int
+    searches_done: int = 0
+    searches_left: int = 0
+    side: int = 0
+    max_stride: int = 0
+
+    # The results. They are set for `finish_kernel`, and no other kernel takes them.
+    token_ids: Tensor = field(init=False)
+    num_accepted: Tensor = field(init=False)
+    failed: Tensor = field(init=False)
+    faults: Tensor = field(init=False)
+    filler: int = field(init=False)
+
+    TILES: int  # The length of a vector that holds all tiles of a row.
+    SPARE_BITS: int  # The low bits of an fp32 that the logits' dtype leaves at zero.
+
+
+@dataclass(kw_only=True, eq=False, slots=True)
+class MaskArgs:
+    """The arguments of `mask_kernel`."""
+
+    logits: Tensor
+    row_stride: int
+    vocab: int
+    rows: Tensor
+    num_masks: int
+    allowed: Tensor
+    words: int
