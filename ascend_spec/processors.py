@@ -37,8 +37,8 @@ def completes_prefix(
     return misses.index_add_(0, words, differs.float()) == 0
 
 
-def temper_and_filter(logits: Tensor, temperature: Tensor, cuts: Tensor) -> Tensor:
+def temper_and_filter(logits: Tensor, temperature: Tensor, thresholds: Tensor) -> Tensor:
     """[B, N, V] logits as vLLM reports them when processed, in a new fp32 tensor."""
     greedy = temperature[:, None, None] < GREEDY_BELOW
     tempered = logits / temperature[:, None, None].masked_fill(greedy, 1.0)
-    return tempered.masked_fill_((logits < cuts[..., None]) & ~greedy, -torch.inf)
+    return tempered.masked_fill_((logits < thresholds[..., None]) & ~greedy, -torch.inf)

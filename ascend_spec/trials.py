@@ -48,21 +48,21 @@ def trial_calls(
     has_nan: bool = True,
     reach: Reach | None = None,
 ) -> Iterator[Callable[[Backend], Tensor]]:
-    reach, size = reach or Reach(), len(_REQUESTS["temperature"])
+    reach, num_reqs = reach or Reach(), len(_REQUESTS["temperature"])
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
-        ranks = torch.rand(size, _DRAFTS + 1, vocab, generator=generator).argsort(2) + 1
+        ranks = torch.rand(num_reqs, _DRAFTS + 1, vocab, generator=generator).argsort(2) + 1
         target = -2 * ranks.log()
-        draft = target[:, :_DRAFTS] + torch.randn(size, _DRAFTS, vocab, generator=generator)
+        draft = target[:, :_DRAFTS] + torch.randn(num_reqs, _DRAFTS, vocab, generator=generator)
         if has_nan:
             target[-1, 1, -1] = torch.nan
         batch: Batch = SamplingBatch(
-            seeds=torch.arange(size) * 3**33,
-            positions=torch.arange(size),
+            seeds=torch.arange(num_reqs) * 3**33,
+            positions=torch.arange(num_reqs),
             method=reach.method,
             **{name: torch.tensor(values) for name, values in _REQUESTS.items()},  # type: ignore[arg-type]
         ).to(device)
-        bits = torch.randint(-(2**31), 2**31, (size, -(-vocab // 32)), generator=generator)
+        bits = torch.randint(-(2**31), 2**31, (num_reqs, -(-vocab // 32)), generator=generator)
         bits, best = bits.int().to(device), draft.argmax(2).int().to(device)
         edits = _edits(target, bits)
     target = target.to(device, dtype).flatten(0, 1)

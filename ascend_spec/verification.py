@@ -47,23 +47,23 @@ def verify(
         (tensor([[ 2,  1, -1]]), tensor([1]))
     """
     check_batch(batch)
-    size, device = len(batch), batch.temperature.device
-    check_tensor("draft_token_ids", draft_token_ids, [size, "K"], INDEX_DTYPES, device)
+    num_reqs, device = len(batch), batch.temperature.device
+    check_tensor("draft_token_ids", draft_token_ids, [num_reqs, "K"], INDEX_DTYPES, device)
     max_drafts = draft_token_ids.shape[1]
     if max_drafts > MAX_DRAFTS:
         raise ValueError(f"draft_token_ids may hold {MAX_DRAFTS} drafts each, got {max_drafts}")
     if device.type == "cpu":
         check_values("draft_token_ids", draft_token_ids, draft_token_ids >= -1, "at least -1")
     if cu_num_logits is None:
-        check_logits("target_logits", target_logits, [size, max_drafts + 1, "V"], device)
+        check_logits("target_logits", target_logits, [num_reqs, max_drafts + 1, "V"], device)
         target_logits = target_logits.flatten(0, 1)
     else:
         check_logits("target_logits", target_logits, ["rows", "V"], device)
         _check_row_bounds(cu_num_logits, target_logits.shape[0], draft_token_ids)
     if draft_logits is not None:
-        shape = [size, max_drafts, target_logits.shape[1]]
+        shape = [num_reqs, max_drafts, target_logits.shape[1]]
         check_logits("draft_logits", draft_logits, shape, device)
-    if size == 0:
+    if num_reqs == 0:
         none = batch.seeds.clone()
         return VerifyResult(none.view(0, max_drafts + 1), none, none.bool(), none.int())
 
@@ -71,7 +71,7 @@ def verify(
     q = None
     if draft_logits is not None and _reads_q(draft_token_ids, batch):
         draft_logits = draft_logits.detach()
-        slots = torch.arange(size, device=device)
+        slots = torch.arange(num_reqs, device=device)
         q = DraftDistributions(draft_logits, backend.summarise(draft_logits, batch), slots)
     return verify_rows(target_logits.detach(), cu_num_logits, draft_token_ids, batch, q, backend)
 
@@ -95,10 +95,14 @@ def _reads_q(draft_token_ids: Tensor, batch: Batch) -> bool:
 
 
 def _check_row_bounds(cu_num_logits: Tensor, num_rows: int, draft_token_ids: Tensor) -> None:
-    size, max_drafts = draft_token_ids.shape
-    check_tensor("cu_num_logits", cu_num_logits, [size + 1], INDEX_DTYPES, draft_token_ids.device)
-    if num_rows < size:
-        raise ValueError(f"target_logits needs a row for each of {size} requests, got {num_rows}")
+    num_reqs, max_drafts = draft_token_ids.shape
+    check_tensor(
+        "cu_num_logits", cu_num_logits, [num_reqs + 1], INDEX_DTYPES, draft_token_ids.device
+    )
+    if num_rows < num_reqs:
+        raise ValueError(
+            f"target_logits needs a row for each of {num_reqs} requests, got {num_rows}"
+        )
     if cu_num_logits.is_cpu:
         inside = (cu_num_logits >= 0) & (cu_num_logits <= num_rows)
         check_values("cu_num_logits", cu_num_logits, inside, f"between 0 and {num_rows}")

@@ -71,25 +71,25 @@ def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) ->
     return _uniforms_at(key, counters)
 
 
-def race_clocks(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
+def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
     """Positive, finite Exp(1) variates for one draw per key: [N, TILE + tiles].
 
     A vocabulary of one tile has no race of tiles, and gets [N, vocab].
     """
-    return _clocks_of(uniforms(key, stream, _num_clocks(vocab), step))
+    return _exp_noise_of(uniforms(key, stream, _noise_length(vocab), step))
 
 
 def for_rejection(key: Tensor, count: int, vocab: int) -> tuple[Tensor, Tensor]:
     """`count` uniforms of `ACCEPT` and the clocks of `RECOVER`, in the launches of one."""
-    both = _uniforms_at(key, _rejection_counters(vocab, key.device)[: _num_clocks(vocab) + count])
-    return both[:, -count:], _clocks_of(both[:, :-count])
+    both = _uniforms_at(key, _rejection_counters(vocab, key.device)[: _noise_length(vocab) + count])
+    return both[:, -count:], _exp_noise_of(both[:, :-count])
 
 
-def _num_clocks(vocab: int) -> int:
+def _noise_length(vocab: int) -> int:
     return vocab if vocab <= TILE else TILE + -(-vocab // TILE)
 
 
-def _clocks_of(uniform: Tensor) -> Tensor:
+def _exp_noise_of(uniform: Tensor) -> Tensor:
     return uniform.neg().log1p_().neg_()
 
 
@@ -100,7 +100,7 @@ def _uniforms_at(key: Tensor, counters: Tensor) -> Tensor:
 
 @cache
 def _rejection_counters(vocab: int, device: torch.device) -> Tensor:
-    counts = {Stream.RECOVER: _num_clocks(vocab), Stream.ACCEPT: MAX_DRAFTS + 1}
+    counts = {Stream.RECOVER: _noise_length(vocab), Stream.ACCEPT: MAX_DRAFTS + 1}
     counters = [stream << STREAM_SHIFT | i for stream in counts for i in range(counts[stream])]
     return torch.tensor(counters, dtype=torch.int32, device=device)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import Method
-from ascend_spec.ops.noise import TILE, Stream, keys, race_clocks, uniforms
+from ascend_spec.ops.noise import TILE, Stream, keys, make_exp_noise, uniforms
 
 
 def draft(q: Tensor, step: int, seed: int, position: int, method: Method) -> int:
@@ -51,10 +51,13 @@ def recovered_token(w: float, p: Tensor, q: Tensor, seed: int, position: int) ->
 
 def draw(mass: Tensor, seed: int, position: int, stream: Stream, step: int = 0) -> int:
     """argmax(mass / Exp(1)) falls in proportion to mass: first among tiles, then within one."""
-    clocks, tiles = race_clocks(_key(seed, position), stream, len(mass), step)[0], mass.split(TILE)
+    exp_noise, tiles = (
+        make_exp_noise(_key(seed, position), stream, len(mass), step)[0],
+        mass.split(TILE),
+    )
     masses = torch.stack([tile.sum(0) for tile in tiles])
-    winner = int((masses / clocks[TILE:]).argmax()) if len(tiles) > 1 else 0
-    return winner * TILE + int((tiles[winner] / clocks[: len(tiles[winner])]).argmax())
+    winner = int((masses / exp_noise[TILE:]).argmax()) if len(tiles) > 1 else 0
+    return winner * TILE + int((tiles[winner] / exp_noise[: len(tiles[winner])]).argmax())
 
 
 def _key(seed: int, position: int) -> Tensor:

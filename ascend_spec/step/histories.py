@@ -72,11 +72,11 @@ class HistoryTable:
             words += [(slot, place, bits[place]) for place in bits.nonzero()[0]]
         _write(table.prompts, words)
 
-    def _with_room(self, size: int, vocab: int, device: torch.device) -> Histories:
+    def _with_room(self, num_reqs: int, vocab: int, device: torch.device) -> Histories:
         old = self._table
-        if old is not None and size <= len(old.counts):
+        if old is not None and num_reqs <= len(old.counts):
             return old
-        capacity = size if old is None else size + size // 4
+        capacity = num_reqs if old is None else num_reqs + num_reqs // 4
         counts, prompts = (
             torch.empty(capacity, width, dtype=torch.int32, device=device)
             for width in (vocab, -(-vocab // 32))

@@ -17,10 +17,10 @@ class RowLayout:
     `width` is the number of tokens that a step returns for each request: by default, the most rows.
     """
 
-    def __init__(self, row_counts: ArrayLike, device: torch.device, width: int = 0) -> None:
+    def __init__(self, row_counts: ArrayLike, device: torch.device, rows_per_req: int = 0) -> None:
         self.counts, self._device = np.asarray(row_counts), device
         self.size, self.num_rows = len(self.counts), int(self.counts.sum())
-        self.width = width or int(self.counts.max())
+        self.width = rows_per_req or int(self.counts.max())
         self.uniform = self.num_rows == self.size * self.width
 
     @cached_property
@@ -57,9 +57,9 @@ class RowLayout:
         return upload(index.clip(min=0), self._device)
 
 
-def layout_of(row_counts: Iterable[int], device: torch.device, width: int = 0) -> RowLayout:
+def layout_of(row_counts: Iterable[int], device: torch.device, rows_per_req: int = 0) -> RowLayout:
     """Most steps have the layout of the one before, and reuse what it has uploaded."""
-    return _recent_layouts(tuple(row_counts), device, width)
+    return _recent_layouts(tuple(row_counts), device, rows_per_req)
 
 
 _recent_layouts = lru_cache(maxsize=8)(RowLayout)

@@ -21,7 +21,7 @@ class Shard:
     """
 
     def __init__(self, layout: RowLayout, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._size, ranks = group, layout.size, group.size()
+        self._group, ranks = group, group.size()
         self._share = -(-layout.size // ranks)
         firsts = [min(rank * self._share, layout.size - self._share) for rank in range(ranks)]
         bounds = [*layout.starts.tolist(), layout.num_rows]

@@ -86,5 +86,5 @@ class Verifier:
     def _filtered(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         owners = np.repeat(np.arange(inputs.layout.size), inputs.layout.counts)
         by_row = inputs.requests.repeated(upload(owners, logits.device))
-        cuts = self.backend.summarise(logits[:, None], by_row)[..., 1]
-        return temper_and_filter(logits[:, None], by_row.temperature, cuts)[:, 0]
+        thresholds = self.backend.summarise(logits[:, None], by_row)[..., 1]
+        return temper_and_filter(logits[:, None], by_row.temperature, thresholds)[:, 0]

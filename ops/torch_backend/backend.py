@@ -42,10 +42,11 @@ class TorchBackend:
             tokens = found.best
         elif batch.method == "coupled":
             key = noise.keys(batch.seeds, batch.positions + step)
-            tokens = _picks(found, noise.race_clocks(key, noise.Stream.COUPLED, vocab), batch)
+            tokens = _picks(found, noise.make_exp_noise(key, noise.Stream.COUPLED, vocab), batch)
         else:
             key = noise.keys(batch.seeds, batch.positions)
-            tokens = _picks(found, noise.race_clocks(key, noise.Stream.DRAFT, vocab, step), batch)
+            exp_noise = noise.make_exp_noise(key, noise.Stream.DRAFT, vocab, step)
+            tokens = _picks(found, exp_noise, batch)
         drawable = _drawable(found, _invalid_parameters(batch))
         return torch.where(drawable, tokens, -1), _summary(found, batch, drawable)
 
@@ -64,8 +65,8 @@ class TorchBackend:
     ) -> VerifyResult:
         if edits is not None:
             logits = edited_logits(logits, draft_token_ids, edits)
-        size, max_drafts = draft_token_ids.shape
-        table = RowTable(logits, cu_num_logits, size, max_drafts + 1)
+        num_reqs, max_drafts = draft_token_ids.shape
+        table = RowTable(logits, cu_num_logits, num_reqs, max_drafts + 1)
         invalid, missing = _invalid_parameters(batch), draft_token_ids < 0
         if table.counts is not None:
             invalid |= table.counts[:, 0] < 1
@@ -74,12 +75,13 @@ class TorchBackend:
         drafts = pad(draft_token_ids.long().masked_fill(missing, -1), (0, 1), value=-1)
 
         found = Scan(logits, RowParams.of(batch)[table.owners])
-        peaks = table.of(found.peak)
-        kept, last = _decide(found, table, peaks, drafts, batch, q if max_drafts else None, coupled)
+        max_logits = table.of(found.max_logit)
+        q = q if max_drafts else None
+        kept, last = _decide(found, table, max_logits, drafts, batch, q, coupled)
 
-        has_nan = peaks.isnan()
+        has_nan = max_logits.isnan()
         has_nan[:, 1:].masked_fill_(missing, False)
-        fault = peaks.gather(1, kept)[:, 0].isneginf().int()  # Which is `Fault.ALL_MASKED`.
+        fault = max_logits.gather(1, kept)[:, 0].isneginf().int()  # Which is `Fault.ALL_MASKED`.
         fault.masked_fill_(has_nan.any(1), Fault.NAN).masked_fill_(invalid, Fault.BAD_PARAMETER)
         failed = fault.bool()
         token_ids = drafts.scatter_(1, kept, last)
@@ -96,7 +98,7 @@ class TorchBackend:
 def _decide(
     found: Scan,
     table: RowTable,
-    peaks: Tensor,
+    max_logits: Tensor,
     drafts: Tensor,
     batch: Batch,
     q: DraftDistributions | None,
@@ -106,14 +108,14 @@ def _decide(
 
     def while_equal_to(picks_by_row: Tensor) -> tuple[Tensor, Tensor]:
         picks = table.of(picks_by_row)
-        kept = rules.leading_true((picks == drafts) & (peaks > -torch.inf))
+        kept = rules.leading_true((picks == drafts) & (max_logits > -torch.inf))
         return kept, picks.gather(1, kept)
 
     def coupled_picks() -> Tensor:
         positions = (batch.positions - table.rows[:, 0])[table.owners].add_(table.indices)
         key = noise.keys(batch.seeds[table.owners], positions)
-        clocks = noise.race_clocks(key, noise.Stream.COUPLED, found.logits.shape[1])
-        return _picks(found, clocks, batch, table.owners)
+        exp_noise = noise.make_exp_noise(key, noise.Stream.COUPLED, found.logits.shape[1])
+        return _picks(found, exp_noise, batch, table.owners)
 
     if batch.hints.all_greedy:
         return while_equal_to(found.best)
@@ -130,9 +132,9 @@ def _decide(
     return torch.where(by_picks, agreed, kept), torch.where(by_picks, pick, last)
 
 
-def _picks(found: Scan, clocks: Tensor, batch: Batch, owners: Tensor | None = None) -> Tensor:
+def _picks(found: Scan, exp_noise: Tensor, batch: Batch, owners: Tensor | None = None) -> Tensor:
     """The token that each row gives by itself."""
-    drawn = draw(found, clocks)
+    drawn = draw(found, exp_noise)
     if batch.hints.none_greedy:
         return drawn
     greedy = batch.temperature < GREEDY_BELOW
@@ -158,13 +160,13 @@ def _invalid_parameters(batch: Batch) -> Tensor:
 
 
 def _drawable(found: Scan, invalid: Tensor) -> Tensor:
-    return (found.peak > -torch.inf).masked_fill_(invalid, False)
+    return (found.max_logit > -torch.inf).masked_fill_(invalid, False)
 
 
 def _summary(found: Scan, batch: Batch, drawable: Tensor) -> Tensor:
     """[B, 3], with a total of 0 in each row that no draft is sampled from."""
     if batch.hints.all_greedy:
-        return pad(found.peak[:, None], (0, 2))
-    _, cut, total, _ = found.softmax.table.unbind(1)
+        return pad(found.max_logit[:, None], (0, 2))
+    _, threshold, sum_exp, _ = found.softmax.table.unbind(1)
     sampled = drawable & (batch.temperature >= GREEDY_BELOW)
-    return torch.stack([found.peak, cut, torch.where(sampled, total, 0.0)], dim=1)
+    return torch.stack([found.max_logit, threshold, torch.where(sampled, sum_exp, 0.0)], dim=1)

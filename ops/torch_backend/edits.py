@@ -16,8 +16,8 @@ def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
     if edits.copies is not None:
         edited[edits.copied_rows] = edits.copies
     if edits.histories is not None:
-        size, width = edits.penalised_rows.shape
-        for chunk in chunks(size, 4 * width * logits.shape[1]):
+        num_reqs, rows_per_req = edits.penalised_rows.shape
+        for chunk in chunks(num_reqs, 4 * rows_per_req * logits.shape[1]):
             requests, rows = edits.penalised[chunk], edits.penalised_rows[chunk]
             # A request that repeats its last row must edit it alike each time.
             before = drafts[requests].long().masked_fill_(rows[:, 1:] == rows[:, :-1], -1)

@@ -20,73 +20,74 @@ _HISTOGRAM_FROM_VOCAB = 1 << 13
 
 
 def apply(
-    logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
+    logits: Tensor, tile_maxima: Tensor, max_logit: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
     (count, vocab), max_top_k = logits.shape, params.hints.max_top_k
 
     def in_best_tiles(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        return _apply_in_best_tiles(logits[rows], tile_peaks[rows], peak[rows], params[rows])
+        return _apply_in_best_tiles(logits[rows], tile_maxima[rows], max_logit[rows], params[rows])
 
     def on_all_levels(rows: slice) -> tuple[Tensor, Tensor]:
         (values, counts), top_k, kth = _all_levels(logits[rows]), params[rows].top_k, None
         if top_k is not None:
             kth = _level_reaching(values, counts, top_k.clamp(max=vocab).float())
-        return _cut_and_total(values, counts, kth, peak[rows], params[rows])
+        return _threshold_and_sum_exp(values, counts, kth, max_logit[rows], params[rows])
 
     def by_radix(rows: slice) -> list[Tensor]:
-        return [_radix_cut(logits[rows], peak[rows], params[rows])]
+        return [_radix_threshold(logits[rows], max_logit[rows], params[rows])]
 
     def kept_masses(rows: slice) -> list[Tensor]:
-        least = cut[rows] if params.filtered else None
-        weight = weights(logits[rows], peak[rows], params.temperature[rows], least)
+        least = threshold[rows] if params.filtered else None
+        weight = weights(logits[rows], max_logit[rows], params.temperature[rows], least)
         return [per_tile(torch.sum, weight)]
 
     if params.top_k is None and params.top_p is None:
-        cut = _min_p_cut(peak, params)
-    elif params.top_k is not None and max_top_k and 4 * max_top_k <= tile_peaks.shape[1]:
-        cut, total, masses = by_chunk(in_best_tiles, count, max_top_k * max(max_top_k, TILE))
-        return cut, total, masses
+        threshold = _min_p_threshold(max_logit, params)
+    elif params.top_k is not None and max_top_k and 4 * max_top_k <= tile_maxima.shape[1]:
+        width = max_top_k * max(max_top_k, TILE)
+        threshold, sum_exp, masses = by_chunk(in_best_tiles, count, width)
+        return threshold, sum_exp, masses
     elif vocab < _HISTOGRAM_FROM_VOCAB or logits.element_size() == 2:
         width = vocab if vocab < _HISTOGRAM_FROM_VOCAB else max(vocab, 2 * _PATTERNS)
-        cut, total = by_chunk(on_all_levels, count, width)
-        return cut, total, None
+        threshold, sum_exp = by_chunk(on_all_levels, count, width)
+        return threshold, sum_exp, None
     else:
-        (cut,) = by_chunk(by_radix, count, 4 * max(vocab, radix.BINS))
+        (threshold,) = by_chunk(by_radix, count, 4 * max(vocab, radix.BINS))
     (masses,) = by_chunk(kept_masses, count, vocab)
-    return cut, masses.sum(1, keepdim=True), masses
+    return threshold, masses.sum(1, keepdim=True), masses
 
 
-def _min_p_cut(peak: Tensor, params: RowParams) -> Tensor:
+def _min_p_threshold(max_logit: Tensor, params: RowParams) -> Tensor:
     if params.min_p is None:
-        return torch.full_like(peak, -torch.inf)
-    return peak + params.temperature * params.min_p.log()
+        return torch.full_like(max_logit, -torch.inf)
+    return max_logit + params.temperature * params.min_p.log()
 
 
-def _radix_cut(logits: Tensor, peak: Tensor, params: RowParams) -> Tensor:
-    cut = _min_p_cut(peak, params)
+def _radix_threshold(logits: Tensor, max_logit: Tensor, params: RowParams) -> Tensor:
+    threshold = _min_p_threshold(max_logit, params)
     if params.top_k is not None:
         kth = radix.kth_largest(logits, params.top_k)
-        cut = torch.where(params.top_k > 0, torch.maximum(cut, kth), cut)
+        threshold = torch.where(params.top_k > 0, torch.maximum(threshold, kth), threshold)
     if params.top_p is not None:
-        weight = weights(logits, peak, params.temperature, cut)
-        last = radix.nucleus_cut(logits, weight, params.top_p)
-        cut = torch.where(params.top_p < 1, torch.maximum(cut, last), cut)
-    return cut
+        weight = weights(logits, max_logit, params.temperature, threshold)
+        last = radix.top_p_threshold(logits, weight, params.top_p)
+        threshold = torch.where(params.top_p < 1, torch.maximum(threshold, last), threshold)
+    return threshold
 
 
-def _cut_and_total(
-    values: Tensor, counts: Tensor, kth: Tensor | None, peak: Tensor, params: RowParams
+def _threshold_and_sum_exp(
+    values: Tensor, counts: Tensor, kth: Tensor | None, max_logit: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor]:
-    cut = _min_p_cut(peak, params)
+    threshold = _min_p_threshold(max_logit, params)
     if params.top_k is not None and kth is not None:
-        cut = torch.where(params.top_k > 0, torch.maximum(cut, kth), cut)
-    mass = weights(values, peak, params.temperature, cut).mul_(counts)
+        threshold = torch.where(params.top_k > 0, torch.maximum(threshold, kth), threshold)
+    mass = weights(values, max_logit, params.temperature, threshold).mul_(counts)
     if params.top_p is not None:
         last = _level_reaching(values, mass, params.top_p * mass.sum(1, keepdim=True))
-        cut = torch.where(params.top_p < 1, torch.maximum(cut, last), cut)
-        mass.mul_(torch.ge(values, cut, out=counts))
-    return cut, mass.sum(1, keepdim=True)
+        threshold = torch.where(params.top_p < 1, torch.maximum(threshold, last), threshold)
+        mass.mul_(torch.ge(values, threshold, out=counts))
+    return threshold, mass.sum(1, keepdim=True)
 
 
 def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
@@ -96,13 +97,13 @@ def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
 
 
 def _apply_in_best_tiles(
-    logits: Tensor, tile_peaks: Tensor, peak: Tensor, params: RowParams
+    logits: Tensor, tile_maxima: Tensor, max_logit: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The k largest logits lie in the k tiles with the largest peaks."""
     top_k, max_top_k = params.top_k, params.hints.max_top_k
     assert top_k is not None
     assert max_top_k
-    best_tiles = tile_peaks.topk(max_top_k, dim=1, sorted=False).indices
+    best_tiles = tile_maxima.topk(max_top_k, dim=1, sorted=False).indices
     values, places = read_tiles(logits, best_tiles, -torch.inf).topk(max_top_k, dim=1)
     values = values.float()
     last = (top_k.long() - 1).clamp_(0, max_top_k - 1)
@@ -111,16 +112,16 @@ def _apply_in_best_tiles(
     ranks = indices(max_top_k, logits.device)
     counts = (ranks < last).float()
     counts.scatter_(1, last, tile_counts.sum(1, keepdim=True) - last)
-    cut, total = _cut_and_total(values, counts, kth, peak, params)
+    threshold, sum_exp = _threshold_and_sum_exp(values, counts, kth, max_logit, params)
 
     # Each counted token weighs what the k-th does, and those above it more.
-    weight = weights(values, peak, params.temperature, cut)
+    weight = weights(values, max_logit, params.temperature, threshold)
     least = weight.gather(1, last)
     excess = weight.sub_(least).clamp_(min=0)
     # Summed before they are scattered: a device adds in any order, and ranks must agree.
     in_tile = (places // TILE)[:, None] == ranks[:, None]
     by_tile = torch.where(in_tile, excess[:, None], 0.0).sum(2)
-    return cut, total, tile_counts.mul_(least).scatter_add_(1, best_tiles, by_tile)
+    return threshold, sum_exp, tile_counts.mul_(least).scatter_add_(1, best_tiles, by_tile)
 
 
 def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:

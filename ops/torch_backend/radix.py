@@ -18,7 +18,7 @@ def kth_largest(logits: Tensor, k: Tensor) -> Tensor:
     return _value_reaching(logits, [ones], k.float())
 
 
-def nucleus_cut(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
+def top_p_threshold(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
     """It overwrites `weights`."""
     units = weights.mul_(_UNIT / weights.sum(1, keepdim=True))
     parts = [units.int(), units.frac_().mul_(_FINE_UNIT).round_().int()]

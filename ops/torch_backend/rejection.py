@@ -27,17 +27,19 @@ class Rejection:
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
-        key, width = noise.keys(batch.seeds, batch.positions), self.drafts.shape[1]
-        uniforms, clocks = noise.for_rejection(key, width, self.found.logits.shape[1])
-        if batch.method != "block" or width == 1:
+        key, rows_per_req = noise.keys(batch.seeds, batch.positions), self.drafts.shape[1]
+        uniforms, exp_noise = noise.for_rejection(key, rows_per_req, self.found.logits.shape[1])
+        if batch.method != "block" or rows_per_req == 1:
             kept = rules.standard(self._ratio(), uniforms)
-            return kept, self._recovered_token(kept, None, clocks)
+            return kept, self._recovered_token(kept, None, exp_noise)
         # NaN here is 0 / 0, as in a row with no mass.
         chain = rules.block_survival(self._ratio().nan_to_num(0.0))
         # A row with no mass ends the block, so that the request fails if it gets there.
-        surplus = torch.where(self._target.total[:, 1:, 0] > 0, self._surplus(chain), chain[:, 1:])
+        surplus = torch.where(
+            self._target.sum_exp[:, 1:, 0] > 0, self._surplus(chain), chain[:, 1:]
+        )
         kept = rules.block(chain[:, 1:], surplus, uniforms[:, :-1], self.table.steps[1:])
-        return kept, self._recovered_token(kept, chain, clocks)
+        return kept, self._recovered_token(kept, chain, exp_noise)
 
     @cached_property
     def _target(self) -> Softmax:
@@ -54,7 +56,7 @@ class Rejection:
     @cached_property
     def _p(self) -> Tensor:
         logits = self.found.logits[self.table.rows, self._token_ids]
-        p = self._target.weights(logits[..., None]).div_(self._target.total)
+        p = self._target.weights(logits[..., None]).div_(self._target.sum_exp)
         return p[..., 0].mul_(self._is_token)
 
     def _ratio(self) -> Tensor:
@@ -65,7 +67,7 @@ class Rejection:
         """The mass of max(w p - q, 0) in the rows 1..K."""
         return chain[:, 1:] * (1 - self._p[:, 1:])
 
-    def _recovered_token(self, kept: Tensor, chain: Tensor | None, clocks: Tensor) -> Tensor:
+    def _recovered_token(self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor) -> Tensor:
         """A draw from p without the rejected draft, whose tile alone is weighed again."""
         logits, row = self.found.logits, self.table.rows.gather(1, kept)
         rejected, target = self.drafts.gather(1, kept), self.found.softmax[row[:, 0]]
@@ -78,8 +80,8 @@ class Rejection:
         its_tile = self._token_ids.gather(1, kept) // TILE
         masses = self.found.masses_of(row[:, 0])
         masses.scatter_(1, its_tile, weigh(its_tile).sum(1, keepdim=True))
-        tile = draws.winning_tile(masses, clocks)
-        score, lane = weigh(tile).div_(clocks[:, :TILE]).max(1, keepdim=True)
+        tile = draws.winning_tile(masses, exp_noise)
+        score, lane = weigh(tile).div_(exp_noise[:, :TILE]).max(1, keepdim=True)
         # Only the rejected draft had mass, which rounding alone can bring about.
         return torch.where(score > 0, lane.add_(tile, alpha=TILE), rejected)
 
@@ -106,7 +108,7 @@ class RejectionWithQ(Rejection):
     @cached_property
     def _one_hot(self) -> Tensor:
         """1 for a draft that was not sampled."""
-        return torch.gt(self._is_token, self._drafter.total[..., 0].bool()).float()
+        return torch.gt(self._is_token, self._drafter.sum_exp[..., 0].bool()).float()
 
     def _ratio(self) -> Tensor:
         logits = self.q.logits[(*self._q_at, self._token_ids)]
@@ -114,30 +116,30 @@ class RejectionWithQ(Rejection):
         return (self._p / q).masked_fill_(q == 0, 0)
 
     def _surplus(self, chain: Tensor) -> Tensor:
-        (size, width), vocab = chain.shape, self.found.logits.shape[1]
-        if width == 2:
+        (num_reqs, rows_per_req), vocab = chain.shape, self.found.logits.shape[1]
+        if rows_per_req == 2:
             return chain[:, 1:]
 
         def sums(chunk: slice) -> list[Tensor]:
             return [self._residual((chunk, slice(1, -1)), chain)[0].sum(2)]
 
-        inner = tiles.by_chunk(sums, size, width * vocab)[0]
+        inner = tiles.by_chunk(sums, num_reqs, rows_per_req * vocab)[0]
         return torch.cat([inner, chain[:, -1:]], dim=1)
 
-    def _recovered_token(self, kept: Tensor, chain: Tensor | None, clocks: Tensor) -> Tensor:
+    def _recovered_token(self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor) -> Tensor:
         """A draw from max(w p - q, 0); the bonus token has q = 0."""
 
         def tokens(chunk: slice) -> list[Tensor]:
             at = self.table.indices[: len(kept)][chunk], kept[chunk, 0]
             residual, target = self._residual(at, chain)
-            return [draws.draw_from(residual.add_(target, alpha=_TRACE), clocks[chunk])]
+            return [draws.draw_from(residual.add_(target, alpha=_TRACE), exp_noise[chunk])]
 
         return tiles.by_chunk(tokens, len(kept), 2 * self.found.logits.shape[1])[0][:, None]
 
     def _residual(self, at: Index, chain: Tensor | None) -> tuple[Tensor, Tensor]:
         """max(w p - q, 0) and w p, at some requests and columns."""
         target = self._target[at]
-        p = target.weights(self.found.logits[self.table.rows[at]]).div_(target.total)
+        p = target.weights(self.found.logits[self.table.rows[at]]).div_(target.sum_exp)
         if chain is not None:
             p.mul_(chain[at][..., None])
         slots, steps = torch.broadcast_tensors(*self._q_at)
@@ -148,4 +150,4 @@ class RejectionWithQ(Rejection):
 
 def _probabilities(drafter: Softmax, logits: Tensor) -> Tensor:
     """0 where the total is 0, whatever the row holds."""
-    return drafter.weights(logits).div_(drafter.total).nan_to_num_(0.0, posinf=0.0)
+    return drafter.weights(logits).div_(drafter.sum_exp).nan_to_num_(0.0, posinf=0.0)

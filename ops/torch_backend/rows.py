@@ -14,18 +14,27 @@ Index = Tensor | slice | tuple[Tensor | slice, Tensor | slice]
 class RowTable:
     """Moves values between rows and [B, width]. Without `bounds`, each request has that many."""
 
-    def __init__(self, logits: Tensor, bounds: Tensor | None, size: int, width: int) -> None:
-        self.steps = indices(width, logits.device)
+    def __init__(
+        self, logits: Tensor, bounds: Tensor | None, num_reqs: int, rows_per_req: int
+    ) -> None:
+        self.steps = indices(rows_per_req, logits.device)
         self.indices = indices(len(logits), logits.device)
         self.counts: Tensor | None = None  # [B, 1], if they may differ; 0 for bad bounds.
         if bounds is None:
-            self.rows, self.owners = self.indices.view(size, width), self.indices // width
+            self.rows, self.owners = (
+                self.indices.view(num_reqs, rows_per_req),
+                self.indices // rows_per_req,
+            )
             return
         starts, ends = bounds[:-1, None].long(), bounds[1:, None].long()
         counts = ends - starts
-        self.counts = counts.masked_fill_((starts < 0) | (ends > len(logits)) | (counts > width), 0)
+        self.counts = counts.masked_fill_(
+            (starts < 0) | (ends > len(logits)) | (counts > rows_per_req), 0
+        )
         self.rows = (starts + self.steps).clamp_(0, len(logits) - 1)
-        self.owners = torch.searchsorted(ends[:, 0], self.indices, right=True).clamp_(max=size - 1)
+        self.owners = torch.searchsorted(ends[:, 0], self.indices, right=True).clamp_(
+            max=num_reqs - 1
+        )
 
     def of(self, by_row: Tensor) -> Tensor:
         """[rows, ...] -> [B, width, ...]. Entries past a request's count mean nothing."""
@@ -78,16 +87,18 @@ class Softmax:
         return Softmax(self.table[rows], self.filtered)
 
     @property
-    def total(self) -> Tensor:
+    def sum_exp(self) -> Tensor:
         return self.table[..., 2:3]
 
     def weights(self, logits: Tensor) -> Tensor:
-        peak, cut, _, temperature = self.table.split(1, dim=-1)
-        return weights(logits, peak, temperature, cut if self.filtered else None)
+        max_logit, threshold, _, temperature = self.table.split(1, dim=-1)
+        return weights(logits, max_logit, temperature, threshold if self.filtered else None)
 
 
-def weights(logits: Tensor, finite_peak: Tensor, temperature: Tensor, cut: Tensor | None) -> Tensor:
+def weights(
+    logits: Tensor, finite_max: Tensor, temperature: Tensor, threshold: Tensor | None
+) -> Tensor:
     """Unnormalised probabilities exp((x - peak) / T) in a new fp32 tensor; 0 below the cut."""
     # With a finite peak, -inf gives 0 and the clamp gives every +inf a weight of 1.
-    weight = (logits - finite_peak).clamp_(max=0).div_(temperature).exp_()
-    return weight if cut is None else weight.masked_fill_(logits < cut, 0)
+    weight = (logits - finite_max).clamp_(max=0).div_(temperature).exp_()
+    return weight if threshold is None else weight.masked_fill_(logits < threshold, 0)

@@ -15,13 +15,13 @@ class Scan:
 
     def __init__(self, logits: Tensor, params: RowParams) -> None:
         self.logits, self._params = logits, params
-        self._tile_peaks = tiles.per_tile(torch.amax, logits).float()
-        self.peak = self._tile_peaks.amax(1)  # NaN for a row that holds one.
+        self._tile_maxima = tiles.per_tile(torch.amax, logits).float()
+        self.max_logit = self._tile_maxima.amax(1)  # NaN for a row that holds one.
 
     @cached_property
     def best(self) -> Tensor:
         """[rows]: the greedy token."""
-        return tiles.argmax(self.logits, self._tile_peaks)
+        return tiles.argmax(self.logits, self._tile_maxima)
 
     @property
     def softmax(self) -> Softmax:
@@ -42,7 +42,9 @@ class Scan:
 
     @cached_property
     def _weighed(self) -> tuple[Softmax, Tensor | None]:
-        peak, params = self.peak[:, None].clamp(-FLOAT32_MAX, FLOAT32_MAX), self._params
-        cut, total, masses = filters.apply(self.logits, self._tile_peaks, peak, params)
-        table = torch.cat([peak, cut, total, params.temperature], dim=1)
+        max_logit, params = self.max_logit[:, None].clamp(-FLOAT32_MAX, FLOAT32_MAX), self._params
+        threshold, sum_exp, masses = filters.apply(
+            self.logits, self._tile_maxima, max_logit, params
+        )
+        table = torch.cat([max_logit, threshold, sum_exp, params.temperature], dim=1)
         return Softmax(table, params.filtered), masses

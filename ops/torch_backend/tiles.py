@@ -61,7 +61,7 @@ def read_tiles(values: Tensor, tiles: Tensor, fill: float, rows: Tensor | None =
     return values[rows, at.clamp(max=vocab - 1)].masked_fill_(at >= vocab, fill)
 
 
-def argmax(logits: Tensor, tile_peaks: Tensor) -> Tensor:
+def argmax(logits: Tensor, tile_maxima: Tensor) -> Tensor:
     """[rows]: the lowest id among each row's largest logits, read from one tile."""
-    tile = tile_peaks.argmax(1, keepdim=True)
+    tile = tile_maxima.argmax(1, keepdim=True)
     return read_tiles(logits, tile, -torch.inf).argmax(1).add_(tile[:, 0], alpha=TILE)

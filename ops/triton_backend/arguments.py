@@ -18,8 +18,8 @@ class KernelArgs:
     row_stride: int
     vocab: int
     num_rows: int
-    size: int
-    width: int
+    num_reqs: int
+    rows_per_req: int
     bounds: Tensor
     drafts: Tensor
     flags: int
@@ -50,10 +50,10 @@ class KernelArgs:
     q_depth: int = 0
 
     # What one kernel leaves for the next.
-    tile_peaks: Tensor
+    tile_maxima: Tensor
     tile_masses: Tensor
     num_tiles: int
-    records: Tensor
+    row_stats: Tensor
 
     # The state of the search, which `filter_kernel` and `search_kernel` describe.
     sums: Tensor

@@ -37,10 +37,10 @@ class TritonBackend:
         self._launcher = Launcher()
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
-        size, width, vocab = logits.shape
-        args = _arguments(logits.reshape(-1, vocab), width, batch)
-        self._write_records(args, _searches(batch))
-        return args.records.view(size, width, -1)[..., :3]
+        num_reqs, rows_per_req, vocab = logits.shape
+        args = _arguments(logits.reshape(-1, vocab), rows_per_req, batch)
+        self._write_row_stats(args, _searches(batch))
+        return args.row_stats.view(num_reqs, rows_per_req, -1)[..., :3]
 
     def sample_draft(
         self, logits: Tensor, batch: Batch, step: int | Tensor
@@ -56,8 +56,8 @@ class TritonBackend:
             args.flags |= common.HAS_ROUGH.value
         elif rough:
             args.flags |= common.ALL_ROUGH.value
-        self._write_records(args, 0 if rough is True else _searches(batch))
-        return self._finish(args, -1, torch.int64).token_ids[:, 0], args.records[:, :3]
+        self._write_row_stats(args, 0 if rough is True else _searches(batch))
+        return self._finish(args, -1, torch.int64).token_ids[:, 0], args.row_stats[:, :3]
 
     def verify(
         self,
@@ -72,7 +72,7 @@ class TritonBackend:
         filler: int = -1,
         token_dtype: torch.dtype = torch.int64,
     ) -> VerifyResult:
-        size, max_drafts = draft_token_ids.shape
+        num_reqs, max_drafts = draft_token_ids.shape
         args = _arguments(logits, max_drafts + 1, batch)
         if cu_num_logits is not None:
             args.bounds = cu_num_logits.long().contiguous()
@@ -95,14 +95,14 @@ class TritonBackend:
         if batch.hints.all_greedy:
             self._launch(scan_kernel, _num_spans(args), args)
         elif q is None or not max_drafts or batch.method == "coupled":
-            self._write_records(args, _searches(batch))
+            self._write_row_stats(args, _searches(batch))
         else:
             args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
             args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
             args.flags |= common.HAS_Q.value
-            self._write_records(args, _searches(batch))
+            self._write_row_stats(args, _searches(batch))
             self._launch(residual_kernel, _num_spans(args), args)
-            self._launch(recovered_tokens_kernel, size, args)
+            self._launch(recovered_tokens_kernel, num_reqs, args)
         return self._finish(args, filler, token_dtype)
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -118,8 +118,8 @@ class TritonBackend:
         )
         self._launch(mask_kernel, num_masks * math.ceil(vocab / common.SPAN.value), args)
 
-    def _write_records(self, args: KernelArgs, searches: int) -> None:
-        rows = args.size * args.width
+    def _write_row_stats(self, args: KernelArgs, searches: int) -> None:
+        rows = args.num_reqs * args.rows_per_req
         self._launch(scan_kernel, _num_spans(args), args)
         if args.flags & common.FILTERED.value:
             self._filter(args, rows, searches)
@@ -128,7 +128,7 @@ class TritonBackend:
     def _filter(self, args: KernelArgs, rows: int, searches: int) -> None:
         passes = search.passes(0 if args.flags & common.EDITED.value else args.SPARE_BITS)
         if searches:
-            args.sums = args.records.new_empty(args.num_rows, search.SUMS_PER_ROW.value)
+            args.sums = args.row_stats.new_empty(args.num_rows, search.SUMS_PER_ROW.value)
         for done in range(max(searches, 1)):
             args.searches_done, args.searches_left, args.side = done, searches - done, passes % 2
             self._launch(filter_kernel, rows, args)
@@ -137,13 +137,13 @@ class TritonBackend:
                 self._launch(search.search_kernel, rows * args.parts, args)
 
     def _finish(self, args: KernelArgs, filler: int, token_dtype: torch.dtype) -> VerifyResult:
-        size, seeds = args.size, args.seeds
-        token_ids = seeds.new_empty(size, args.width, dtype=token_dtype)
+        num_reqs, seeds = args.num_reqs, args.seeds
+        token_ids = seeds.new_empty(num_reqs, args.rows_per_req, dtype=token_dtype)
         num_accepted, failed = torch.empty_like(seeds), torch.empty_like(seeds, dtype=torch.bool)
         faults = torch.empty_like(seeds, dtype=torch.int32)
         args.token_ids, args.num_accepted, args.faults = token_ids, num_accepted, faults
         args.failed, args.filler = failed.view(torch.int8), filler
-        self._launch(finish_kernel, size, args)
+        self._launch(finish_kernel, num_reqs, args)
         return VerifyResult(token_ids, num_accepted, failed, faults)
 
     def _launch(self, kernel: Any, items: int, args: KernelArgs | MaskArgs) -> None:
@@ -161,10 +161,10 @@ def _searches(batch: Batch) -> int:
 
 def _num_spans(args: KernelArgs) -> int:
     """Returns how many spans all rows have together, if every request has its most rows."""
-    return args.size * args.width * (args.num_tiles // common.SPAN_TILES.value)
+    return args.num_reqs * args.rows_per_req * (args.num_tiles // common.SPAN_TILES.value)
 
 
-def _arguments(logits: Tensor, width: int, batch: Batch) -> KernelArgs:
+def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
     """Returns the arguments for a call without drafts, edits or q, and allocates its buffers."""
     row_stride, stride = logits.stride()
     num_rows, vocab = logits.shape
@@ -178,16 +178,16 @@ def _arguments(logits: Tensor, width: int, batch: Batch) -> KernelArgs:
         row_stride=row_stride,
         vocab=vocab,
         num_rows=num_rows,
-        size=seeds.shape[0],
-        width=width,
+        num_reqs=seeds.shape[0],
+        rows_per_req=rows_per_req,
         flags=_RULE_FLAGS[batch.method] | batch.hints.all_greedy * common.ALL_GREEDY.value,
         temperatures=temperatures,
         seeds=seeds,
         positions=batch.positions.contiguous(),
-        tile_peaks=temperatures.new_empty(num_rows, num_tiles),
+        tile_maxima=temperatures.new_empty(num_rows, num_tiles),
         tile_masses=temperatures.new_empty(num_rows, num_tiles),
         num_tiles=num_tiles,
-        records=temperatures.new_empty(num_rows, common.RECORD.value),
+        row_stats=temperatures.new_empty(num_rows, common.STATS_PER_ROW.value),
         parts=parts,
         TILES=_TILES,
         SPARE_BITS=_SPARE_BITS[logits.dtype],

@@ -33,14 +33,14 @@ ALL_ROUGH = tl.constexpr(2048)
 SOME_COUPLED = tl.constexpr(4096)
 
 # The fields of a row's record, in fp32. The first three are its summary.
-PEAK, CUT, TOTAL = map(tl.constexpr, (0, 1, 2))
+MAX_LOGIT, THRESHOLD, SUM_EXP = map(tl.constexpr, (0, 1, 2))
 TOKEN = tl.constexpr(3)  # What the request emits if it stops at this row; -1 if nothing can be.
 P_OF_DRAFT, Q_OF_DRAFT = map(tl.constexpr, (4, 5))
 UNIFORM = tl.constexpr(6)  # For the test of this row's draft.
 SURPLUS = tl.constexpr(7)  # The residual's mass; -1 if it was not summed.
 Q_SUMMARY = tl.constexpr(8)
 SEARCH = tl.constexpr(16)  # From here on, the state of the search for the cut.
-RECORD = tl.constexpr(32)
+STATS_PER_ROW = tl.constexpr(32)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -73,17 +73,17 @@ def at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weights(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+def weights(x: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """exp((x - peak) / T). With a finite peak, -inf gives 0 and every +inf gives 1."""
-    finite_peak = at_most(tl.where(peak > -INF, peak, -FLOAT32_MAX), FLOAT32_MAX)
-    return tl.exp(at_most(x - finite_peak, 0.0) / temperature)
+    finite_max = at_most(tl.where(max_logit > -INF, max_logit, -FLOAT32_MAX), FLOAT32_MAX)
+    return tl.exp(at_most(x - finite_max, 0.0) / temperature)
 
 
 @triton.jit
 def kept_weights(
-    x: tl.tensor, peak: tl.tensor, cut: tl.tensor, temperature: tl.tensor
+    x: tl.tensor, max_logit: tl.tensor, threshold: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    return tl.where(x >= cut, weights(x, peak, temperature), 0.0)
+    return tl.where(x >= threshold, weights(x, max_logit, temperature), 0.0)
 
 
 @triton.jit
@@ -113,6 +113,6 @@ def first_equal(values: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl
 
 
 @triton.jit
-def row_peak(tile_peaks: tl.tensor) -> tl.tensor:
-    any_nan = tl.max(tl.where(is_nan(tile_peaks), 1.0, 0.0), 0) > 0
-    return nan_if(any_nan, tl.max(tile_peaks, 0))
+def row_max_logit(tile_maxima: tl.tensor) -> tl.tensor:
+    any_nan = tl.max(tl.where(is_nan(tile_maxima), 1.0, 0.0), 0) > 0
+    return nan_if(any_nan, tl.max(tile_maxima, 0))

@@ -44,30 +44,30 @@ def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def race_clocks(
+def make_exp_noise(
     key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The clocks of a draw's tiles, and of the tokens within one."""
-    clocks, of_tokens = tl.zeros((TILES,), tl.float32), tl.zeros((TILE,), tl.float32)
+    exp_noise, of_tokens = tl.zeros((TILES,), tl.float32), tl.zeros((TILE,), tl.float32)
     # A loop, because a second copy of the hash would treble the kernel's compile time.
     for level in range(2):
         u = uniforms(key0, key1, tl.arange(0, TILES) + (counter + level * TILE))
         # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
         series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
-        clocks = tl.where(u < 1 / 16, series, -tl.log(1 - u))
+        exp_noise = tl.where(u < 1 / 16, series, -tl.log(1 - u))
         if level == 0:
-            first_tile = tl.where(tl.arange(0, TILES) < TILE, clocks, 0.0)
+            first_tile = tl.where(tl.arange(0, TILES) < TILE, exp_noise, 0.0)
             of_tokens = tl.sum(tl.reshape(first_tile, (TILES // TILE, TILE)), 0)
-    return clocks, of_tokens
+    return exp_noise, of_tokens
 
 
 @triton.jit
-def race_scores(mass: tl.tensor, clocks: tl.tensor) -> tl.tensor:
-    return tl.where(mass > 0, mass / clocks, -1.0)
+def gumbel_scores(mass: tl.tensor, exp_noise: tl.tensor) -> tl.tensor:
+    return tl.where(mass > 0, mass / exp_noise, -1.0)
 
 
 @triton.jit
-def race(mass: tl.tensor, clocks: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def gumbel_argmax(mass: tl.tensor, exp_noise: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """An index drawn in proportion to `mass`."""
-    scores = race_scores(mass, clocks)
+    scores = gumbel_scores(mass, exp_noise)
     return first_equal(scores, tl.max(scores, 0), WIDTH)

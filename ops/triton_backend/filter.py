@@ -10,21 +10,21 @@ import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
     ALL_ROUGH,
-    CUT,
     FLOAT32_MAX,
     GREEDY_BELOW,
     HAS_ROUGH,
     INF,
-    PEAK,
-    RECORD,
+    MAX_LOGIT,
+    STATS_PER_ROW,
+    SUM_EXP,
+    THRESHOLD,
     TILE,
-    TOTAL,
     first_equal,
     has,
     kernel,
     load_padded,
     row_at,
-    row_peak,
+    row_max_logit,
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
@@ -35,7 +35,7 @@ from ascend_spec.ops.triton_backend.search import (
     SETTLED,
     STAGE,
     begin_search,
-    found_cut,
+    found_threshold,
 )
 
 WALKED_TOP_K = tl.constexpr(128)  # A request with a top-k up to this needs no search.
@@ -43,8 +43,8 @@ _MAX_STEPS = tl.constexpr(64)
 
 
 @triton.jit
-def _logit_of(weight: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.minimum(peak, FLOAT32_MAX) + temperature * tl.log(weight)
+def _logit_of(weight: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.minimum(max_logit, FLOAT32_MAX) + temperature * tl.log(weight)
 
 
 @triton.jit
@@ -62,8 +62,8 @@ def filter_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
@@ -75,10 +75,10 @@ def filter_kernel(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    tile_peaks: tl.tensor,
+    tile_maxima: tl.tensor,
     tile_masses: tl.tensor,
     num_tiles: tl.tensor,
-    records: tl.tensor,  # out: the summary so far, and what to search for
+    row_stats: tl.tensor,  # out: the summary so far, and what to search for
     sums: tl.tensor,
     parts: tl.tensor,
     searches_done: tl.tensor,  # It runs again after a search, for a row with two to do.
@@ -88,69 +88,71 @@ def filter_kernel(
     TILES: tl.constexpr,
     SPARE_BITS: tl.constexpr,
 ) -> None:
-    for item in range(tl.program_id(0), size * width, tl.num_programs(0)):
-        request, step = item // width, item % width
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for item in range(tl.program_id(0), num_reqs * rows_per_req, tl.num_programs(0)):
+        request, step = item // rows_per_req, item % rows_per_req
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         temperature = tl.load(temperatures + request)
         if (step < count) & (temperature >= GREEDY_BELOW):
             row = start + step
-            source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
-            edit, before = edit_of(request, edits), drafts + request * (width - 1)
-            peaks = load_padded(row_at(tile_peaks, row, num_tiles), 0, num_tiles, -INF, TILES)
-            peak = row_peak(peaks)
+            source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, STATS_PER_ROW)
+            edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
+            maxima = load_padded(row_at(tile_maxima, row, num_tiles), 0, num_tiles, -INF, TILES)
+            max_logit = row_max_logit(maxima)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
             count_goal = tl.where((top_k > 0) & (top_k < vocab), top_k.to(tl.float32), INF)
             is_rough = has(flags, HAS_ROUGH) & (tl.load(rough + request) != 0)
             is_rough = is_rough | has(flags, ALL_ROUGH)
             if searches_done == 0:
                 masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-                cut, total = -INF, tl.sum(masses * weights(peaks, peak, temperature), 0)
+                threshold = -INF
+                sum_exp = tl.sum(masses * weights(maxima, max_logit, temperature), 0)
                 stage = tl.where((count_goal < INF) | (min_p > 0), BY_COUNT, BY_MASS)
             else:
-                cut, total = found_cut(record, sums, parts, row)
-                stage = tl.load(record + STAGE).to(tl.int32) + 1
+                threshold, sum_exp = found_threshold(stats, sums, parts, row)
+                stage = tl.load(stats + STAGE).to(tl.int32) + 1
 
-            stages = tl.where(peak > -INF, tl.where(top_p < 1, 2, 1), 0)
+            stages = tl.where(max_logit > -INF, tl.where(top_p < 1, 2, 1), 0)
             searched = SETTLED * 1
             while (stage < stages) & (searched == SETTLED):
                 by_mass = stage == BY_MASS
-                goal = tl.where(by_mass, top_p * total, count_goal)
-                new_cut = tl.where(by_mass, cut, _logit_of(min_p, peak, temperature))
+                goal = tl.where(by_mass, top_p * sum_exp, count_goal)
+                min_p_threshold = _logit_of(min_p, max_logit, temperature)
+                new_threshold = tl.where(by_mass, threshold, min_p_threshold)
                 # The walk alone is always right, however long it takes.
                 may_stop = is_rough | (searches_left >= stages - stage)
                 max_steps = tl.where(may_stop & (count_goal > WALKED_TOP_K), _MAX_STEPS, INF)
-                left, level, amount, taken, steps = peaks, peak, 0.0, 0.0, 0.0
+                left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0
                 going = _may_arrive(goal, 1.0, steps, max_steps)
-                while going & ((level >= new_cut) & (level > -INF)):
+                while going & ((level >= new_threshold) & (level > -INF)):
                     tile = first_equal(left, level, TILES)
                     at = tile * TILE
                     x = read(
                         source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                     )
                     tied = tl.sum(tl.where(x == level, 1.0, 0.0), 0)
-                    gain = weights(level, peak, temperature)
+                    gain = weights(level, max_logit, temperature)
                     taken += tied * gain
                     amount = tl.where(by_mass, taken, amount + tied)
-                    new_cut = tl.where(amount >= goal, level, new_cut)
+                    new_threshold = tl.where(amount >= goal, level, new_threshold)
                     below = tl.max(tl.where(x < level, x, -INF), 0)
                     left = tl.where(tl.arange(0, TILES) == tile, below, left)
                     level, steps = tl.max(left, 0), steps + 1
                     gain = tl.where(by_mass, gain, 1.0)
                     going = _may_arrive(goal - amount, gain, steps, max_steps)
 
-                if (level < new_cut) | (level == -INF):
-                    cut, total = new_cut, taken
+                if (level < new_threshold) | (level == -INF):
+                    threshold, sum_exp = new_threshold, taken
                 elif not is_rough:
                     # Even a whole vocabulary below this would weigh less than top-p drops.
-                    negligible = _logit_of((total - goal) / vocab, peak, temperature)
-                    least = tl.where(by_mass, tl.maximum(new_cut, negligible), new_cut)
+                    negligible = _logit_of((sum_exp - goal) / vocab, max_logit, temperature)
+                    least = tl.where(by_mass, tl.maximum(new_threshold, negligible), new_threshold)
                     most = tl.where(goal < INF, level, least)
                     copy, slot = places_of(edit, flags)
                     spare_bits = tl.where((copy < 0) & (slot < 0), SPARE_BITS, 0)
-                    begin_search(record, goal, least, most, spare_bits, side)
-                    cut, searched = new_cut, stage
+                    begin_search(stats, goal, least, most, spare_bits, side)
+                    threshold, searched = new_threshold, stage
                 stage += 1
-            tl.store(record + PEAK, peak)
-            tl.store(record + CUT, cut)
-            tl.store(record + TOTAL, total)
-            tl.store(record + STAGE, searched.to(tl.float32))
+            tl.store(stats + MAX_LOGIT, max_logit)
+            tl.store(stats + THRESHOLD, threshold)
+            tl.store(stats + SUM_EXP, sum_exp)
+            tl.store(stats + STAGE, searched.to(tl.float32))

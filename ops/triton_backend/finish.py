@@ -7,8 +7,8 @@ from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.triton_backend.common import (
     GREEDY_BELOW,
     INF,
-    PEAK,
-    RECORD,
+    MAX_LOGIT,
+    STATS_PER_ROW,
     TILE,
     TOKEN,
     first_equal,
@@ -16,7 +16,7 @@ from ascend_spec.ops.triton_backend.common import (
     kernel,
     load_padded,
     row_at,
-    row_peak,
+    row_max_logit,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import (
@@ -34,12 +34,12 @@ _BAD_PARAMETER = tl.constexpr(int(Fault.BAD_PARAMETER))
 
 @triton.jit
 def _best_tile(
-    tile_peaks: tl.tensor, num_tiles: tl.tensor, TILES: tl.constexpr
+    tile_maxima: tl.tensor, num_tiles: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The row's peak, and the first token of the first tile that has it."""
-    peaks = load_padded(tile_peaks, 0, num_tiles, -INF, TILES)
-    peak = row_peak(peaks)
-    return peak, first_equal(peaks, peak, TILES) * TILE
+    maxima = load_padded(tile_maxima, 0, num_tiles, -INF, TILES)
+    max_logit = row_max_logit(maxima)
+    return max_logit, first_equal(maxima, max_logit, TILES) * TILE
 
 
 @kernel
@@ -48,8 +48,8 @@ def finish_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     positions: tl.tensor,
@@ -63,9 +63,9 @@ def finish_kernel(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    tile_peaks: tl.tensor,
+    tile_maxima: tl.tensor,
     num_tiles: tl.tensor,
-    records: tl.tensor,  # Not read for greedy requests, which then need no launch to write them.
+    row_stats: tl.tensor,  # Not read for greedy requests, which then need no launch to write them.
     filler: tl.tensor,
     token_ids: tl.tensor,  # out
     num_accepted: tl.tensor,  # out
@@ -74,13 +74,14 @@ def finish_kernel(
     flags: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    for request in range(tl.program_id(0), size, tl.num_programs(0)):
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         temperature, position = tl.load(temperatures + request), tl.load(positions + request)
         top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
         valid = parameters_valid(temperature, position, top_k, top_p, min_p, max_top_k, flags)
         fault = tl.where(valid & (count > 0), 0, _BAD_PARAMETER)
-        its_drafts, its_records = drafts + request * (width - 1), row_at(records, start, RECORD)
+        its_drafts = drafts + request * (rows_per_req - 1)
+        its_stats = row_at(row_stats, start, STATS_PER_ROW)
         num_drafts = 0
         for step in range(count - 1):
             num_drafts += ((num_drafts == step) & (tl.load(its_drafts + step) >= 0)).to(tl.int32)
@@ -89,22 +90,22 @@ def finish_kernel(
         greedy = temperature < GREEDY_BELOW
         by_picks = greedy | is_coupled(request, coupled, flags)
         accepted = count_accepted(
-            its_records, tl.where(by_picks | (fault != 0), 0, num_drafts), flags
+            its_stats, tl.where(by_picks | (fault != 0), 0, num_drafts), flags
         )
         last = -1
         for step in range(tl.where(fault == 0, num_drafts + 1, 0)):
             row = start + step
             if greedy:
-                peak, at = _best_tile(row_at(tile_peaks, row, num_tiles), num_tiles, TILES)
+                max_logit, at = _best_tile(row_at(tile_maxima, row, num_tiles), num_tiles, TILES)
                 source, edit = row_at(logits, row, row_stride), edit_of(request, edits)
                 values = read(
                     source, at, vocab, edit, copies, counts, prompts, its_drafts, step, flags, TILE
                 )
-                token = tl.where(peak > -INF, at + first_equal(values, peak, TILE), -1)
+                token = tl.where(max_logit > -INF, at + first_equal(values, max_logit, TILE), -1)
             else:
-                peak = tl.load(its_records + step * RECORD + PEAK)
-                token = tl.load(its_records + step * RECORD + TOKEN).to(tl.int32)
-            fault = tl.where(is_nan(peak), _NAN, fault)
+                max_logit = tl.load(its_stats + step * STATS_PER_ROW + MAX_LOGIT)
+                token = tl.load(its_stats + step * STATS_PER_ROW + TOKEN).to(tl.int32)
+            fault = tl.where(is_nan(max_logit), _NAN, fault)
             last = tl.where(step == accepted, token, last)
             if (by_picks & (step == accepted)) & (step < num_drafts):
                 accepted += (token == tl.load(its_drafts + step)).to(tl.int32)
@@ -112,11 +113,12 @@ def finish_kernel(
         fault = tl.where((fault == 0) & (last < 0), _ALL_MASKED, fault)
         accepted = tl.where(fault == 0, accepted, 0)
         last = tl.where(fault == 0, last, filler)
-        for step in range(width):
+        for step in range(rows_per_req):
             emitted = tl.where(step == accepted, last, -1)
             if step < accepted:
                 emitted = tl.load(its_drafts + step)
-            tl.store(token_ids + request * width + step, emitted.to(token_ids.dtype.element_ty))
+            destination = token_ids + request * rows_per_req + step
+            tl.store(destination, emitted.to(token_ids.dtype.element_ty))
         tl.store(num_accepted + request, accepted.to(tl.int64))
         tl.store(failed + request, (fault != 0).to(tl.int8))
         tl.store(faults + request, fault)

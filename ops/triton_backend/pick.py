@@ -8,21 +8,21 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
-    CUT,
     DRAFTING,
     FILTERED,
     GREEDY_BELOW,
     HAS_Q,
     INF,
+    MAX_LOGIT,
     P_OF_DRAFT,
-    PEAK,
     Q_OF_DRAFT,
     Q_SUMMARY,
-    RECORD,
+    STATS_PER_ROW,
+    SUM_EXP,
     SURPLUS,
+    THRESHOLD,
     TILE,
     TOKEN,
-    TOTAL,
     UNIFORM,
     first_equal,
     has,
@@ -30,7 +30,7 @@ from ascend_spec.ops.triton_backend.common import (
     kernel,
     load_padded,
     row_at,
-    row_peak,
+    row_max_logit,
     weights,
 )
 from ascend_spec.ops.triton_backend.draws import (
@@ -39,20 +39,20 @@ from ascend_spec.ops.triton_backend.draws import (
     DRAFT_STREAM,
     PER_STEP,
     RECOVER_STREAM,
+    gumbel_argmax,
+    gumbel_scores,
+    make_exp_noise,
     make_key,
-    race,
-    race_clocks,
-    race_scores,
     uniforms,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import is_coupled, rows_of
-from ascend_spec.ops.triton_backend.search import found_cut
+from ascend_spec.ops.triton_backend.search import found_threshold
 
 
 @triton.jit
-def _put(record: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
-    return tl.where(tl.arange(0, RECORD) == field, value, record)
+def _put(stats: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
+    return tl.where(tl.arange(0, STATS_PER_ROW) == field, value, stats)
 
 
 @triton.jit
@@ -60,9 +60,12 @@ def _q_of_draft(
     draft_logit: tl.tensor, summary: tl.tensor, temperature: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The draft's probability under q, which is 1 if it was not sampled; then q's summary."""
-    peak, cut, total = tl.load(summary + PEAK), tl.load(summary + CUT), tl.load(summary + TOTAL)
-    q = kept_weights(tl.load(draft_logit).to(tl.float32), peak, cut, temperature) * (1 / total)
-    return tl.where(total > 0, q, 1.0), peak, cut, total
+    max_logit = tl.load(summary + MAX_LOGIT)
+    threshold = tl.load(summary + THRESHOLD)
+    sum_exp = tl.load(summary + SUM_EXP)
+    logit = tl.load(draft_logit).to(tl.float32)
+    q = kept_weights(logit, max_logit, threshold, temperature) * (1 / sum_exp)
+    return tl.where(sum_exp > 0, q, 1.0), max_logit, threshold, sum_exp
 
 
 @triton.jit
@@ -82,8 +85,8 @@ def pick_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     seeds: tl.tensor,
@@ -100,56 +103,58 @@ def pick_kernel(
     q_summaries: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
-    tile_peaks: tl.tensor,
+    tile_maxima: tl.tensor,
     tile_masses: tl.tensor,
     num_tiles: tl.tensor,
     sums: tl.tensor,
     parts: tl.tensor,
-    records: tl.tensor,  # in, from the filter; out
+    row_stats: tl.tensor,  # in, from the filter; out
     flags: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    for item in range(tl.program_id(0), size * width, tl.num_programs(0)):
-        request, step = item // width, item % width
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for item in range(tl.program_id(0), num_reqs * rows_per_req, tl.num_programs(0)):
+        request, step = item // rows_per_req, item % rows_per_req
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         if step < count:
             row = start + step
-            source, destination = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+            source = row_at(logits, row, row_stride)
+            destination = row_at(row_stats, row, STATS_PER_ROW)
             temperature = tl.load(temperatures + request)
-            peaks = load_padded(row_at(tile_peaks, row, num_tiles), 0, num_tiles, -INF, TILES)
+            maxima = load_padded(row_at(tile_maxima, row, num_tiles), 0, num_tiles, -INF, TILES)
             masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-            peak = row_peak(peaks)
-            masses *= weights(peaks, peak, temperature)
-            sampled = (temperature >= GREEDY_BELOW) & (peak > -INF)
-            cut, total = -INF, tl.where(sampled, tl.sum(masses, 0), 0.0)
+            max_logit = row_max_logit(maxima)
+            masses *= weights(maxima, max_logit, temperature)
+            sampled = (temperature >= GREEDY_BELOW) & (max_logit > -INF)
+            threshold, sum_exp = -INF, tl.where(sampled, tl.sum(masses, 0), 0.0)
             if has(flags, FILTERED) & sampled:
-                cut, total = found_cut(destination, sums, parts, row)
+                threshold, sum_exp = found_threshold(destination, sums, parts, row)
 
-            edit, before = edit_of(request, edits), drafts + request * (width - 1)
+            edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
             draft = -1
             if step < count - 1:
                 draft = tl.load(before + step)
             in_range = tl.minimum(tl.maximum(draft, 0), vocab - 1)
-            record = _put(tl.zeros((RECORD,), tl.float32), Q_OF_DRAFT, 1.0)
-            q_total, couples = 0.0, is_coupled(request, coupled, flags)
+            stats = _put(tl.zeros((STATS_PER_ROW,), tl.float32), Q_OF_DRAFT, 1.0)
+            q_sum_exp, couples = 0.0, is_coupled(request, coupled, flags)
             if has(flags, HAS_Q) & (tl.where(couples, -1, draft) >= 0):
                 q_row = tl.load(q_slots + request) * q_depth + step
-                q, q_peak, q_cut, q_total = _q_of_draft(
+                q, q_max_logit, q_threshold, q_sum_exp = _q_of_draft(
                     row_at(q_logits, q_row, vocab) + in_range,
                     row_at(q_summaries, q_row, 3),
                     temperature,
                 )
-                record = _put(record, Q_OF_DRAFT, q)
-                record = _put(_put(record, Q_SUMMARY + PEAK, q_peak), Q_SUMMARY + CUT, q_cut)
+                stats = _put(stats, Q_OF_DRAFT, q)
+                stats = _put(stats, Q_SUMMARY + MAX_LOGIT, q_max_logit)
+                stats = _put(stats, Q_SUMMARY + THRESHOLD, q_threshold)
 
             # After a draft that was not sampled, the recovered token comes from p without it.
-            keeps_draft = (couples | (q_total > 0)) | (draft != in_range)
+            keeps_draft = (couples | (q_sum_exp > 0)) | (draft != in_range)
             left_out = tl.where(keeps_draft, -1, draft)
             draft_step = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
             seed, position = tl.load(seeds + request), tl.load(positions + request)
             key0, key1, counter = _noise_of(seed, position, draft_step, couples, flags)
-            clocks, lane_clocks = race_clocks(key0, key1, counter, TILES)
-            bounds_left = race_scores(tl.where(peaks >= cut, masses, 0.0), clocks)
+            exp_noise, lane_noise = make_exp_noise(key0, key1, counter, TILES)
+            bounds_left = gumbel_scores(tl.where(maxima >= threshold, masses, 0.0), exp_noise)
 
             # If only the draft has mass, it is the token: rounding alone can have rejected it.
             token, best, at_draft = left_out, -1.0, 0.0
@@ -159,20 +164,23 @@ def pick_kernel(
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                 )
-                kept, ids = kept_weights(x, peak, cut, temperature), first + tl.arange(0, TILE)
+                kept = kept_weights(x, max_logit, threshold, temperature)
+                ids = first + tl.arange(0, TILE)
                 at_draft += tl.sum(tl.where(ids == draft, kept, 0.0), 0)
                 kept = tl.where(ids == left_out, 0.0, kept)
                 here = tl.arange(0, TILES) == tile
-                score = race_scores(tl.sum(kept, 0), tl.sum(tl.where(here, clocks, 0.0), 0))
-                token = tl.where(score > best, first + race(kept, lane_clocks, TILE), token)
+                score = gumbel_scores(tl.sum(kept, 0), tl.sum(tl.where(here, exp_noise, 0.0), 0))
+                token = tl.where(score > best, first + gumbel_argmax(kept, lane_noise, TILE), token)
                 best = tl.maximum(best, score)
                 bounds_left = tl.where(here, -1.0, bounds_left)
                 bound = tl.max(bounds_left, 0)
                 tile = tl.where(bound > best, first_equal(bounds_left, bound, TILES), -1)
 
-            record = _put(_put(_put(record, PEAK, peak), CUT, cut), TOTAL, total)
-            record = _put(record, Q_SUMMARY + TOTAL, tl.where(sampled, q_total, 0.0))
-            record = _put(record, P_OF_DRAFT, tl.where(sampled, at_draft * (1 / total), 0.0))
-            record = _put(record, UNIFORM, uniforms(key0, key1, step + ACCEPT_STREAM))
-            record = _put(record, TOKEN, tl.where(sampled, token, -1).to(tl.float32))
-            tl.store(destination + tl.arange(0, RECORD), _put(record, SURPLUS, -1.0))
+            stats = _put(stats, MAX_LOGIT, max_logit)
+            stats = _put(stats, THRESHOLD, threshold)
+            stats = _put(stats, SUM_EXP, sum_exp)
+            stats = _put(stats, Q_SUMMARY + SUM_EXP, tl.where(sampled, q_sum_exp, 0.0))
+            stats = _put(stats, P_OF_DRAFT, tl.where(sampled, at_draft * (1 / sum_exp), 0.0))
+            stats = _put(stats, UNIFORM, uniforms(key0, key1, step + ACCEPT_STREAM))
+            stats = _put(stats, TOKEN, tl.where(sampled, token, -1).to(tl.float32))
+            tl.store(destination + tl.arange(0, STATS_PER_ROW), _put(stats, SURPLUS, -1.0))

@@ -4,24 +4,29 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
-    CUT,
     INF,
-    PEAK,
+    MAX_LOGIT,
     Q_SUMMARY,
-    RECORD,
     SPAN,
     SPAN_TILES,
+    STATS_PER_ROW,
+    SUM_EXP,
     SURPLUS,
+    THRESHOLD,
     TILE,
     TOKEN,
-    TOTAL,
     kept_weights,
     kernel,
     load_padded,
     row_at,
     sum_tiles,
 )
-from ascend_spec.ops.triton_backend.draws import RECOVER_STREAM, make_key, race, race_clocks
+from ascend_spec.ops.triton_backend.draws import (
+    RECOVER_STREAM,
+    gumbel_argmax,
+    make_exp_noise,
+    make_key,
+)
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
 from ascend_spec.ops.triton_backend.rules import residual_weight
@@ -29,16 +34,16 @@ from ascend_spec.ops.triton_backend.rules import residual_weight
 
 @triton.jit
 def _probabilities(x: tl.tensor, summary: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    weight = kept_weights(x, tl.load(summary + PEAK), tl.load(summary + CUT), temperature)
-    return weight * (1 / tl.load(summary + TOTAL))
+    max_logit, threshold = tl.load(summary + MAX_LOGIT), tl.load(summary + THRESHOLD)
+    return kept_weights(x, max_logit, threshold, temperature) * (1 / tl.load(summary + SUM_EXP))
 
 
 @triton.jit
 def _residual(
-    x: tl.tensor, q_x: tl.tensor, record: tl.tensor, weight: tl.tensor, temperature: tl.tensor
+    x: tl.tensor, q_x: tl.tensor, stats: tl.tensor, weight: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    p = _probabilities(x, record, temperature)
-    surplus = p * weight - _probabilities(q_x, record + Q_SUMMARY, temperature)
+    p = _probabilities(x, stats, temperature)
+    surplus = p * weight - _probabilities(q_x, stats + Q_SUMMARY, temperature)
     return tl.where(surplus > 0, surplus, 0.0)
 
 
@@ -48,8 +53,8 @@ def residual_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     drafts: tl.tensor,
@@ -60,28 +65,31 @@ def residual_kernel(
     q_logits: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
-    records: tl.tensor,
+    row_stats: tl.tensor,
     tile_masses: tl.tensor,  # out
     num_tiles: tl.tensor,
     flags: tl.tensor,
 ) -> None:
     spans = num_tiles // SPAN_TILES
-    for item in range(tl.program_id(0), size * width * spans, tl.num_programs(0)):
-        request, step, span = item // spans // width, item // spans % width, item % spans
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for item in range(tl.program_id(0), num_reqs * rows_per_req * spans, tl.num_programs(0)):
+        request = item // spans // rows_per_req
+        step = item // spans % rows_per_req
+        span = item % spans
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         if step < count - 1:
-            weight = residual_weight(row_at(records, start, RECORD), step, flags)
+            weight = residual_weight(row_at(row_stats, start, STATS_PER_ROW), step, flags)
             if weight > 0:
                 row = start + step
-                source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+                source = row_at(logits, row, row_stride)
+                stats = row_at(row_stats, row, STATS_PER_ROW)
                 q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
                 temperature, first = tl.load(temperatures + request), span * SPAN
-                edit, before = edit_of(request, edits), drafts + request * (width - 1)
+                edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
                 )
                 q_x = load_padded(q_row, first, vocab, -INF, SPAN)
-                values = _residual(x, q_x, record, weight, temperature)
+                values = _residual(x, q_x, stats, weight, temperature)
                 tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
                 tl.store(row_at(tile_masses, row, num_tiles) + tiles, sum_tiles(values))
 
@@ -92,8 +100,8 @@ def recovered_tokens_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     seeds: tl.tensor,
@@ -106,32 +114,33 @@ def recovered_tokens_kernel(
     q_logits: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
-    records: tl.tensor,  # in; out: the surplus, and the token unless the residual is empty
+    row_stats: tl.tensor,  # in; out: the surplus, and the token unless the residual is empty
     tile_masses: tl.tensor,
     num_tiles: tl.tensor,
     flags: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    for request in range(tl.program_id(0), size, tl.num_programs(0)):
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         key0, key1 = make_key(tl.load(seeds + request), tl.load(positions + request))
         temperature = tl.load(temperatures + request)
         for step in range(count - 1):
-            weight = residual_weight(row_at(records, start, RECORD), step, flags)
+            weight = residual_weight(row_at(row_stats, start, STATS_PER_ROW), step, flags)
             if weight > 0:
                 row = start + step
-                source, record = row_at(logits, row, row_stride), row_at(records, row, RECORD)
+                source = row_at(logits, row, row_stride)
+                stats = row_at(row_stats, row, STATS_PER_ROW)
                 q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
                 masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-                clocks, lane_clocks = race_clocks(key0, key1, RECOVER_STREAM, TILES)
-                first = race(masses, clocks, TILES) * TILE
-                edit, before = edit_of(request, edits), drafts + request * (width - 1)
+                exp_noise, lane_noise = make_exp_noise(key0, key1, RECOVER_STREAM, TILES)
+                first = gumbel_argmax(masses, exp_noise, TILES) * TILE
+                edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                 )
                 q_x = load_padded(q_row, first, vocab, -INF, TILE)
-                near = _residual(x, q_x, record, weight, temperature)
-                token = first + race(near, lane_clocks, TILE)
-                tl.store(record + SURPLUS, tl.sum(masses, 0))
+                near = _residual(x, q_x, stats, weight, temperature)
+                token = first + gumbel_argmax(near, lane_noise, TILE)
+                tl.store(stats + SURPLUS, tl.sum(masses, 0))
                 if tl.max(near, 0) > 0:
-                    tl.store(record + TOKEN, token.to(tl.float32))
+                    tl.store(stats + TOKEN, token.to(tl.float32))

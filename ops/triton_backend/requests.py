@@ -19,15 +19,19 @@ from ascend_spec.ops.triton_backend.common import (
 
 @triton.jit
 def rows_of(
-    request: tl.tensor, bounds: tl.tensor, width: tl.tensor, num_rows: tl.tensor, flags: tl.tensor
+    request: tl.tensor,
+    bounds: tl.tensor,
+    rows_per_req: tl.tensor,
+    num_rows: tl.tensor,
+    flags: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first row and the number of rows, which is 0 if the bounds are bad."""
-    start = width.to(tl.int64) * request
-    end = start + width
+    start = rows_per_req.to(tl.int64) * request
+    end = start + rows_per_req
     if has(flags, RAGGED):
         start = tl.load(bounds + request)
         end = tl.load(bounds + request + 1)
-    sound = ((start >= 0) & (end <= num_rows)) & ((end > start) & (end - start <= width))
+    sound = ((start >= 0) & (end <= num_rows)) & ((end > start) & (end - start <= rows_per_req))
     return start.to(tl.int32), tl.where(sound, end - start, 0).to(tl.int32)
 
 

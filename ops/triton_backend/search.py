@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
-    CUT,
     GREEDY_BELOW,
-    PEAK,
-    RECORD,
+    MAX_LOGIT,
     SEARCH,
-    TOTAL,
+    STATS_PER_ROW,
+    SUM_EXP,
+    THRESHOLD,
     kernel,
     row_at,
     weights,
@@ -72,10 +72,10 @@ def _load_int(at: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_bracket(
-    record: tl.tensor, side: tl.tensor, low: tl.tensor, high: tl.tensor, stride: tl.tensor
+    stats: tl.tensor, side: tl.tensor, low: tl.tensor, high: tl.tensor, stride: tl.tensor
 ) -> None:
     """`stride` parts the pivots whose sums are on the same side; 0 if there are none."""
-    bracket = record + _BRACKETS + 3 * side
+    bracket = stats + _BRACKETS + 3 * side
     _store_int(bracket, low)
     _store_int(bracket + 1, high)
     _store_int(bracket + 2, stride)
@@ -83,7 +83,7 @@ def _store_bracket(
 
 @triton.jit
 def begin_search(
-    record: tl.tensor,
+    stats: tl.tensor,
     goal: tl.tensor,
     least: tl.tensor,  # The cut is known to lie between this
     most: tl.tensor,  # and this.
@@ -92,9 +92,9 @@ def begin_search(
 ) -> None:
     # `least` need not have the row's precision, so its rank may be rounded up.
     low = tl.maximum(_rank_of(least, spare_bits) - 1, 0 - (_INF_BITS >> spare_bits))
-    _store_bracket(record, side, low, tl.maximum(_rank_of(most, spare_bits), low), low * 0)
-    tl.store(record + _GOAL, goal)
-    tl.store(record + _SPARE_BITS, spare_bits.to(tl.float32))
+    _store_bracket(stats, side, low, tl.maximum(_rank_of(most, spare_bits), low), low * 0)
+    tl.store(stats + _GOAL, goal)
+    tl.store(stats + _SPARE_BITS, spare_bits.to(tl.float32))
 
 
 @triton.jit
@@ -106,15 +106,15 @@ def _add_parts(sums: tl.tensor, parts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _narrowed(
-    record: tl.tensor, sums: tl.tensor, parts: tl.tensor, side: tl.tensor
+    stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, side: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The bracket after a pass, and the last pivot at which the amounts reached the goal."""
-    bracket = record + _BRACKETS + 3 * side
+    bracket = stats + _BRACKETS + 3 * side
     low, high, stride = _load_int(bracket), _load_int(bracket + 1), _load_int(bracket + 2)
     pivot = 0
     if stride > 0:
         amounts = _add_parts(sums + side * _SIDE, parts)
-        reached = tl.where(amounts >= tl.load(record + _GOAL), 1.0, 0.0)
+        reached = tl.where(amounts >= tl.load(stats + _GOAL), 1.0, 0.0)
         pivot = tl.maximum(tl.sum(reached, 0).to(tl.int32) - 1, 0)
         low = tl.minimum(low + stride * pivot, high)
         high = tl.minimum(low + stride - 1, high)
@@ -122,19 +122,20 @@ def _narrowed(
 
 
 @triton.jit
-def found_cut(
-    record: tl.tensor, sums: tl.tensor, parts: tl.tensor, row: tl.tensor
+def found_threshold(
+    stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The cut and the mass that it keeps, once the filter and any search have run."""
-    cut, total = tl.load(record + CUT), tl.load(record + TOTAL)
-    stage = tl.load(record + STAGE)
+    threshold, sum_exp = tl.load(stats + THRESHOLD), tl.load(stats + SUM_EXP)
+    stage = tl.load(stats + STAGE)
     if stage != SETTLED:
         its_sums = row_at(sums, row, SUMS_PER_ROW)
-        rank, _, pivot = _narrowed(record, its_sums, parts, 0)
-        cut = tl.maximum(cut, _value_of(rank, tl.load(record + _SPARE_BITS).to(tl.int32)))
+        rank, _, pivot = _narrowed(stats, its_sums, parts, 0)
+        spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
+        threshold = tl.maximum(threshold, _value_of(rank, spare_bits))
         masses = _add_parts(its_sums + tl.where(stage == BY_COUNT, _PIVOTS, 0), parts)
-        total = tl.sum(tl.where(tl.arange(0, _PIVOTS) == pivot, masses, 0.0), 0)
-    return cut, total
+        sum_exp = tl.sum(tl.where(tl.arange(0, _PIVOTS) == pivot, masses, 0.0), 0)
+    return threshold, sum_exp
 
 
 @kernel
@@ -143,8 +144,8 @@ def search_kernel(
     row_stride: tl.tensor,
     vocab: tl.tensor,
     bounds: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
+    num_reqs: tl.tensor,
+    rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
     drafts: tl.tensor,
@@ -152,33 +153,35 @@ def search_kernel(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    records: tl.tensor,  # in; out: the bracket
+    row_stats: tl.tensor,  # in; out: the bracket
     sums: tl.tensor,  # in; out
     parts: tl.tensor,
     side: tl.tensor,  # The one to write, which is 0 in the last pass.
     max_stride: tl.tensor,  # As many ranks as the later passes can tell apart; 1 in the last.
     flags: tl.tensor,
 ) -> None:
-    for item in range(tl.program_id(0), size * width * parts, tl.num_programs(0)):
-        request, step, part = item // parts // width, item // parts % width, item % parts
-        start, count = rows_of(request, bounds, width, num_rows, flags)
+    for item in range(tl.program_id(0), num_reqs * rows_per_req * parts, tl.num_programs(0)):
+        request = item // parts // rows_per_req
+        step = item // parts % rows_per_req
+        part = item % parts
+        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         row, temperature = start + step, tl.load(temperatures + request)
-        record, stage = row_at(records, row, RECORD), SETTLED * 1.0
+        stats, stage = row_at(row_stats, row, STATS_PER_ROW), SETTLED * 1.0
         if (step < count) & (temperature >= GREEDY_BELOW):
-            stage = tl.load(record + STAGE)
+            stage = tl.load(stats + STAGE)
         if stage != SETTLED:
             its_sums = row_at(sums, row, SUMS_PER_ROW)
-            low, high, _ = _narrowed(record, its_sums, parts, 1 - side)
+            low, high, _ = _narrowed(stats, its_sums, parts, 1 - side)
             stride = tl.minimum((high - low) // _USUAL_PIVOTS + 1, max_stride)
             num_pivots = ((high - low) // stride + 1).to(tl.int32)
             idle = (num_pivots == 1) & (max_stride > 1)
             if part == 0:
-                _store_bracket(record, side, low, high, tl.where(idle, 0, stride))
+                _store_bracket(stats, side, low, high, tl.where(idle, 0, stride))
 
             source, edit = row_at(logits, row, row_stride), edit_of(request, edits)
-            before = drafts + request * (width - 1)
-            peak, cut = tl.load(record + PEAK), tl.load(record + CUT)
-            spare_bits = tl.load(record + _SPARE_BITS).to(tl.int32)
+            before = drafts + request * (rows_per_req - 1)
+            max_logit, threshold = tl.load(stats + MAX_LOGIT), tl.load(stats + THRESHOLD)
+            spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
             # Under top-k the last pass also weighs the row, as the cut's mass is then at hand.
             kinds = tl.where((stage == BY_COUNT) & (max_stride == 1), 2, 1)
             totals, columns = tl.zeros((2 * _PIVOTS,), tl.float32), tl.arange(0, 2 * _PIVOTS)
@@ -186,10 +189,10 @@ def search_kernel(
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, CHUNK
                 )
-                mass = weights(x, peak, temperature)
+                mass = weights(x, max_logit, temperature)
                 for kind in range(kinds):
                     by_mass = (stage == BY_MASS) | (kind == 1)
-                    amounts = tl.where(x >= cut, tl.where(by_mass, mass, 1.0), 0.0)
+                    amounts = tl.where(x >= threshold, tl.where(by_mass, mass, 1.0), 0.0)
                     for pivot in range(num_pivots):
                         level = _value_of(low + stride * pivot, spare_bits)
                         above = tl.sum(tl.where(x >= level, amounts, 0.0), 0)

@@ -55,7 +55,7 @@ def test_auto_chooses_the_kernels(dtype):
 @pytest.mark.parametrize("vocab", [50_257, 262_144])
 def test_filters_match_the_definition_on_whole_vocabularies(backend, kind, dtype, vocab):
     logits, batch = make_rows(kind, SIZE, vocab, seed=0).to(dtype), make_batch(SIZE, **MIXED)
-    cuts = backend.summarise(logits[:, None], batch)[:, 0, 1]
+    thresholds = backend.summarise(logits[:, None], batch)[:, 0, 1]
     for index in batch.temperature.nonzero()[:, 0]:
         row, params = logits[index], {name: values[index] for name, values in MIXED.items()}
         # Sums in fp32 place a top-p cut no more exactly than this.
@@ -65,7 +65,7 @@ def test_filters_match_the_definition_on_whole_vocabularies(backend, kind, dtype
             for sign in (-1, 1)
         )
         possible = distribution(row, params["temperature"]) > 0
-        assert fewest <= ((row.float() >= cuts[index]) & possible).sum() <= most, params
+        assert fewest <= ((row.float() >= thresholds[index]) & possible).sum() <= most, params
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -173,7 +173,7 @@ class TestKnownMistakesAreCaught:
     def test_recovery_that_reuses_the_drafts_noise(self, monkeypatch):
         def reusing(key, count, vocab):
             uniforms = noise.uniforms(key, noise.Stream.ACCEPT, count)
-            return uniforms, noise.race_clocks(key, noise.Stream.DRAFT, vocab)
+            return uniforms, noise.make_exp_noise(key, noise.Stream.DRAFT, vocab)
 
         monkeypatch.setattr(noise, "for_rejection", reusing)
         simulation = Simulation(P, Q, trials=TRIALS)
@@ -191,7 +191,7 @@ class TestKnownMistakesAreCaught:
 
         def in_two_calls(key, count, vocab):
             tests = noise.uniforms(key, noise.Stream.ACCEPT, count)
-            return tests, noise.race_clocks(key, noise.Stream.RECOVER, vocab)
+            return tests, noise.make_exp_noise(key, noise.Stream.RECOVER, vocab)
 
         monkeypatch.setattr(noise, "keys", lambda *key: key)
         monkeypatch.setattr(noise, "uniforms", by_position)

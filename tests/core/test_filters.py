@@ -18,10 +18,12 @@ from tests.support.simulation import DTYPES, logs, make_batch
 def summarised(backend, logits, **params):
     """The distribution that the back end's summary stands for."""
     batch = make_batch(len(logits), **params)
-    peak, cut, total = backend.summarise(logits[:, None], batch)[:, 0].double().split(1, dim=1)
+    max_logit, threshold, sum_exp = (
+        backend.summarise(logits[:, None], batch)[:, 0].double().split(1, dim=1)
+    )
     x = logits.double()
-    weight = torch.where(x == peak, 1.0, ((x - peak) / batch.temperature[:, None]).exp())
-    return weight * (x >= cut) / total
+    weight = torch.where(x == max_logit, 1.0, ((x - max_logit) / batch.temperature[:, None]).exp())
+    return weight * (x >= threshold) / sum_exp
 
 
 @given(
@@ -56,14 +58,14 @@ def test_ties_are_kept_in_every_tile(backend, dtype, params):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("peak", [-3, 20])
-def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, peak):
+@pytest.mark.parametrize("max_logit", [-3, 20])
+def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, max_logit):
     """The lowest place where a cut can lie, behind more values than a walk takes."""
-    logits = torch.full((1, 9001), peak - 6.0)
-    logits[0, :9000:45] = peak - torch.linspace(0, 4, 200)
-    logits[0, 1:9000:180] = peak - 1
+    logits = torch.full((1, 9001), max_logit - 6.0)
+    logits[0, :9000:45] = max_logit - torch.linspace(0, 4, 200)
+    logits[0, 1:9000:180] = max_logit - 1
     logits = logits.to(dtype)
-    head = float(distribution(logits[0])[logits[0] > peak - 6].sum())
+    head = float(distribution(logits[0])[logits[0] > max_logit - 6].sum())
     for top_p, kept in ((head + 1e-5, 9001), (head - 1e-5, 250)):
         assert summarised(backend, logits, top_p=top_p).count_nonzero() == kept
 
@@ -75,7 +77,7 @@ def test_a_small_top_k_leaves_each_tile_its_mass(kind, top_p):
     logits, top_k = make_rows(kind, 3, 9001, seed=0).bfloat16(), [1, 6, 17]
     batch = make_batch(3, temperature=2.0, top_k=top_k, top_p=top_p)
     found = Scan(logits, RowParams.of(batch))
-    shares = (found.masses_of(None) / found.softmax.total).double()
+    shares = (found.masses_of(None) / found.softmax.sum_exp).double()
     for row, k, actual in zip(logits, top_k, shares, strict=True):
         tiles = distribution(row, 2.0, k, top_p).split(TILE)
         expected = torch.stack([tile.sum() for tile in tiles])
@@ -96,7 +98,7 @@ def test_the_two_zeros_tie(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_row_whose_two_cuts_both_lie_deep(backend, dtype):
+def test_a_row_whose_two_thresholds_both_lie_deep(backend, dtype):
     """Its values span zero, where floats are densest."""
     logits, params = make_rows("normal", 1, 9001, 0).to(dtype) / 8, {"top_k": 6000, "top_p": 0.951}
     found = summarised(backend, logits, **params)[0]

@@ -72,25 +72,27 @@ def test_drafting_and_verifying_replay_on_fewer_requests(backend, method):
     columns = {"temperature": torch.zeros(4), "top_p": torch.ones(4)}
     columns |= {name: torch.zeros(4, dtype=torch.int64) for name in ("seeds", "positions")}
 
-    def step(size):
+    def step(num_reqs):
         batch = SamplingBatch(
-            **{name: column[:size] for name, column in columns.items()},
+            **{name: column[:num_reqs] for name, column in columns.items()},
             method=method,
             hints=Hints(),
         )
-        q = logits[:size, :2] * 0.7
+        q = logits[:num_reqs, :2] * 0.7
         drafts = torch.stack([sample_draft(q[:, i], batch, i, backend=backend) for i in (0, 1)], 1)
-        return backend.verify(logits[:size].flatten(0, 1), None, drafts, batch, None).token_ids
+        return backend.verify(logits[:num_reqs].flatten(0, 1), None, drafts, batch, None).token_ids
 
     graph, replayed = capture(lambda: step(4))
-    for size in (4, 3, 1):
-        logits.fill_(torch.nan)[:size] = make_rows("normal", size * 3, 300, size).view(size, 3, -1)
+    for num_reqs in (4, 3, 1):
+        logits.fill_(torch.nan)[:num_reqs] = make_rows("normal", num_reqs * 3, 300, num_reqs).view(
+            num_reqs, 3, -1
+        )
         for name, value in {
             "temperature": 0.9,
             "top_p": 0.8,
-            "seeds": size,
+            "seeds": num_reqs,
             "positions": 9,
         }.items():
-            columns[name][:size] = value
+            columns[name][:num_reqs] = value
         graph.replay()
-        assert replayed[:size].equal(step(size))
+        assert replayed[:num_reqs].equal(step(num_reqs))

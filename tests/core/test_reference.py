@@ -16,9 +16,9 @@ SIZE = 3
 
 def both_ways(backend, target, draft, method, sampled, seed, position, **params):
     """Each request's drafts and emitted tokens: from the back end, and from the reference."""
-    size, depth, vocab = draft.shape
-    seeds = torch.arange(size) + seed
-    batch = make_batch(size, method=method, seeds=seeds, positions=position, **params)
+    num_reqs, depth, vocab = draft.shape
+    seeds = torch.arange(num_reqs) + seed
+    batch = make_batch(num_reqs, method=method, seeds=seeds, positions=position, **params)
     drafts = draft.argmax(2)
     for step in range(depth if sampled else 0):
         drafts[:, step] = sample_draft(draft[:, step], batch, step, backend=backend)

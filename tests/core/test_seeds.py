@@ -42,11 +42,11 @@ def test_noise_follows_the_documented_recipe(seed, position):
 
 
 @pytest.mark.parametrize("bits", [0, -1])
-def test_clocks_stay_positive_and_finite_at_the_extreme_hashes(monkeypatch, bits):
+def test_exp_noise_stays_positive_and_finite_at_the_extreme_hashes(monkeypatch, bits):
     monkeypatch.setattr(noise, "_mix", lambda word: torch.full_like(word, bits))
-    clocks = noise.race_clocks(torch.zeros(1, 2, dtype=torch.int32), noise.Stream.DRAFT, 10)
-    assert (clocks > 0).all()
-    assert clocks.isfinite().all()
+    exp_noise = noise.make_exp_noise(torch.zeros(1, 2, dtype=torch.int32), noise.Stream.DRAFT, 10)
+    assert (exp_noise > 0).all()
+    assert exp_noise.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -115,14 +115,14 @@ LONG = {
 
 @pytest.mark.parametrize("long", LONG.values(), ids=LONG)
 def test_a_long_request_adds_the_same_work_to_any_batch(long):
-    def work(size, first):
-        requests = [greedy(**SHORT | first), *(greedy(**SHORT) for _ in range(size - 1))]
-        inputs = RequestBatch(requests, "standard", 4000, CPU), [[1, 2, 3]] * size
-        logits = torch.zeros(4 * size, 4000)
+    def work(num_reqs, first):
+        requests = [greedy(**SHORT | first), *(greedy(**SHORT) for _ in range(num_reqs - 1))]
+        inputs = RequestBatch(requests, "standard", 4000, CPU), [[1, 2, 3]] * num_reqs
+        logits = torch.zeros(4 * num_reqs, 4000)
         return count_work(lambda: step(Verifier(TorchBackend()), *inputs, logits))
 
-    for size in (1, 64):
-        with_it, without = work(size, long), work(size, {})
+    for num_reqs in (1, 64):
+        with_it, without = work(num_reqs, long), work(num_reqs, {})
         # Padding 64 requests to its length would take 8 MB for the indices alone.
         assert with_it.peak_temporary_bytes - without.peak_temporary_bytes < 4000 * 200
         assert 0 < with_it.bytes_loaded - without.bytes_loaded < 4000 * 1000

@@ -37,19 +37,19 @@ def slice_of(logits, group):
     return logits.chunk(group.size(), dim=1)[group.rank()]
 
 
-def same_tokens(group, size, method):
-    draw, words = random.Random(size), np.random.default_rng(size)
-    requests = [Request(id=str(i), seed=i, **draw.choice(KINDS)) for i in range(size)]
-    batch, shape = RequestBatch(requests, method, VOCAB, CPU), (size, DEPTH, VOCAB)
+def same_tokens(group, num_reqs, method):
+    draw, words = random.Random(num_reqs), np.random.default_rng(num_reqs)
+    requests = [Request(id=str(i), seed=i, **draw.choice(KINDS)) for i in range(num_reqs)]
+    batch, shape = RequestBatch(requests, method, VOCAB, CPU), (num_reqs, DEPTH, VOCAB)
     whole, sharded = (
         Verifier(TorchBackend(), DraftSampler(TorchBackend(), method, shape, torch.float32, CPU))
         for _ in range(2)
     )
-    positions, faults = torch.arange(size), set()
+    positions, faults = torch.arange(num_reqs), set()
     for verifier in (whole, sharded):
         verifier.draft_sampler.prepare(batch, positions)
     for step in range(4):
-        target = make_rows("normal", size * (DEPTH + 1), VOCAB, step).view(size, -1, VOCAB)
+        target = make_rows("normal", num_reqs * (DEPTH + 1), VOCAB, step).view(num_reqs, -1, VOCAB)
         draft = target + make_rows("normal", DEPTH + 1, VOCAB, 9) / 4
         drafts, also = (
             torch.stack([v.draft_sampler.sample(draft[:, i], i, False) for i in range(DEPTH)], 1)
@@ -105,13 +105,22 @@ def cost(step, ranks):
 
 
 def share_of_the_cost(group, backend, vocab):
-    size, ranks = 64, group.size()
-    layout = RowLayout([DEPTH + 1] * size, CPU)
+    num_reqs, ranks = 64, group.size()
+    layout = RowLayout([DEPTH + 1] * num_reqs, CPU)
     logits = make_rows("normal", layout.num_rows, vocab, 0).bfloat16()
-    requests = RequestBatch([Request(id="", seed=i) for i in range(size)], "standard", vocab, CPU)
-    drafts, ours = logits.argmax(1).view(size, -1)[:, :DEPTH], slice_of(logits, group).contiguous()
+    requests = RequestBatch(
+        [Request(id="", seed=i) for i in range(num_reqs)], "standard", vocab, CPU
+    )
+    drafts, ours = (
+        logits.argmax(1).view(num_reqs, -1)[:, :DEPTH],
+        slice_of(logits, group).contiguous(),
+    )
     inputs = StepInputs(
-        requests=requests, layout=layout, logits=ours, drafts=drafts, positions=torch.arange(size)
+        requests=requests,
+        layout=layout,
+        logits=ours,
+        drafts=drafts,
+        positions=torch.arange(num_reqs),
     )
 
     def gathered():
@@ -132,8 +141,8 @@ def on_each_rank(rank, store):
     for members in ([2, 3], [0, 1, 2, 3]):
         group = dist.new_group(members)
         if rank in members:
-            for size, method in zip((1, 3, 4, 9, 9, 9), METHODS * 2, strict=True):
-                same_tokens(group, size, method)
+            for num_reqs, method in zip((1, 3, 4, 9, 9, 9), METHODS * 2, strict=True):
+                same_tokens(group, num_reqs, method)
             shares = share_of_the_cost(group, TorchBackend(), 8192) * len(members)
             assert ((shares > 0.9) & (shares <= 1.2)).all(), shares
     dist.barrier()

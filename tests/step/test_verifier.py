@@ -85,27 +85,34 @@ def test_logprobs_come_from_raw_or_processed_rows():
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_steps_give_the_tokens_of_the_public_functions(method, captured):
-    size, depth, vocab, params = 6, 2, 300, {"temperature": 0.8, "top_p": 0.9}
+    num_reqs, depth, vocab, params = 6, 2, 300, {"temperature": 0.8, "top_p": 0.9}
     sampler = DraftSampler(TorchBackend(), method, (8, depth, vocab), torch.float32, CPU)
-    verifier, requests = Verifier(TorchBackend(), sampler), batch_of([params] * size, vocab, method)
-    positions, drafts, draft = torch.arange(size), torch.empty(size, 0, dtype=torch.int64), None
-    target = make_rows("normal", size, vocab, 0)[:, None]
+    verifier, requests = (
+        Verifier(TorchBackend(), sampler),
+        batch_of([params] * num_reqs, vocab, method),
+    )
+    positions, drafts, draft = (
+        torch.arange(num_reqs),
+        torch.empty(num_reqs, 0, dtype=torch.int64),
+        None,
+    )
+    target = make_rows("normal", num_reqs, vocab, 0)[:, None]
     for step in range(1, 4):
-        batch = make_batch(size, method=method, positions=positions, **params)
+        batch = make_batch(num_reqs, method=method, positions=positions, **params)
         expected = verify(target, drafts, batch, draft_logits=draft)
-        layout = RowLayout([target.shape[1]] * size, CPU)
+        layout = RowLayout([target.shape[1]] * num_reqs, CPU)
         inputs = {"logits": target.flatten(0, 1), "drafts": drafts, "positions": positions}
         result = verifier.run(StepInputs(requests=requests, layout=layout, **inputs))
         assert result.token_ids.equal(expected.token_ids)
 
         positions = positions + expected.num_accepted + 1
-        target = make_rows("normal", size * (depth + 1), vocab, step).view(size, -1, vocab)
+        target = make_rows("normal", num_reqs * (depth + 1), vocab, step).view(num_reqs, -1, vocab)
         draft = target[:, :depth] + make_rows("normal", depth, vocab, 9) / 4
         # As under LM-head tensor parallelism, with more rows than there can be requests.
         padded = torch.nn.functional.pad(draft, (0, 0, 0, 0, 0, 20), value=torch.nan)
         on_top = [sampler.logits_with_draw_on_top(padded[:, i], i, captured) for i in range(depth)]
-        drafts = torch.stack(on_top, 1).argmax(2)[:size]
-        batch = make_batch(size, method=method, positions=positions, **params)
+        drafts = torch.stack(on_top, 1).argmax(2)[:num_reqs]
+        batch = make_batch(num_reqs, method=method, positions=positions, **params)
         assert drafts.T.tolist() == [sample_draft(draft[:, i], batch, i).tolist() for i in (0, 1)]
     assert len(result.num_accepted.unique()) > 1
 
