@@ -11,7 +11,7 @@ import torch
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import OFF_SWITCH, ConfigError
-from ascend_spec.trials import Reach, trial_calls
+from ascend_spec.warmup import WarmupSpec, warmup_calls
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def choose_backend(
     device: torch.device,
     *,
     has_nan: bool = True,
-    reach: Reach | None = None,
+    warmup: WarmupSpec | None = None,
     log: Callable[[str], None] = lambda message: None,
     on_any_rank: Callable[[str | None], str | None] = lambda failure: failure,
 ) -> Choice:
@@ -35,7 +35,7 @@ def choose_backend(
 
     Args:
         has_nan: whether the device's arithmetic has NaN. If not, the check leaves NaN out.
-        reach: what this server can ask of the back end; by default, everything.
+        warmup: what this server can ask of the back end; by default, everything.
         log: takes the messages before and after a compile.
         on_any_rank: from this rank's failure, or None, to that of any rank that samples the same
             requests. Back ends may round a near-tie differently, so all must choose the same one.
@@ -43,15 +43,15 @@ def choose_backend(
     if wanted != "triton" and not _is_accelerator(device):
         return Choice(TorchBackend())
 
-    def trial_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
-        return [call(backend).tolist() for call in trial_calls(vocab, dtype, on, has_nan, reach)]
+    def warmup_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
+        return [call(backend).tolist() for call in warmup_calls(vocab, dtype, on, has_nan, warmup)]
 
-    expected = trial_tokens(TorchBackend(), torch.device("cpu"))
+    expected = warmup_tokens(TorchBackend(), torch.device("cpu"))
 
     def failure_of(make: Callable[[], Backend]) -> str | None:
         """Also compiles every variant that serving this model can need."""
         try:
-            found = trial_tokens(make(), device)
+            found = warmup_tokens(make(), device)
         except Exception as error:  # A compiler or a device can fail in any way.
             return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
         for tokens, right in zip(found, expected, strict=True):

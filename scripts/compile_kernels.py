@@ -23,7 +23,7 @@ from triton.compiler import ASTSource, make_backend
 
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
-from ascend_spec.trials import Reach, trial_calls
+from ascend_spec.warmup import WarmupSpec, warmup_calls
 
 CHIP = "Ascend910B3"
 TIMEOUT_S = 120
@@ -130,9 +130,9 @@ def _overflow(logits: tl.tensor) -> None:
     tl.store(at, tl.load(at) - tl.max(tl.load(at), 0))
 
 
-def _start_up(dtype: torch.dtype, reach: Reach) -> None:
+def _start_up(dtype: torch.dtype, spec: WarmupSpec) -> None:
     device = torch.device("cpu")
-    for call in trial_calls(MAX_VOCAB, dtype, device, reach=reach):
+    for call in warmup_calls(MAX_VOCAB, dtype, device, spec=spec):
         call(TritonBackend(device))
 
 
@@ -141,11 +141,11 @@ def _verdict_at(index: int) -> tuple[bool, str, float]:
 
 
 STARTS = {
-    "bf16": (torch.bfloat16, Reach(method="coupled", sampled_drafts=False, token_dtype=INT32)),
-    "bf16 with sampled drafts": (torch.bfloat16, Reach(by_choice=True, token_dtype=INT32)),
-    "fp16": (torch.float16, Reach()),
-    "fp32": (torch.float32, Reach()),
-    "an fp32 head": (torch.float32, Reach(by_choice=True, draft_dtype=torch.bfloat16)),
+    "bf16": (torch.bfloat16, WarmupSpec(method="coupled", sampled_drafts=False, token_dtype=INT32)),
+    "bf16 with sampled drafts": (torch.bfloat16, WarmupSpec(by_choice=True, token_dtype=INT32)),
+    "fp16": (torch.float16, WarmupSpec()),
+    "fp32": (torch.float32, WarmupSpec()),
+    "an fp32 head": (torch.float32, WarmupSpec(by_choice=True, draft_dtype=torch.bfloat16)),
 }
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from ascend_spec.options import KEY
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trials import Reach
+from ascend_spec.warmup import WarmupSpec
 
 _MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
 
@@ -46,7 +46,7 @@ class BaseSpecRunner(WipingRunner):
                 model.head_dtype,
                 self.device,
                 has_nan=has_nan,
-                reach=Reach(
+                warmup=WarmupSpec(
                     method=plan.rule,
                     sampled_drafts=plan.sampled_drafts,
                     by_choice=plan.by_choice,

@@ -129,13 +129,13 @@ def test_auto_falls_back_with_a_warning(device):
     ("wanted", "first"), [("auto", "ub overflow.* Also, "), ("torch", "spec: ")]
 )
 def test_a_torch_back_end_that_errs_on_the_device_never_serves(monkeypatch, device, wanted, first):
-    trial_calls = backends.trial_calls
+    warmup_calls = backends.warmup_calls
 
-    def wrong_on_the_device(vocab, dtype, on, has_nan, reach):
-        for call in trial_calls(vocab, dtype, on):
+    def wrong_on_the_device(vocab, dtype, on, has_nan, spec):
+        for call in warmup_calls(vocab, dtype, on):
             yield lambda backend, call=call: call(backend) + (on == device)
 
-    monkeypatch.setattr(backends, "trial_calls", wrong_on_the_device)
+    monkeypatch.setattr(backends, "warmup_calls", wrong_on_the_device)
     with pytest.raises(ConfigError, match=f"{first}the torch back end failed.*ASCEND_SPEC=0"):
         choose_backend(wanted, 500, torch.float32, device)
 
@@ -151,17 +151,17 @@ def test_kernels_that_fail_on_another_rank_serve_on_none(monkeypatch, device):
 
 
 def test_a_device_without_nan_passes_a_check_without_nan(monkeypatch, device):
-    trial_calls = backends.trial_calls
+    warmup_calls = backends.warmup_calls
 
-    def saturating(vocab, dtype, on, has_nan, reach):
-        for call in trial_calls(vocab, dtype, on, has_nan, reach):
+    def saturating(vocab, dtype, on, has_nan, spec):
+        for call in warmup_calls(vocab, dtype, on, has_nan, spec):
             yield lambda backend, call=call: call(Saturating() if on == device else backend)
 
     class Saturating(TorchBackend):
         def verify(self, logits, *rest, **serving):
             return super().verify(logits.nan_to_num(), *rest, **serving)
 
-    monkeypatch.setattr(backends, "trial_calls", saturating)
+    monkeypatch.setattr(backends, "warmup_calls", saturating)
     with pytest.raises(ConfigError, match="the torch back end failed"):
         choose_backend("torch", 500, torch.float32, device)
     assert choose_backend("torch", 500, torch.float32, device, has_nan=False).warning is None

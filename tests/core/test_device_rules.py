@@ -21,7 +21,7 @@ from ascend_spec.step.inputs import GrammarMask, StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trials import Reach, trial_calls
+from ascend_spec.warmup import WarmupSpec, warmup_calls
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
 SLOW_ON_INTEGERS = {"cumsum", "sort", "argsort", "topk"}  # They run on the NPU's slow AI CPU.
@@ -146,8 +146,8 @@ class Signatures(TritonBackend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, method, sampled):
     at_start, serving, cpu = Signatures(), Signatures(), torch.device("cpu")
-    reach = Reach(method=method, sampled_drafts=sampled, token_dtype=torch.int32)
-    for call in trial_calls(9001, dtype, cpu, reach=reach):
+    spec = WarmupSpec(method=method, sampled_drafts=sampled, token_dtype=torch.int32)
+    for call in warmup_calls(9001, dtype, cpu, spec=spec):
         call(at_start)
     sampler = DraftSampler(serving, method, (16, 5, 9001), dtype, cpu) if sampled else None
     verifier = Verifier(serving, sampler, torch.int32)

@@ -9,7 +9,7 @@ from ascend_spec.bench.stubbing import kernels_stubbed
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend import backend as triton_backend
 from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
-from ascend_spec.trials import Reach, trial_calls
+from ascend_spec.warmup import WarmupSpec, warmup_calls
 from tests.support.device import ACCELERATOR
 from tests.support.simulation import make_batch
 
@@ -35,12 +35,12 @@ def launches(calls, forgetting):
 
 
 def test_the_binary_and_its_arguments_are_tritons():
-    reaches = [
-        (torch.bfloat16, Reach()),
-        (torch.float32, Reach(draft_dtype=torch.bfloat16, token_dtype=torch.int32)),
-        (torch.bfloat16, Reach(draft_dtype=torch.float32)),
+    specs = [
+        (torch.bfloat16, WarmupSpec()),
+        (torch.float32, WarmupSpec(draft_dtype=torch.bfloat16, token_dtype=torch.int32)),
+        (torch.bfloat16, WarmupSpec(draft_dtype=torch.float32)),
     ]
-    calls = [call for dtype, reach in reaches for call in trial_calls(300, dtype, CPU, True, reach)]
+    calls = [call for dtype, spec in specs for call in warmup_calls(300, dtype, CPU, True, spec)]
     assert launches(calls, False) == launches(calls, True)
 
 
@@ -81,7 +81,7 @@ def test_every_argument_of_every_kernel_is_in_the_key():
         def _launch(self, kernel, items, args):
             launched[kernel] = copy(args)
 
-    for call in trial_calls(300, torch.bfloat16, CPU):
+    for call in warmup_calls(300, torch.bfloat16, CPU):
         call(Recording(CPU))
     assert len(launched) == 8
     for kernel, args in launched.items():
@@ -112,8 +112,8 @@ def test_other_values_of_the_same_types_do_not_go_through_triton(monkeypatch):
 
 
 def test_a_server_compiles_only_what_it_can_reach():
-    def kernels(**reach):
-        calls = trial_calls(300, torch.bfloat16, CPU, reach=Reach(**reach))
+    def kernels(**spec):
+        calls = warmup_calls(300, torch.bfloat16, CPU, spec=WarmupSpec(**spec))
         return {name.removesuffix("_kernel") for name, *_ in launches(calls, False)}
 
     plain = kernels(sampled_drafts=False, grammar_masks=False)

@@ -24,7 +24,7 @@ from ascend_spec.step.layout import RowLayout, layout_of
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.sharding import Shard
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trials import Reach
+from ascend_spec.warmup import WarmupSpec
 
 
 class SpecRejectionSampler(AscendRejectionSampler):
@@ -178,7 +178,7 @@ def _with_wanted_tokens(
 @cache
 def _default_verifier(vocab: int, dtype: torch.dtype, device: torch.device) -> Verifier:
     has_nan = device.type != "npu" or device_has_nan()
-    reach = Reach(method="standard", draft_dtype=torch.float32, grammar_masks=False)
+    warmup = WarmupSpec(method="standard", draft_dtype=torch.float32, grammar_masks=False)
     return Verifier(
-        choose_backend("auto", vocab, dtype, device, has_nan=has_nan, reach=reach).backend
+        choose_backend("auto", vocab, dtype, device, has_nan=has_nan, warmup=warmup).backend
     )

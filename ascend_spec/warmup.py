@@ -30,7 +30,7 @@ _REQUESTS: dict[str, list[float]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reach:
+class WarmupSpec:
     """What a server's config can ask of its back end."""
 
     method: Method = "block"  # Unless it is `coupled`, drafts have a q.
@@ -41,14 +41,14 @@ class Reach:
     token_dtype: torch.dtype = torch.int64
 
 
-def trial_calls(
+def warmup_calls(
     vocab: int,
     dtype: torch.dtype,
     device: torch.device,
     has_nan: bool = True,
-    reach: Reach | None = None,
+    spec: WarmupSpec | None = None,
 ) -> Iterator[Callable[[Backend], Tensor]]:
-    reach, num_reqs = reach or Reach(), len(_REQUESTS["temperature"])
+    spec, num_reqs = spec or WarmupSpec(), len(_REQUESTS["temperature"])
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         ranks = torch.rand(num_reqs, _DRAFTS + 1, vocab, generator=generator).argsort(2) + 1
@@ -59,34 +59,34 @@ def trial_calls(
         batch: Batch = SamplingBatch(
             seeds=torch.arange(num_reqs) * 3**33,
             positions=torch.arange(num_reqs),
-            method=reach.method,
+            method=spec.method,
             **{name: torch.tensor(values) for name, values in _REQUESTS.items()},  # type: ignore[arg-type]
         ).to(device)
         bits = torch.randint(-(2**31), 2**31, (num_reqs, -(-vocab // 32)), generator=generator)
         bits, best = bits.int().to(device), draft.argmax(2).int().to(device)
         edits = _edits(target, bits)
     target = target.to(device, dtype).flatten(0, 1)
-    draft = draft.to(device, reach.draft_dtype or dtype)
+    draft = draft.to(device, spec.draft_dtype or dtype)
 
     def run(
         backend: Backend, edits: Edits | None = None, coupled: Tensor | None = None, **changes: Any
     ) -> Tensor:
         changed, logits, drafts, q = replace(batch, **changes), target, best, None
-        if reach.sampled_drafts and coupled is None:
+        if spec.sampled_drafts and coupled is None:
             steps = [backend.sample_draft(draft[:, i], changed, i) for i in range(_DRAFTS)]
             drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
             q = DraftDistributions(draft, summaries, batch.positions)
-        if reach.grammar_masks and edits is not None:
+        if spec.grammar_masks and edits is not None:
             logits = target.clone()
             backend.mask(logits, batch.positions * (_DRAFTS + 1), bits)
-        serving: Any = {"edits": edits, "coupled": coupled, "token_dtype": reach.token_dtype}
+        serving: Any = {"edits": edits, "coupled": coupled, "token_dtype": spec.token_dtype}
         return backend.verify(logits, None, drafts.int(), changed, q, **serving).token_ids
 
     yield run
     yield partial(run, top_k=None, top_p=None, min_p=None)
     yield partial(run, top_k=torch.full_like(batch.seeds, 20), hints=Hints(max_top_k=20))
     yield partial(run, edits=edits)
-    if reach.by_choice:
+    if spec.by_choice:
         yield partial(run, coupled=batch.positions % 2)
 
 
