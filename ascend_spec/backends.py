@@ -1,4 +1,4 @@
-"""Chooses the back end, once, and proves it on the device, against the CPU, before it serves."""
+"""Chooses the back end at start-up, and checks its tokens on the device against the CPU's."""
 
 import time
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from ascend_spec.warmup import WarmupSpec, warmup_calls
 
 @dataclass(frozen=True)
 class Choice:
+    """Holds the chosen back end, and a warning if it is a fallback."""
+
     backend: Backend
     warning: str | None = None
 
@@ -31,7 +33,9 @@ def choose_backend(
     log: Callable[[str], None] = lambda message: None,
     on_any_rank: Callable[[str | None], str | None] = lambda failure: failure,
 ) -> Choice:
-    """`auto` is Triton on an accelerator that has it, if its kernels pass their check there.
+    """Returns the back end to serve with, after checking it on `device`.
+
+    `auto` is Triton on an accelerator that has it, if its kernels pass their check there.
 
     Args:
         has_nan: whether the device's arithmetic has NaN. If not, the check leaves NaN out.
@@ -49,7 +53,7 @@ def choose_backend(
     expected = warmup_tokens(TorchBackend(), torch.device("cpu"))
 
     def failure_of(make: Callable[[], Backend]) -> str | None:
-        """Also compiles every variant that serving this model can need."""
+        """Runs the warm-up, which compiles the kernels, and returns what went wrong or None."""
         try:
             found = warmup_tokens(make(), device)
         except Exception as error:  # A compiler or a device can fail in any way.

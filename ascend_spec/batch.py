@@ -1,4 +1,4 @@
-"""The sampling parameters of a batch of requests."""
+"""Defines the sampling parameters of a batch of requests, and uploads tensors."""
 
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ _TENSORS = ("temperature", "seeds", "positions", "top_k", "top_p", "min_p")
 
 
 class SamplingBatch(Batch):
-    """One entry per request, in tensors of shape [B] on one device.
+    """Holds the sampling parameters of B requests, in tensors of shape [B] on one device.
 
     CPU tensors are checked, and the fast paths follow from their values; `to` carries that to a
     device. Device tensors are never read on the host: a bad value there fails its request.
@@ -85,7 +85,7 @@ class SamplingBatch(Batch):
         )
 
     def to(self, device: torch.device | str) -> "SamplingBatch":
-        """The same batch on `device`, with its fast paths."""
+        """Returns the same batch on `device`, with its fast paths."""
         tensors: dict[str, Any] = {
             name: to_device(tensor, torch.device(device))
             for name in _TENSORS
@@ -95,7 +95,7 @@ class SamplingBatch(Batch):
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """An upload does not wait for the device's queued work, as it would from unpinned memory."""
+    """Returns `tensor` on `device`. An upload is pinned, so it does not wait for queued work."""
     if tensor.is_cpu and device.type not in ("cpu", "meta"):
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

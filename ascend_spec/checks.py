@@ -1,4 +1,4 @@
-"""Argument checks for the public functions. Every message starts with the argument's name."""
+"""Checks the public functions' arguments. Every message starts with the argument's name."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,10 @@ def check_tensor(
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """A string in `shape` names a dimension of any size."""
+    """Raises unless `value` is a tensor of this shape, dtype and device.
+
+    A string in `shape` names a dimension of any size.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -48,7 +51,7 @@ def check_logits(
 
 
 def check_values(name: str, values: Tensor, valid: Tensor, requirement: str) -> None:
-    """For CPU tensors only: on a device this would sync."""
+    """Raises for the first of `values` that is not `valid`. On a device this would sync."""
     if not valid.all():
         index = int(valid.flatten().int().argmin())
         value = values.flatten()[index].item()

@@ -1,4 +1,4 @@
-"""Masks for rows whose history ends in draft tokens, and the logits that vLLM calls processed.
+"""Masks rows whose history ends in draft tokens, and makes the logits that vLLM calls processed.
 
 The drafts stay on the device, so the masks are exact under asynchronous scheduling, where the host
 does not know them yet. They change flattened fp32 `logits` in place, at the tokens that they name.
@@ -11,7 +11,7 @@ from ascend_spec.ops.interface import GREEDY_BELOW
 
 
 def ban(logits: Tensor, at: Tensor, active: Tensor) -> None:
-    """Mask `logits[at]` where `active`. Indices may repeat."""
+    """Sets `logits[at]` to -inf where `active`. Indices may repeat."""
     # A sum, unlike a store, gives one result whatever the order of repeated indices.
     # +inf would turn into NaN, so it first becomes the largest finite value.
     logits[at] = logits[at].clamp(max=torch.finfo(logits.dtype).max)
@@ -26,7 +26,7 @@ def completes_prefix(
     steps: Tensor,  # [B, K + 1]: how many drafts precede each row
     prefixes: Tensor,  # [3, T]: a word, one of its tokens, and how far before its last that stands
 ) -> Tensor:
-    """[N, K + 1]: whether a row's history ends with all of a word but its last token."""
+    """Returns whether each row's history ends with all but a word's last token, as [N, K + 1]."""
     words, token_ids, distances = prefixes
     owner = owners[words]
     place = steps[owner] - distances[:, None]  # Among the drafts; if negative, before them.
@@ -38,7 +38,7 @@ def completes_prefix(
 
 
 def temper_and_filter(logits: Tensor, temperature: Tensor, thresholds: Tensor) -> Tensor:
-    """[B, N, V] logits as vLLM reports them when processed, in a new fp32 tensor."""
+    """Returns [B, N, V] logits after temperature and filters, in a new fp32 tensor."""
     greedy = temperature[:, None, None] < GREEDY_BELOW
     tempered = logits / temperature[:, None, None].masked_fill(greedy, 1.0)
     return tempered.masked_fill_((logits < thresholds[..., None]) & ~greedy, -torch.inf)

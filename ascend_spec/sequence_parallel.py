@@ -1,4 +1,4 @@
-"""Moving tokens between the replicated layout of tensor parallelism and per-rank slices."""
+"""Moves tokens between the replicated layout of tensor parallelism and per-rank slices."""
 
 import torch.distributed as dist
 from torch import Tensor
@@ -9,7 +9,7 @@ from ascend_spec.checks import check_int
 def split_inputs_tp_to_sp(
     x: Tensor, rank: int, world_size: int, *, out: Tensor | None = None
 ) -> Tensor:
-    """This rank's slice of the tokens. Every rank holds all of `x`, so nothing is communicated.
+    """Returns this rank's slice of the tokens. All ranks hold `x`, so nothing is communicated.
 
     Args:
         x: [T, ...].
@@ -42,7 +42,9 @@ def split_inputs_tp_to_sp(
 def gather_outputs_sp_to_tp(
     shard: Tensor, num_tokens: int, group: "dist.ProcessGroup | None" = None
 ) -> Tensor:
-    """The inverse of the split. Every rank of `group`, by default the world, must call it.
+    """Gathers the ranks' slices of the tokens, which undoes `split_inputs_tp_to_sp`.
+
+    Every rank of `group`, by default the world, must call it.
 
     Returns:
         [num_tokens, ...] on every rank: the group's slices in order, without their padding.

@@ -1,4 +1,4 @@
-"""Verification of draft tokens against the target model's logits."""
+"""Verifies draft tokens against the target model's logits."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def verify(
     cu_num_logits: Tensor | None = None,
     backend: Backend | None = None,
 ) -> VerifyResult:
-    """Keep a prefix of each request's drafts and draw one more token.
+    """Keeps a prefix of each request's drafts and draws one more token.
 
     The emitted tokens have the distribution that the target alone would give. No argument is
     modified, and nothing on a device is read on the host.
@@ -85,7 +85,7 @@ def verify_rows(
     backend: Backend,
     **serving: Any,  # The further arguments of `Backend.verify`.
 ) -> VerifyResult:
-    """`verify` after its checks. Serving enters here, with the q that drafting kept."""
+    """Does what `verify` does, without its checks. Serving calls it with the q from drafting."""
     q = q if q is not None and _reads_q(draft_token_ids, batch) else None
     return backend.verify(logits, cu_num_logits, draft_token_ids, batch, q, **serving)
 

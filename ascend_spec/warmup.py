@@ -1,4 +1,4 @@
-"""The calls of the start-up check. They launch each kernel that a server can need, and no other."""
+"""Builds the warm-up calls, which launch each kernel that a server can need and no other."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -31,12 +31,12 @@ _REQUESTS: dict[str, list[float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class WarmupSpec:
-    """What a server's config can ask of its back end."""
+    """Says what a server's config can ask of its back end, and so what must be compiled."""
 
     method: Method = "block"  # Unless it is `coupled`, drafts have a q.
     sampled_drafts: bool = True
     by_choice: bool = False  # A step may also have no q, and requests under `coupled`.
-    draft_dtype: torch.dtype | None = None  # If it is not that of the target's logits.
+    draft_dtype: torch.dtype | None = None  # None means that of the target's logits.
     grammar_masks: bool = True
     token_dtype: torch.dtype = torch.int64
 
@@ -48,6 +48,7 @@ def warmup_calls(
     has_nan: bool = True,
     spec: WarmupSpec | None = None,
 ) -> Iterator[Callable[[Backend], Tensor]]:
+    """Yields calls that each take a back end and return its tokens for fixed inputs."""
     spec, num_reqs = spec or WarmupSpec(), len(_REQUESTS["temperature"])
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
@@ -91,7 +92,7 @@ def warmup_calls(
 
 
 def _edits(target: Tensor, prompts: Tensor) -> Edits:
-    """Request 1 has a copy, and request 3 penalties. They go to the device of `prompts`."""
+    """Returns edits on the device of `prompts`: request 1 has a copy, and request 3 penalties."""
     device, rows = prompts.device, torch.arange(target.shape[:2].numel()).view(len(target), -1)
     table = torch.full((len(target), 5), -1.0)
     table[1, 0], table[3, 1:] = 0, torch.tensor([0, 1.3, 0.4, 0.2])

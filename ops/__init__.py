@@ -1,1 +1,1 @@
-"""Vocabulary-wide tensor work: back ends behind the interface in `interface.py`."""
+"""The back ends, which do all work on whole rows of logits. `interface.py` defines them."""

@@ -1,4 +1,4 @@
-"""What a back end receives, returns and implements. Callers have checked shapes and dtypes."""
+"""Defines what a back end receives, returns and implements. Callers check shapes and dtypes."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -14,7 +14,7 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Fault(IntEnum):
-    """Why a request failed. Where several apply, the largest is reported."""
+    """Says why a request failed. Where several apply, the largest is reported."""
 
     NONE = 0
     ALL_MASKED = 1
@@ -24,7 +24,7 @@ class Fault(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """Facts about a batch that choose a fast path without a sync. The defaults always hold."""
+    """Holds facts about a batch that choose a fast path without a sync. The defaults suit any."""
 
     all_greedy: bool = False
     max_top_k: int | None = None
@@ -33,12 +33,12 @@ class Hints:
     """No top-k is larger, though some requests may have none. It affects speed alone."""
     none_greedy: bool = field(default=False, compare=False)
     rough: Tensor | bool = field(default=False, compare=False)
-    """A draft may skip a filter that is costly in its row. For all requests, or as [B] int64."""
+    """Lets a draft skip a filter that is costly in its row: for all requests, or as [B] int64."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """Sampling parameters as [B] tensors; `None` skips a filter for all requests."""
+    """Holds the sampling parameters as [B] tensors. `None` skips a filter for all requests."""
 
     temperature: Tensor
     seeds: Tensor
@@ -55,11 +55,11 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class DraftDistributions:
-    """The q of each draft, read in place.
+    """Describes the distribution q that each draft was drawn from. It is read in place.
 
-    A summary is (peak, cut, total) in fp32: token x has probability
-    exp((logit[x] - peak) / temperature) / total if logit[x] >= cut, and none otherwise.
-    A total of 0 stands for a draft that was not sampled, whose q is one-hot.
+    A summary is (max_logit, threshold, sum_exp) in fp32. If logit[x] >= threshold, token x has
+    probability exp((logit[x] - max_logit) / temperature) / sum_exp, and otherwise none. A sum_exp
+    of 0 stands for a draft that was not sampled, whose q is one-hot.
     """
 
     logits: Tensor  # [slots, >= K, V]
@@ -69,13 +69,15 @@ class DraftDistributions:
 
 @dataclass(frozen=True, eq=False)
 class Histories:
-    """What penalties look at, with a slot for each request that has them."""
+    """Holds the tokens that penalties count, with a slot for each request that has penalties."""
 
     counts: Tensor  # [slots, V] int32: how often each token stands in the output
     prompts: Tensor  # [slots, ceil(V / 32)] int32: a bit for each token of the prompt
 
 
 class EditColumn(IntEnum):
+    """Names the columns of `Edits.table`."""
+
     COPY = 0  # The first of the request's rows in `Edits.copies`, or -1.
     SLOT = 1  # Its slot in `Edits.histories`, or -1.
     REPETITION = 2
@@ -85,7 +87,7 @@ class EditColumn(IntEnum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Edits:
-    """Changes to some requests' logits, which hold in fp32 and leave the logits as they are.
+    """Describes changes to some requests' logits. They apply in fp32, and never in place.
 
     A copy takes the place of a request's rows. Penalties then apply, and count the earlier drafts.
     """
@@ -100,7 +102,7 @@ class Edits:
 
 @dataclass(frozen=True, eq=False)
 class VerifyResult:
-    """The outcome of one step. A failed request has only -1 and nothing accepted."""
+    """Holds the outcome of one step. A failed request has only -1 and nothing accepted."""
 
     token_ids: Tensor  # [B, K + 1] int64, padded with -1
     num_accepted: Tensor  # [B] int64
@@ -109,17 +111,26 @@ class VerifyResult:
 
 
 class Backend(Protocol):
-    """Back ends agree on tokens for the same seeds, rounding at near-ties aside."""
+    """Samples and verifies drafts.
+
+    All back ends give the same tokens for the same seeds, rounding at near-ties aside.
+    """
 
     name: str
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
-        """[B, N, V] -> [B, N, 3] summaries. Greedy, NaN and all-masked rows have a total of 0."""
+        """Returns the [B, N, 3] summaries of [B, N, V] logits, as in `DraftDistributions`.
+
+        Greedy, NaN and all-masked rows have a sum_exp of 0.
+        """
 
     def sample_draft(
         self, logits: Tensor, batch: Batch, step: int | Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[B, V] -> [B] tokens, -1 where none can be drawn, and the [B, 3] summaries."""
+        """Draws a draft from each row of [B, V] logits.
+
+        Returns the [B] tokens, with -1 where none can be drawn, and the [B, 3] summaries.
+        """
 
     def verify(
         self,
@@ -130,10 +141,14 @@ class Backend(Protocol):
         q: DraftDistributions | None,
         *,
         edits: Edits | None = None,
-        coupled: Tensor | None = None,  # [B] int64: 1 for a request under that rule in any case.
+        coupled: Tensor | None = None,  # [B] int64: 1 puts a request under the `coupled` rule.
         filler: int = -1,  # The first token of a failed request.
         token_dtype: torch.dtype = torch.int64,
-    ) -> VerifyResult: ...
+    ) -> VerifyResult:
+        """Keeps a prefix of each request's drafts, and draws one more token."""
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """In `rows` [N], set to -inf what has no bit in `allowed` [N, words]. NaN stays."""
+        """Sets to -inf, in place, each logit of `rows` [N] that has no bit in `allowed`.
+
+        `allowed` is [N, words]. NaN stays, so that it still fails its request.
+        """

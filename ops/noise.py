@@ -1,4 +1,4 @@
-"""Every random number, as a pure function of (seed, position, stream, draft step, index).
+"""Makes every random number, as a pure function of (seed, position, stream, draft step, index).
 
 Seeded output depends on each constant here, so a change is a break in compatibility.
 All arithmetic wraps in int32, which the NPU's vector unit has; int64 runs on its scalar unit.
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 TILE = 128
-"""A draw races tiles of this many consecutive token ids, then the tokens in the winner."""
+"""A draw picks a tile of this many consecutive token ids, then a token in that tile."""
 
 # A counter packs the stream, the draft step and the index into 32 bits.
 STREAM_SHIFT = 28
@@ -21,7 +21,10 @@ MAX_VOCAB = 1 << 20
 
 
 class Stream(IntEnum):
-    """A draw takes indices 0..127 of its stream for tokens, and those from 128 on for tiles."""
+    """Separates the uses of one key, so that they get independent random numbers.
+
+    A draw takes indices 0..127 of its stream for tokens, and those from 128 on for tiles.
+    """
 
     DRAFT = 0
     ACCEPT = 1
@@ -49,7 +52,7 @@ BELOW_ONE = 1 - 2**-24
 
 
 def keys(seeds: Tensor, positions: Tensor) -> Tensor:
-    """[N] int64 seeds and positions -> [N, 2] int32 keys.
+    """Hashes [N] int64 seeds and positions into [N, 2] int32 keys.
 
     Each half is hashed apart, so that `seed + 1` is unrelated to `position + 1`.
     """
@@ -61,7 +64,7 @@ def keys(seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
-    """[N, 2] keys -> [N, count] fp32 in (0, 1). Values near 0 keep all 32 bits."""
+    """Returns [N, count] fp32 uniforms in (0, 1) for [N, 2] keys. Those near 0 keep all 32 bits."""
     first = stream << STREAM_SHIFT
     if not isinstance(step, Tensor):
         first += step << STEP_SHIFT
@@ -72,15 +75,19 @@ def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) ->
 
 
 def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
-    """Positive, finite Exp(1) variates for one draw per key: [N, TILE + tiles].
+    """Returns the Exp(1) noise for one draw per key, as [N, TILE + tiles], positive and finite.
 
-    A vocabulary of one tile has no race of tiles, and gets [N, vocab].
+    argmax(mass / noise) is the Gumbel-max trick without its logarithms. A vocabulary of one tile
+    needs no draw among tiles, and gets [N, vocab].
     """
     return _exp_noise_of(uniforms(key, stream, _noise_length(vocab), step))
 
 
 def for_rejection(key: Tensor, count: int, vocab: int) -> tuple[Tensor, Tensor]:
-    """`count` uniforms of `ACCEPT` and the clocks of `RECOVER`, in the launches of one."""
+    """Returns `count` uniforms of `ACCEPT` and the noise of `RECOVER`.
+
+    One hash makes both, which halves the launches.
+    """
     both = _uniforms_at(key, _rejection_counters(vocab, key.device)[: _noise_length(vocab) + count])
     return both[:, -count:], _exp_noise_of(both[:, :-count])
 
@@ -106,7 +113,7 @@ def _rejection_counters(vocab: int, device: torch.device) -> Tensor:
 
 
 def _mix(word: Tensor) -> Tensor:
-    """MurmurHash3's finaliser. The masks make the signed shifts logical."""
+    """Applies MurmurHash3's finaliser. The masks make the signed shifts logical."""
     long_shift, short_shift = _shifts(word.device)
     word = (word ^ ((word >> long_shift) & 0xFFFF)) * MULTIPLIERS[0]
     word = (word ^ ((word >> short_shift) & 0x7FFFF)) * MULTIPLIERS[1]
@@ -115,7 +122,10 @@ def _mix(word: Tensor) -> Tensor:
 
 @cache
 def _shifts(device: torch.device) -> tuple[Tensor, ...]:
-    """torch_npu would upload a Python int at each shift, from memory that a graph outlives."""
+    """Returns the hash's shifts as tensors on the device.
+
+    torch_npu would upload a Python int at each shift, from memory that a graph outlives.
+    """
     return torch.tensor([[16], [13]], dtype=torch.int32, device=device).unbind()
 
 

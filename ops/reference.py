@@ -1,4 +1,4 @@
-"""Speculative sampling for one request, dense and slow. The back ends must give its tokens.
+"""Defines speculative sampling for one request, dense and slow. Back ends must give its tokens.
 
 Row i of `p` is the target's distribution after i drafts. Row i of `q` is the one that draft i was
 drawn from: one-hot for a draft that was not sampled. Greedy is a one-hot `p`.
@@ -13,7 +13,8 @@ from ascend_spec.ops.noise import TILE, Stream, keys, make_exp_noise, uniforms
 
 
 def draft(q: Tensor, step: int, seed: int, position: int, method: Method) -> int:
-    if method == "coupled":  # The noise with which the target will draw that position.
+    """Returns the draft for `step`, drawn from `q`."""
+    if method == "coupled":  # Use the noise with which the target will draw that position.
         return draw(q, seed, position + step, Stream.COUPLED)
     return draw(q, seed, position, Stream.DRAFT, step)
 
@@ -21,7 +22,7 @@ def draft(q: Tensor, step: int, seed: int, position: int, method: Method) -> int
 def verify(
     p: Tensor, q: Tensor, drafts: list[int], seed: int, position: int, method: Method
 ) -> list[int]:
-    """p [K + 1, V] and q [K, V] -> the accepted drafts, and one more token."""
+    """Returns the accepted drafts and one more token, given p [K + 1, V] and q [K, V]."""
     depth = len(drafts)
     if method == "coupled":  # The target draws by itself, until it differs from a draft.
         picks = [draw(row, seed, position + i, Stream.COUPLED) for i, row in enumerate(p)]
@@ -44,13 +45,13 @@ def verify(
 
 
 def recovered_token(w: float, p: Tensor, q: Tensor, seed: int, position: int) -> int:
-    """Drawn from max(w p - q, 0), the mass that accepted drafts do not supply."""
+    """Draws a token from max(w p - q, 0), the mass that accepted drafts do not supply."""
     residual = (w * p - q).clamp(min=0)
     return draw(residual if residual.any() else p, seed, position, Stream.RECOVER)
 
 
 def draw(mass: Tensor, seed: int, position: int, stream: Stream, step: int = 0) -> int:
-    """argmax(mass / Exp(1)) falls in proportion to mass: first among tiles, then within one."""
+    """Draws a token in proportion to `mass` by Gumbel-max: first a tile, then a token in it."""
     exp_noise, tiles = (
         make_exp_noise(_key(seed, position), stream, len(mass), step)[0],
         mass.split(TILE),

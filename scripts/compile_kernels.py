@@ -1,4 +1,4 @@
-"""Lowers the kernels as far as the 910B's memory plan, and judges that. See compile_kernels.sh."""
+"""Compiles the kernels as far as the 910B's memory plan, and checks it. See compile_kernels.sh."""
 
 import math
 import os
@@ -35,7 +35,7 @@ TARGET = GPUTarget("npu", CHIP, 0)
 
 
 def launched_by(calls: dict[str, Callable[[], object]]) -> dict[str, list[ASTSource]]:
-    """What Triton's own launcher would compile for each call, beyond those before it.
+    """Returns what Triton's own launcher would compile for each call, beyond those before it.
 
     Only the device and the binary are stood in for.
     """
@@ -101,13 +101,13 @@ def buffer_bytes(plan: str) -> int:
 
 
 def scalar_loops(plan: str) -> int:
-    """Loops that take a tile or more, one element at a time."""
+    """Counts the loops that go through a tile or more, one element at a time."""
     lengths = re.findall(r"scf\.for \S+ = \S+ to %c(\d+)\w* step %c1(?:_\w+)? ", plan)
     return sum(int(length) >= TILE for length in lengths)
 
 
 def verdict(source: ASTSource) -> tuple[bool, str, float]:
-    """Also the CPU seconds of the compile."""
+    """Returns whether the kernel suits the 910B, a description, and the compile's CPU seconds."""
     start = sum(os.times()[:4])
     try:
         plan = memory_plan(source)

@@ -1,1 +1,1 @@
-"""One decoding step, with no host in it. The adapters translate to and from these types."""
+"""Runs one decoding step, independently of any host. Adapters translate to and from its types."""

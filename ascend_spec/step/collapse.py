@@ -1,4 +1,4 @@
-"""Notices that speculation has stopped paying."""
+"""Notices when so few drafts are accepted that speculation no longer pays."""
 
 _WINDOW_DRAFTS = 500
 _NEAR_ZERO = 0.1  # Accepted tokens for each draft.
@@ -6,14 +6,14 @@ _SHARE_OF_THE_PAST = 0.25
 
 
 class CollapseAlarm:
-    """It rings once."""
+    """Reports, once, that acceptance is near zero or far below what it was."""
 
     def __init__(self) -> None:
         self._drafts = self._accepted = self._past_drafts = self._past_accepted = 0
         self._has_rung = False
 
     def add(self, drafts: int, accepted: int) -> str | None:
-        """What is wrong, with its likely causes, if it rings."""
+        """Counts a step's drafts. Returns a warning with likely causes if the alarm rings."""
         self._drafts += drafts
         self._accepted += accepted
         if self._has_rung or self._drafts < _WINDOW_DRAFTS:

@@ -14,7 +14,7 @@ from ascend_spec.step.requests import RequestBatch
 
 
 class EditTable:
-    """It uploads nothing for as long as the same requests keep their rows."""
+    """Builds a step's `Edits`. It uploads nothing while the same requests keep their rows."""
 
     def __init__(self) -> None:
         self._key: object = None
@@ -26,7 +26,7 @@ class EditTable:
         copied: list[int],  # The requests whose rows are copied, in ascending order.
         slots: dict[int, int],  # By request: where its history is.
     ) -> Edits:
-        """Still without the copies and the histories themselves."""
+        """Returns the edits without their copies and histories, which `completed` adds."""
         if (key := (requests, layout, copied, slots)) != self._key:
             self._key, self._edits = key, _placed(*key)
         return self._edits
@@ -35,14 +35,18 @@ class EditTable:
 def completed(
     edits: Edits, histories: Histories | None, copies: Tensor | None, has_nan: Tensor | None
 ) -> Edits:
-    """A mask overwrites NaN, which must fail its request all the same."""
+    """Returns `edits` with their histories and copies.
+
+    A copy of a row that had NaN gets NaN again, since a mask may have overwritten it and the
+    request must still fail.
+    """
     if copies is not None and has_nan is not None:
         copies[:, 0].masked_fill_(has_nan, torch.nan)
     return replace(edits, copies=copies, histories=histories)
 
 
 def rows_to_copy(logits: Tensor, edits: Edits) -> tuple[Tensor, Tensor]:
-    """Those rows, which may be `logits` itself, and whether each holds NaN."""
+    """Returns the rows that `edits` replaces, perhaps as `logits` itself, and which hold NaN."""
     rows = logits if len(edits.copied_rows) == len(logits) else logits[edits.copied_rows]
     return rows, nan_rows(rows)
 
@@ -55,7 +59,8 @@ def _placed(
     limits = torch.finfo(torch.float32)
     for index, slot in slots.items():
         request = requests.requests[index]
-        repetition = min(max(request.repetition_penalty, limits.tiny), limits.max)  # Or NaN.
+        # A penalty that fp32 rounds to 0 or infinity could turn a logit into NaN.
+        repetition = min(max(request.repetition_penalty, limits.tiny), limits.max)
         penalties = repetition, request.frequency_penalty, request.presence_penalty
         table[index, EditColumn.SLOT :] = slot, *penalties
     is_copied = np.repeat(table[:, EditColumn.COPY] >= 0, layout.counts)

@@ -1,4 +1,4 @@
-"""Each request's masks, bias, thinking budget and penalties, in vLLM's order.
+"""Prepares each request's masks, bias, thinking budget and penalties, in vLLM's order.
 
 The back end applies the penalties. The rest goes into an fp32 copy of that request's rows.
 """
@@ -21,7 +21,7 @@ from ascend_spec.step.token_lists import TokenLists
 
 
 class Editor:
-    """For a host whose requests bring their histories and lists."""
+    """Makes a step's `Edits` from the token histories and lists that its requests hold."""
 
     def __init__(self) -> None:
         self._histories, self._table = HistoryTable(), EditTable()
@@ -66,7 +66,10 @@ class Editor:
 
 
 def _is_any_short_of_min_tokens(batch: RequestBatch) -> bool:
-    """The host's count may run ahead of the device's, which makes the final decision."""
+    """Returns whether any request may still be short of its `min_tokens`.
+
+    The host's count may run ahead of the device's, which makes the final decision.
+    """
     return bool(batch.with_min_tokens) and any(
         len(request.output_token_ids) - batch.max_unconfirmed_tokens < request.min_tokens
         for request in (batch.requests[index] for index in batch.with_min_tokens)
@@ -74,7 +77,7 @@ def _is_any_short_of_min_tokens(batch: RequestBatch) -> bool:
 
 
 def _ends_of_thinking(inputs: StepInputs) -> list[tuple[int, int, int]]:
-    """The owner, step and token of each row that must end a request's thinking."""
+    """Returns the request, step and token of each row that must end a request's thinking."""
     forced, drafts = [], None
     for owner in inputs.requests.budgeted:
         request, count = inputs.requests.requests[owner], inputs.layout.counts[owner] - 1
@@ -89,6 +92,8 @@ def _ends_of_thinking(inputs: StepInputs) -> list[tuple[int, int, int]]:
 
 @dataclass(frozen=True, eq=False)
 class _ListEdits:
+    """Applies the requests' lists of tokens to the copied rows, in place."""
+
     lists: TokenLists
     inputs: StepInputs
     edits: Edits
@@ -129,9 +134,12 @@ class _ListEdits:
 
     @cached_property
     def _rows(self) -> Tensor:
-        """[B, K + 1], among the copies. A repeated row is edited alike each time."""
+        """Returns each request's rows among the copies, as [B, K + 1].
+
+        A request with fewer rows repeats its last, which is edited alike each time.
+        """
         return self.edits.table[:, EditColumn.COPY, None].long() + self._steps
 
     def _index(self, owners: Tensor, token_ids: Tensor) -> Tensor:
-        """[N, K + 1]: where each token stands in its owner's rows of the flat copies."""
+        """Returns where each token stands in its owner's rows of the flat copies, as [N, K + 1]."""
         return (self._rows * self.copies.shape[1])[owners].add_(token_ids[:, None])

@@ -1,4 +1,4 @@
-"""What the policy has learnt: how many drafts are accepted, and what a step costs."""
+"""Estimates, for the drafting policy, how many drafts are accepted and what a step costs."""
 
 import math
 from collections import deque
@@ -29,12 +29,15 @@ class Timing(NamedTuple):
 
 
 class Acceptance:
-    """For one kind of draft. Counts fade, so what is not tried becomes uncertain."""
+    """Estimates the acceptance of one kind of draft, by position.
+
+    Counts fade, so the estimate for what is not tried becomes uncertain.
+    """
 
     def __init__(self, longest: int) -> None:
         # By position: drafts, those whose forerunners were all accepted, and those accepted.
         self._counts = np.zeros((3, longest))
-        self._latest = np.zeros_like(self._counts)  # Not yet among those.
+        self._latest = np.zeros_like(self._counts)  # Recent drafts, not yet in `_counts`.
 
     def fade(self, batch_size: int) -> None:
         fewest, most = _MEMORY_STEPS
@@ -51,7 +54,7 @@ class Acceptance:
             self._latest = np.zeros_like(self._counts)
 
     def tokens(self, first: int, last: int) -> Estimate:
-        """Those that a request gains in a step from its drafts `first` to `last`, exclusive."""
+        """Returns the tokens that a request gains a step from drafts `first` to `last - 1`."""
         if first == last:
             return Estimate(0.0, 0.0)
         tried, reached, accepted = (self._counts + self._latest)[:, :last].tolist()
@@ -64,7 +67,7 @@ class Acceptance:
         return Estimate(gained, (gained * (span - gained) + 1 / count) / count)
 
     def _has_changed(self) -> bool:
-        """Whether the latest first drafts differ from earlier ones by four standard errors."""
+        """Returns whether the first draft's acceptance has moved by four standard errors."""
         (count, _, accepted), (new_count, _, new_accepted) = self._counts[:, 0], self._latest[:, 0]
         rate = (accepted + new_accepted) / (count + new_count)
         gap = accepted * new_count - new_accepted * count
@@ -72,9 +75,9 @@ class Acceptance:
 
 
 class StepCosts:
-    """At one load: the log of a step's time under each choice, over that under the settled one.
+    """Estimates, at one load, the log of each choice's step time over that of the settled choice.
 
-    A probe is held against the steps just before it, so that a slow drift in time cancels.
+    A probe is compared with the steps just before it, so that a slow drift in time cancels.
     """
 
     def __init__(self) -> None:
@@ -109,7 +112,7 @@ class StepCosts:
         return Estimate(mean, variance + _DRIFT_PER_STEP * (now - then))
 
     def move(self, old: Hashable, new: Hashable, prior: Estimate, now: int) -> None:
-        """`new` becomes the settled choice."""
+        """Makes `new` the settled choice, and restates every cost relative to it."""
         shift, doubt = self.of(new, prior, now)
         self._known.pop(new, None)
         self._known = {
@@ -120,6 +123,6 @@ class StepCosts:
 
 
 def _without_stalls(times: np.ndarray) -> np.ndarray:
-    """A garbage collection or a neighbour can hold up any one step."""
+    """Returns `times` with outliers capped, as a garbage collection can hold up any one step."""
     middle = np.median(times)
     return np.minimum(times, middle + 3 * np.median(np.abs(times - middle)))

@@ -11,7 +11,7 @@ def nan_rows(logits: Tensor) -> Tensor:
 
 
 def faults_of_nan_rows(has_nan: Tensor, bounds: Tensor) -> Tensor:
-    """[rows] flags and the requests' [B + 1] row bounds -> [B] faults."""
+    """Returns [B] faults, given a NaN flag for each row and the requests' [B + 1] row bounds."""
     before = torch.nn.functional.pad(has_nan.float().cumsum(0), (1, 0))[bounds.long()]
     return (before[1:] > before[:-1]).int() * Fault.NAN
 
@@ -24,12 +24,12 @@ class NanDrafts:
         self._num_drafting = 0
 
     def watch(self, hidden_states: Tensor) -> None:
-        """Rows are in batch order, with any padding last."""
+        """Notes any NaN in the drafter's hidden states. Rows are in batch order, padding last."""
         watched = hidden_states[: len(self._sums)]
         self._sums[: len(watched)].add_(watched.sum(1, dtype=torch.float32))
 
     def take(self, num_drafting_next: int) -> Tensor:
-        """A flag for each request that drafted since the last call."""
+        """Returns a NaN flag for each request that drafted since the last call, and resets them."""
         flags = self._sums[: self._num_drafting].isnan()
         self._sums.zero_()
         self._num_drafting = num_drafting_next

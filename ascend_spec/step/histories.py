@@ -14,7 +14,7 @@ from ascend_spec.step.requests import Request
 
 
 class _Tally:
-    """One request's output, as far as it has reached its slot."""
+    """Counts one request's output tokens, as far as they have been written to its slot."""
 
     def __init__(self, request: Request, slot: int) -> None:
         self.slot, self._output, self._num_read = slot, request.output_token_ids, 0
@@ -22,11 +22,11 @@ class _Tally:
 
     @property
     def is_current(self) -> bool:
-        """The host takes tokens back when it fails to load their KV."""
+        """Returns False if the host took counted tokens back, as when their KV fails to load."""
         return self._num_read <= len(self._output)
 
     def read_new_tokens(self) -> list[tuple[int, int, int]]:
-        """The entries that they change, as (slot, token, count)."""
+        """Counts the new output tokens, and returns the changed entries as (slot, token, count)."""
         new = list(takewhile(lambda token: token >= 0, self._output[self._num_read :]))
         self._num_read += len(new)
         self._counts.update(new)
@@ -34,7 +34,7 @@ class _Tally:
 
 
 class HistoryTable:
-    """A step uploads only the entries that changed."""
+    """Keeps the penalised requests' `Histories`. A step uploads only the entries that changed."""
 
     def __init__(self) -> None:
         self.clear()
@@ -46,7 +46,7 @@ class HistoryTable:
     def update(
         self, requests: Sequence[Request], vocab: int, device: torch.device
     ) -> tuple[Histories, list[int]]:
-        """The table, and the slot of each request. Any other request loses its own."""
+        """Returns the updated table and each request's slot. Any other request loses its slot."""
         table, known = self._with_room(len(requests), vocab, device), self._tallies
         self._tallies = {
             request: tally

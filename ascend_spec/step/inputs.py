@@ -1,4 +1,4 @@
-"""What a host hands to one step, and what it gets back."""
+"""Defines what a host hands to one step, and what it gets back."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class StepInputs:
     requests: RequestBatch
     layout: RowLayout
     logits: Tensor  # [rows, V], with any padding last
-    drafts: Tensor  # [B, width - 1]
+    drafts: Tensor  # [B, rows_per_req - 1]
     positions: Tensor  # [B]: where each request's first new token stands
     grammar: "GrammarMask | None" = None  # Applied to `logits` in place.
     nan_rows: Tensor | None = None  # [rows], if found before a host's mask overwrote them
@@ -34,7 +34,7 @@ class GrammarMask:
 
 @dataclass(eq=False, slots=True)
 class StepResult:
-    token_ids: Tensor  # [B, width], padded with -1; a failed request has the filler token 0
+    token_ids: Tensor  # [B, rows_per_req], padded with -1; a failed request gets token 0
     num_accepted: Tensor  # [B]
     faults: Tensor  # [B]
     logprob_logits: Tensor | None  # [rows, V]: raw or processed, as the mode asks

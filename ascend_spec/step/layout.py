@@ -1,4 +1,4 @@
-"""Which rows of the logits belong to which request."""
+"""Says which rows of the logits belong to which request."""
 
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
@@ -12,9 +12,10 @@ from ascend_spec.batch import upload
 
 
 class RowLayout:
-    """A request has one row for each draft and then its bonus row, and the next request follows.
+    """Maps requests to rows. Each has one row for each draft and then its bonus row.
 
-    `width` is the number of tokens that a step returns for each request: by default, the most rows.
+    `size` is the number of requests. `width` is the number of tokens that a step returns for each:
+    `rows_per_req`, or by default the most rows that any request has.
     """
 
     def __init__(self, row_counts: ArrayLike, device: torch.device, rows_per_req: int = 0) -> None:
@@ -29,20 +30,26 @@ class RowLayout:
 
     @cached_property
     def steps(self) -> np.ndarray:
-        """[B, width]: how many drafts precede each row. A request with fewer repeats its last."""
+        """Returns how many drafts precede each row, as [B, width].
+
+        A request with fewer rows repeats its last.
+        """
         return np.minimum(np.arange(self.width), self.counts[:, None] - 1)
 
     @cached_property
     def bounds(self) -> Tensor:
-        """[B + 1], on the device."""
+        """Returns the requests' [B + 1] row bounds, on the device."""
         return upload([*self.starts, self.num_rows], self._device)
 
     def by_request(self, rows: Tensor) -> Tensor:
-        """[rows, ...] -> [B, width, ...]. A request with fewer rows repeats its last."""
+        """Regroups [rows, ...] as [B, width, ...]. A request with fewer rows repeats its last."""
         return rows.view(self.size, self.width, *rows.shape[1:]) if self.uniform else rows[self._at]
 
     def drafts_by_request(self, drafts: Tensor) -> Tensor:
-        """[drafts, ...] -> [B, width - 1, ...]. Entries past a request's count mean nothing."""
+        """Regroups [drafts, ...] as [B, width - 1, ...].
+
+        Entries past a request's count mean nothing.
+        """
         if self.uniform:
             return drafts.view(self.size, self.width - 1, *drafts.shape[1:])
         return drafts[self._drafts_at]
@@ -58,7 +65,7 @@ class RowLayout:
 
 
 def layout_of(row_counts: Iterable[int], device: torch.device, rows_per_req: int = 0) -> RowLayout:
-    """Most steps have the layout of the one before, and reuse what it has uploaded."""
+    """Returns a cached layout. Most steps repeat the one before, and so reuse its uploads."""
     return _recent_layouts(tuple(row_counts), device, rows_per_req)
 
 

@@ -1,8 +1,8 @@
-"""How many drafts to make, and of which kind: whatever gives the most tokens a second.
+"""Chooses how many drafts to make, and of which kind, to get the most tokens a second.
 
-Each load has a settled choice. Now and then another is probed for a few steps, and takes its place
-if it is surely better. A choice rests on past steps alone, never on a draft that awaits its
-verdict, so it cannot bias the output.
+A load is a range of batch sizes, and each has a settled choice. Now and then a rival choice is
+probed for a few steps, and takes its place if it is surely better. A choice rests on past steps
+alone, never on a draft that awaits verification, so it cannot bias the output.
 """
 
 import math
@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from ascend_spec.step.estimates import Acceptance, Estimate, StepCosts, Timing
 
-_DECIDING_EVERY = 8  # Steps, as are these:
-_SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6
+_DECIDING_EVERY = 8  # In steps.
+_SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6  # In steps.
 _MARGIN = 0.01  # A smaller gain in tokens a second is not worth a change.
 _USELESS = 0.015  # Drafts that add a smaller share of the tokens are not worth making.
 # The share of the time that probes may cost. It halves with each that fails.
 _FIRST_BUDGET, _POSSIBLE_BUDGET, _LAST_BUDGET = 0.1, 0.02, 0.007
-_LEAST_LOSS = 0.2  # What a probed step counts as at least: a change may leave a graph.
+_LEAST_LOSS = 0.2  # The least that a probed step is charged, as it may run without a graph.
 _LOAD_RATIO = math.sqrt(2)  # Between the batch sizes of neighbouring loads.
 
 
@@ -51,6 +51,8 @@ class _Probe:
 
 
 class DraftPolicy:
+    """Chooses each step's drafts from the acceptance and the step times that it has observed."""
+
     def __init__(
         self,
         lengths_at: Callable[[int], Sequence[int]],  # By batch size: those allowed, rising.
@@ -66,11 +68,11 @@ class DraftPolicy:
 
     @property
     def settled(self) -> Choice:
-        """At the current load."""
+        """Returns the choice that is used at the current load, outside probes."""
         return self._load.settled
 
     def choose(self, batch_size: int) -> Choice:
-        """The drafts to make at the end of a step. Call it once for each."""
+        """Returns the drafts to make at the end of a step. Call it once a step."""
         self._now += 1
         self._follow_the_load(batch_size)
         if (probe := self._probe) is not None:
@@ -81,7 +83,10 @@ class DraftPolicy:
         return self._probe.choice if self._probe else self.settled
 
     def observe(self, choice: Choice, accepted: Sequence[int], seconds: float | None) -> None:
-        """A step verified drafts of this choice. It has `seconds` if it did nothing else."""
+        """Records a step that verified drafts of `choice`.
+
+        `seconds` is its duration, or None if the step also did other work.
+        """
         for acceptance in self._acceptance.values():
             acceptance.fade(len(accepted))
         self._acceptance[choice.sampled].add(choice.length, accepted)
@@ -154,7 +159,7 @@ class DraftPolicy:
         load.settled, load.budget = choice, _FIRST_BUDGET
 
     def _rivals(self, reach: int) -> list[Choice]:
-        """The lengths within `reach` places of the settled one, and the other kind of draft."""
+        """Returns the lengths within `reach` places of the settled one, and the other kind."""
         (length, sampled), lengths = self.settled, self._load.lengths
         place = lengths.index(length)
         near = lengths[max(place - reach, 0) : place + reach + 1]
@@ -164,12 +169,15 @@ class DraftPolicy:
         return rivals
 
     def _is_useless(self, rival: Choice) -> bool:
-        """Whether it makes more drafts than the settled choice, for next to no tokens."""
+        """Returns whether `rival` drafts more than the settled choice, for next to no tokens."""
         first, last = self.settled.length, rival.length
         return first < last and self._acceptance[rival.sampled].tokens(first, last).mean < _USELESS
 
     def _without_useless_drafts(self) -> Choice:
-        """They may cost too little for a clock to show, and are not worth making all the same."""
+        """Returns the settled choice, shortened if its last drafts add next to no tokens.
+
+        They may cost too little to show in a timing, so a probe would not remove them.
+        """
         length, sampled = self.settled
         acceptance = self._acceptance[sampled]
         tokens = 1 + acceptance.tokens(0, length).mean
@@ -180,7 +188,7 @@ class DraftPolicy:
         return self.settled
 
     def _gain(self, rival: Choice) -> Estimate:
-        """The log of its tokens a second, over those of the settled choice."""
+        """Returns the log of `rival`'s tokens a second over those of the settled choice."""
         ours, theirs = (
             self._acceptance[choice.sampled].tokens(0, choice.length)
             for choice in (self.settled, rival)
@@ -196,13 +204,17 @@ class DraftPolicy:
         )
 
     def _cost(self, rival: Choice) -> Estimate:
-        """More drafts take no less time, unless the clock is sure of it: graphs differ."""
+        """Returns the log of `rival`'s step time over that of the settled choice.
+
+        More drafts count as no faster unless the timings leave no doubt. That can happen, because
+        lengths differ in their graphs.
+        """
         cost = self._load.costs.of(rival, self._likely_cost(rival), self._now)
         more = rival.length - self.settled.length
         is_odd = more * cost.mean < 0 and cost.mean**2 < 9 * cost.variance
         return Estimate(0.0, cost.variance) if is_odd else cost
 
     def _likely_cost(self, rival: Choice) -> Estimate:
-        """A step's time lies between ignoring its rows and growing with them."""
+        """Returns a prior for `_cost`, between a constant time and one that grows as the rows."""
         half = math.log((1 + rival.length) / (1 + self.settled.length)) / 2
         return Estimate(half, half**2 + 0.07**2)

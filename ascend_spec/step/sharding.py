@@ -14,7 +14,7 @@ from ascend_spec.step.verifier import Verifier
 
 
 class Shard:
-    """This rank's run of requests.
+    """Holds the run of requests that this rank verifies, and exchanges data with the other ranks.
 
     Every rank takes as many as the first, so the last runs may overlap. No rank is then ever empty,
     and the results need no padding.
@@ -29,13 +29,13 @@ class Shard:
         self.requests = slice(firsts[group.rank()], firsts[group.rank()] + self._share)
         self.rows = self._rows_by_rank[group.rank()]
         self.layout = layout_of(layout.counts[self.requests].tolist(), device, layout.width)
-        self._sources = None  # Of each request among the gathered results, if runs overlap.
+        self._sources = None  # If runs overlap: each request's place among the gathered results.
         if self._share * ranks != layout.size:
             owners, indices = np.arange(layout.size) // self._share, np.arange(layout.size)
             self._sources = upload(owners * self._share + indices - np.take(firsts, owners), device)
 
     def exchange(self, logits: Tensor) -> Tensor:
-        """[rows, V / ranks], this rank's slice of all rows -> [its rows, V]."""
+        """Trades this rank's [rows, V / ranks] slice of all rows for its own whole rows."""
         ranks, count = len(self._rows_by_rank), self.layout.num_rows
         if self._sources is not None:
             logits = torch.cat([logits[rows] for rows in self._rows_by_rank])
@@ -45,7 +45,7 @@ class Shard:
         return received.view(ranks, count, -1).transpose(0, 1).flatten(1)
 
     def gather(self, values: Tensor) -> Tensor:
-        """[its requests x n, ...] -> [B x n, ...]."""
+        """Gathers [its requests x n, ...] from every rank into [B x n, ...]."""
         gathered = values.new_empty(len(self._rows_by_rank) * len(values), *values.shape[1:])
         dist.all_gather_into_tensor(gathered, values.contiguous(), self._group)
         if self._sources is None:
@@ -53,7 +53,10 @@ class Shard:
         return gathered.unflatten(0, (-1, len(values) // self._share))[self._sources].flatten(0, 1)
 
     def run(self, verifier: Verifier, inputs: StepInputs) -> StepResult:
-        """Both are for the whole batch, but for their logits, which are this rank's rows."""
+        """Verifies this rank's requests, and returns the result for the whole batch.
+
+        `inputs` is for the whole batch too. Only the logits, in both, are this rank's rows alone.
+        """
         ours = verifier.verify(self._part_of(inputs))
         columns = [ours.token_ids, ours.num_accepted[:, None], ours.faults[:, None]]
         packed = self.gather(torch.cat([column.to(ours.token_ids.dtype) for column in columns], 1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass
 class ThinkingBudget:
-    """One request's. Thinking runs from the last `start` that no `end` has followed."""
+    """Counts one request's thinking tokens, from the last `start` that no `end` has followed."""
 
     most: int
     start: list[int]
@@ -18,7 +18,7 @@ class ThinkingBudget:
         self._used: int | None = None  # None outside thinking.
 
     def read(self, prompt: Sequence[int], output: Sequence[int]) -> None:
-        """The tokens so far. Only those that are new cost time."""
+        """Catches up with the request's tokens so far. Only those that are new cost time."""
         unread = [*prompt[self._num_read :], *output[max(self._num_read - len(prompt), 0) :]]
         self._num_read += len(unread)
         for token in unread:
@@ -28,7 +28,7 @@ class ThinkingBudget:
         return (self._used or 0) + num_drafts >= self.most
 
     def forced_tokens(self, drafts: Sequence[int]) -> dict[int, int]:
-        """By the number of drafts that precede it, the token that must come next."""
+        """Returns the tokens that must come next, by the number of drafts that precede each."""
         states = [(self._recent, self._used)]
         for token in drafts:
             states.append(self._after(*states[-1], token))

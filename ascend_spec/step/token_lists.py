@@ -1,4 +1,4 @@
-"""The lists of tokens that a batch's requests bring, on the device.
+"""Uploads the lists of tokens that a batch's requests hold, such as bad words and biases.
 
 Each kind is one flat table with a column for the owner, so a long list pads no other.
 """
@@ -14,27 +14,27 @@ from ascend_spec.step.requests import RequestBatch
 
 
 class TokenLists:
-    """A table is uploaded when a step first needs it."""
+    """Holds a batch's lists as tables on the device. Each is uploaded when it is first needed."""
 
     def __init__(self, batch: RequestBatch) -> None:
         self.batch = batch
 
     @cached_property
     def allowed(self) -> Tensor:
-        """[2, N]: owner, token."""
+        """Returns the allowed tokens as [2, N]: owner, token."""
         requests, owners = self.batch.requests, self.batch.restricted
         return self._table(owners, [requests[owner].allowed_token_ids or () for owner in owners])
 
     @cached_property
     def biases(self) -> tuple[Tensor, Tensor]:
-        """[2, N]: owner, token; and the [N] values."""
+        """Returns the biased tokens as [2, N]: owner, token. Their [N] biases come second."""
         biases = [self.batch.requests[owner].logit_bias for owner in self.batch.biased]
         values = [value for bias in biases for value in bias.values()]
         return self._table(self.batch.biased, biases), upload(values, self.batch.device, np.float32)
 
     @cached_property
     def early_stops(self) -> Tensor:
-        """[3, N]: owner, stop token, the first position where that may stand."""
+        """Returns the stop tokens as [3, N]: owner, token, its first allowed position."""
         stops = [
             (owner, token_id, request.num_prompt_tokens + request.min_tokens)
             for owner in self.batch.with_min_tokens
@@ -46,8 +46,11 @@ class TokenLists:
 
     @cached_property
     def bad_words(self) -> tuple[Tensor, Tensor]:
-        """[3, words]: owner, last token, where the owner's part of `recent_tokens` ends; and
-        [3, other tokens]: word, token, how far before the word's last token it stands.
+        """Returns the bad words as a table of their last tokens and a table of their others.
+
+        The first is [3, words]: owner, last token, where the owner's part of `recent_tokens` ends.
+        The second is [3, other tokens]: word, token, how far before the word's last token it
+        stands.
         """
         requests = self.batch.requests
         ends = np.cumsum(list(self._look_back.values()))
@@ -68,7 +71,10 @@ class TokenLists:
         )
 
     def recent_tokens(self) -> Tensor:
-        """The end of each output, as far back as its request's bad words reach; -1 before it."""
+        """Returns the end of each output, as far back as its request's bad words reach.
+
+        An output that is too short is padded in front with -1.
+        """
         recent: list[int] = []
         for owner, length in self._look_back.items():
             output = self.batch.requests[owner].output_token_ids

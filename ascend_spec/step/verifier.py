@@ -1,4 +1,4 @@
-"""From the target's logits to each request's tokens, and on to the next drafts."""
+"""Turns the target's logits into each request's tokens, and prepares the next drafts."""
 
 import numpy as np
 import torch
@@ -16,14 +16,18 @@ from ascend_spec.verification import verify_rows
 
 
 class Verifier:
-    """Also serves steps without drafts, so that no neighbour can change a seeded request."""
+    """Verifies a step's drafts and samples the next token. A step may have no drafts.
+
+    Steps without drafts are served too, so that a seeded request's tokens do not depend on whether
+    its neighbours have drafts.
+    """
 
     def __init__(
         self,
         backend: Backend,
         draft_sampler: DraftSampler | None = None,
         token_dtype: torch.dtype = torch.int64,
-        couples_seeds: bool = False,  # Then no choice of drafts can change a seeded text.
+        couples_seeds: bool = False,  # Seeded requests use `coupled`, whatever the batch's rule.
     ) -> None:
         self.backend, self.draft_sampler, self._token_dtype = backend, draft_sampler, token_dtype
         self._editor, self._couples_seeds = Editor(), couples_seeds
@@ -33,18 +37,25 @@ class Verifier:
         self.draft_sampler = draft_sampler
 
     def use_rule(self, rule: Method) -> None:
-        """In the place of each batch's own. A captured drafter cannot change to `coupled`."""
+        """Verifies with this rule from now on, whatever a batch asks for. Used by `tune`.
+
+        A drafter that is captured in a graph cannot change to `coupled`.
+        """
         self._rule = {"method": rule}
         if self.draft_sampler is not None:
             self.draft_sampler.use_rule(rule)
 
     def run(self, inputs: StepInputs) -> StepResult:
+        """Verifies the step, then prepares the next drafts."""
         result = self.verify(inputs)
         self.prepare_drafts(inputs.requests, inputs.positions, result.num_accepted)
         return result
 
     def verify(self, inputs: StepInputs) -> StepResult:
-        """For a rank that verifies only some of the requests that it drafts for."""
+        """Verifies the step without preparing the next drafts.
+
+        A rank that verifies only some of the requests that it drafts for calls the two apart.
+        """
         requests, layout, raw = inputs.requests, inputs.layout, inputs.logits
         if raw.shape[0] != layout.num_rows:
             raw = raw[: layout.num_rows]
@@ -79,7 +90,7 @@ class Verifier:
         return StepResult(result.token_ids, result.num_accepted, result.fault, reported)
 
     def prepare_drafts(self, requests: RequestBatch, positions: Tensor, accepted: Tensor) -> None:
-        """After a step whose first new tokens stood at `positions`."""
+        """Prepares the draft sampler after a step whose first new tokens stood at `positions`."""
         if self.draft_sampler is not None:
             self.draft_sampler.prepare(requests, positions + accepted + 1)
 

@@ -1,4 +1,4 @@
-"""The back end's entry points: lay out the rows, choose the rule, assemble the result."""
+"""Holds the back end's entry points, which lay out the rows, apply a rule and build the result."""
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _WARMEST_GREEDY = float(np.nextafter(np.float32(GREEDY_BELOW), np.float32(0)))
 
 
 class TorchBackend:
+    """Implements `Backend` with torch operators, on any device."""
+
     name = "torch"
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -71,7 +73,7 @@ class TorchBackend:
         if table.counts is not None:
             invalid |= table.counts[:, 0] < 1
             missing |= table.steps[1:] >= table.counts
-        missing = missing.float().cumsum(1).bool()  # And all that follow one.
+        missing = missing.float().cumsum(1).bool()  # A gap also ends the drafts after it.
         drafts = pad(draft_token_ids.long().masked_fill(missing, -1), (0, 1), value=-1)
 
         found = Scan(logits, RowParams.of(batch)[table.owners])
@@ -81,7 +83,7 @@ class TorchBackend:
 
         has_nan = max_logits.isnan()
         has_nan[:, 1:].masked_fill_(missing, False)
-        fault = max_logits.gather(1, kept)[:, 0].isneginf().int()  # Which is `Fault.ALL_MASKED`.
+        fault = max_logits.gather(1, kept)[:, 0].isneginf().int()  # 1 is `Fault.ALL_MASKED`.
         fault.masked_fill_(has_nan.any(1), Fault.NAN).masked_fill_(invalid, Fault.BAD_PARAMETER)
         failed = fault.bool()
         token_ids = drafts.scatter_(1, kept, last)
@@ -104,7 +106,7 @@ def _decide(
     q: DraftDistributions | None,
     coupled: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
+    """Returns how many drafts each request keeps, and the token that follows them, as [B, 1]."""
 
     def while_equal_to(picks_by_row: Tensor) -> tuple[Tensor, Tensor]:
         picks = table.of(picks_by_row)
@@ -133,7 +135,7 @@ def _decide(
 
 
 def _picks(found: Scan, exp_noise: Tensor, batch: Batch, owners: Tensor | None = None) -> Tensor:
-    """The token that each row gives by itself."""
+    """Returns the token that each row gives by itself: a draw, or the argmax if it is greedy."""
     drawn = draw(found, exp_noise)
     if batch.hints.none_greedy:
         return drawn
@@ -142,7 +144,10 @@ def _picks(found: Scan, exp_noise: Tensor, batch: Batch, owners: Tensor | None =
 
 
 def _invalid_parameters(batch: Batch) -> Tensor:
-    """[B]: a value is out of range, or belies the hints. NaN differs from its own clamp."""
+    """Returns [B] flags for the requests with a value that is out of range or against the hints.
+
+    NaN is caught too, because it differs from its own clamp.
+    """
     hints, temperature = batch.hints, batch.temperature
     coldest = GREEDY_BELOW if hints.none_greedy else 0
     warmest = _WARMEST_GREEDY if hints.all_greedy else FLOAT32_MAX
@@ -164,7 +169,7 @@ def _drawable(found: Scan, invalid: Tensor) -> Tensor:
 
 
 def _summary(found: Scan, batch: Batch, drawable: Tensor) -> Tensor:
-    """[B, 3], with a total of 0 in each row that no draft is sampled from."""
+    """Returns the [B, 3] summaries, with a sum_exp of 0 where no draft is sampled from the row."""
     if batch.hints.all_greedy:
         return pad(found.max_logit[:, None], (0, 2))
     _, threshold, sum_exp, _ = found.softmax.table.unbind(1)

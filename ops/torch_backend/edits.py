@@ -1,4 +1,4 @@
-"""Penalties and a grammar's mask, over whole rows."""
+"""Applies penalties and a grammar's mask to whole rows."""
 
 from functools import cache
 
@@ -11,7 +11,7 @@ from ascend_spec.ops.torch_backend.tiles import chunks
 
 
 def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
-    """[rows, V] in fp32, with `drafts` [B, K]."""
+    """Returns a new fp32 [rows, V] tensor with the edits. Penalties count `drafts` [B, K]."""
     edited = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if edits.copies is not None:
         edited[edits.copied_rows] = edits.copies
@@ -26,7 +26,7 @@ def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
 
 
 def _penalised(logits: Tensor, drafts: Tensor, table: Tensor, histories: Histories) -> Tensor:
-    """For [R, K + 1, V] logits."""
+    """Returns [R, K + 1, V] logits after the repetition, frequency and presence penalties."""
     slots, vocab = table[:, EditColumn.SLOT].long(), logits.shape[2]
     repetition, frequency, presence = table[:, EditColumn.REPETITION :, None, None].unbind(1)
     counts = histories.counts[slots, None].float().repeat(1, logits.shape[1], 1)
@@ -50,7 +50,7 @@ def mask_in_place(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
 
 
 def _unpack(words: Tensor, vocab: int) -> Tensor:
-    """[N, words] int32 -> [N, vocab] bool, lowest bit first."""
+    """Unpacks [N, words] int32 into [N, vocab] bool, lowest bit first."""
     bits = (words[:, :, None] & _single_bits(words.device)).bool().flatten(1)
     return bits[:, :vocab] if bits.shape[1] >= vocab else pad(bits, (0, vocab - bits.shape[1]))
 

@@ -1,8 +1,9 @@
-"""Min-p, top-k and top-p, each reduced to a cut: a row keeps the logits at or above it.
+"""Reduces min-p, top-k and top-p to one threshold: a row keeps the logits at or above it.
 
-A cut keeps ties whole. It is found on the row's levels: logit values in descending order, each
-with the number of tokens that it stands for. Three ways to list the levels suit different rows.
-Long fp32 rows have too many levels to list, and go to `radix.py`. Every `peak` here is finite.
+A threshold keeps all tied tokens. It is found on the row's levels: logit values in descending
+order, each with the number of tokens that have it. The levels come from the best tiles, a sort or a
+histogram, whichever suits the row. Long fp32 rows have too many levels to list, and go to
+`radix.py`. Every `max_logit` here is finite.
 """
 
 from functools import cache
@@ -22,7 +23,10 @@ _HISTOGRAM_FROM_VOCAB = 1 << 13
 def apply(
     logits: Tensor, tile_maxima: Tensor, max_logit: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each row's cut and the mass that it keeps, as [rows, 1]; and that by tile, if at hand."""
+    """Returns each row's threshold and sum_exp, as [rows, 1], and the kept mass of each tile.
+
+    The last is None if finding the threshold did not give it.
+    """
     (count, vocab), max_top_k = logits.shape, params.hints.max_top_k
 
     def in_best_tiles(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,7 +95,7 @@ def _threshold_and_sum_exp(
 
 
 def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
-    """The first value at which the running sum of `amounts` reaches `goal`."""
+    """Returns the first value at which the running sum of `amounts` reaches `goal`."""
     level = torch.searchsorted(amounts.cumsum(1), goal)
     return values.gather(1, level.clamp_(max=values.shape[1] - 1))
 
@@ -99,7 +103,7 @@ def _level_reaching(values: Tensor, amounts: Tensor, goal: Tensor) -> Tensor:
 def _apply_in_best_tiles(
     logits: Tensor, tile_maxima: Tensor, max_logit: Tensor, params: RowParams
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The k largest logits lie in the k tiles with the largest peaks."""
+    """Does `apply` for a small top-k, whose logits lie in the k tiles with the largest maxima."""
     top_k, max_top_k = params.top_k, params.hints.max_top_k
     assert top_k is not None
     assert max_top_k
@@ -125,7 +129,7 @@ def _apply_in_best_tiles(
 
 
 def _count_by_tile(logits: Tensor, least: Tensor) -> Tensor:
-    """How many logits reach `least`. A tile's count is exact in the logits' own dtype."""
+    """Counts the logits in each tile that reach `least`. The logits' dtype holds that exactly."""
     least = least.to(logits.dtype)
 
     def count(rows: slice) -> list[Tensor]:
@@ -143,7 +147,10 @@ def _all_levels(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _levels_from_histogram(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Count each 16-bit pattern. Whole counts add up alike in any order, so ranks agree."""
+    """Returns the levels of 16-bit rows and their counts, from a histogram of the bit patterns.
+
+    Whole counts add up alike in any order, so tensor-parallel ranks agree.
+    """
     bins = logits.view(torch.int16).long().add_(_PATTERNS // 2)
     counts = torch.zeros(len(logits), _PATTERNS, dtype=torch.int32, device=logits.device)
     counts.scatter_add_(1, bins, counts.new_ones(()).expand(bins.shape))
@@ -152,7 +159,10 @@ def _levels_from_histogram(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _descending(by_pattern: Tensor) -> Tensor:
-    """The patterns of negative floats come first, and in both halves the magnitude rises."""
+    """Reorders entries from ascending int16 pattern to descending float value.
+
+    The patterns of negative floats come first, and in both halves the magnitude rises.
+    """
     negative, positive = by_pattern.chunk(2, dim=-1)
     return torch.cat([positive.flip(-1), negative], dim=-1)
 

@@ -1,6 +1,7 @@
-"""Finds a cut in fp32 rows without a sort: by a histogram of the high 16 bits, then of the low.
+"""Finds a threshold in fp32 rows without a sort, by histograms of the high and the low 16 bits.
 
-Histograms hold integers. A device adds floats in any order, and ranks must agree on the sums.
+Histograms hold integers, because a device adds floats in any order, and tensor-parallel ranks must
+agree on the sums.
 """
 
 from collections.abc import Sequence
@@ -19,14 +20,14 @@ def kth_largest(logits: Tensor, k: Tensor) -> Tensor:
 
 
 def top_p_threshold(logits: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
-    """It overwrites `weights`."""
+    """Returns the lowest logit that top-p keeps in each row. It overwrites `weights`."""
     units = weights.mul_(_UNIT / weights.sum(1, keepdim=True))
     parts = [units.int(), units.frac_().mul_(_FINE_UNIT).round_().int()]
     return _value_reaching(logits, parts, top_p * _UNIT)
 
 
 def _value_reaching(logits: Tensor, parts: Sequence[Tensor], goal: Tensor) -> Tensor:
-    """The largest logit at which the amounts at or above it reach `goal` [rows, 1].
+    """Returns the largest logit at which the amounts at or above it reach `goal` [rows, 1].
 
     `parts` are the amounts in whole units and, if there are two, the rest in fine units.
     """
@@ -39,12 +40,12 @@ def _value_reaching(logits: Tensor, parts: Sequence[Tensor], goal: Tensor) -> Te
 
 
 def _descending(bits: Tensor, inverse: bool = False) -> Tensor:
-    """A float's bits -> an int32 that rises as the float falls; or back."""
+    """Maps a float's bits to an int32 that rises as the float falls, or back if `inverse`."""
     return torch.where((bits >= 0) != inverse, ~bits, bits ^ -(1 << 31))
 
 
 def _bin_reaching(bins: Tensor, parts: Sequence[Tensor], goal: Tensor) -> tuple[Tensor, Tensor]:
-    """The first bin at which the running sum reaches `goal`, and the sum before it."""
+    """Returns the first bin at which the running sum reaches `goal`, and the sum before it."""
     sums, *finer = (
         part.new_zeros(len(bins), BINS).scatter_add_(1, bins, part).float() for part in parts
     )

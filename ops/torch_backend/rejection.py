@@ -1,4 +1,4 @@
-"""Verification of sampled requests by rejection: `standard` and `block`."""
+"""Verifies sampled requests by rejection, under the `standard` and `block` rules."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,20 +13,20 @@ from ascend_spec.ops.torch_backend import draws, rules, tiles
 from ascend_spec.ops.torch_backend.rows import Index, RowTable, Softmax
 from ascend_spec.ops.torch_backend.scan import Scan
 
-# This share of p in a residual changes no draw, unless rounding has left nothing else.
+# This share of p is added to each residual. It decides a draw only if rounding left nothing else.
 _TRACE = 2.0**-64
 
 
 @dataclass(frozen=True, eq=False)
 class Rejection:
-    """For drafts that were not sampled. Column i of a [B, K + 1] tensor is about draft i."""
+    """Verifies drafts that were not sampled. Column i of a [B, K + 1] tensor is about draft i."""
 
     found: Scan
     table: RowTable
     drafts: Tensor  # [B, K + 1], -1 from the first missing draft on
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """How many drafts each request keeps, and the token that follows them; as [B, 1]."""
+        """Returns how many drafts each request keeps, and the token after them, as [B, 1]."""
         key, rows_per_req = noise.keys(batch.seeds, batch.positions), self.drafts.shape[1]
         uniforms, exp_noise = noise.for_rejection(key, rows_per_req, self.found.logits.shape[1])
         if batch.method != "block" or rows_per_req == 1:
@@ -60,15 +60,15 @@ class Rejection:
         return p[..., 0].mul_(self._is_token)
 
     def _ratio(self) -> Tensor:
-        """p / q of each draft."""
+        """Returns p / q of each draft."""
         return self._p
 
     def _surplus(self, chain: Tensor) -> Tensor:
-        """The mass of max(w p - q, 0) in the rows 1..K."""
+        """Returns the mass of max(w p - q, 0) in the rows 1..K."""
         return chain[:, 1:] * (1 - self._p[:, 1:])
 
     def _recovered_token(self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor) -> Tensor:
-        """A draw from p without the rejected draft, whose tile alone is weighed again."""
+        """Draws from p without the rejected draft. Only that draft's tile is weighed again."""
         logits, row = self.found.logits, self.table.rows.gather(1, kept)
         rejected, target = self.drafts.gather(1, kept), self.found.softmax[row[:, 0]]
         lanes = tiles.indices(min(TILE, logits.shape[1]), logits.device)
@@ -88,18 +88,21 @@ class Rejection:
 
 @dataclass(frozen=True, eq=False)
 class RejectionWithQ(Rejection):
-    """For a batch in which any draft may have been sampled."""
+    """Verifies a batch in which any draft may have been sampled."""
 
     q: DraftDistributions
 
     @cached_property
     def _q_at(self) -> tuple[Tensor, Tensor]:
-        """The slot and step of each q. The last column has no draft, and repeats its neighbour."""
+        """Returns the slot and step of each q.
+
+        The last column has no draft, and repeats its neighbour.
+        """
         return self.q.slots[:, None], self.table.steps.clamp(max=len(self.table.steps) - 2)
 
     @cached_property
     def _drafter(self) -> Softmax:
-        """A total of 0 marks a draft that was not sampled, or is missing."""
+        """Returns each draft's q. A sum_exp of 0 marks a draft that is missing or not sampled."""
         table = torch.cat([self.q.summaries[self._q_at], self._target.table[..., 3:]], dim=2)
         table[..., 0].clamp_(max=FLOAT32_MAX)
         table[..., 2].mul_(self._is_token)
@@ -107,7 +110,7 @@ class RejectionWithQ(Rejection):
 
     @cached_property
     def _one_hot(self) -> Tensor:
-        """1 for a draft that was not sampled."""
+        """Returns 1 for each draft that was not sampled, and 0 for the others."""
         return torch.gt(self._is_token, self._drafter.sum_exp[..., 0].bool()).float()
 
     def _ratio(self) -> Tensor:
@@ -127,7 +130,7 @@ class RejectionWithQ(Rejection):
         return torch.cat([inner, chain[:, -1:]], dim=1)
 
     def _recovered_token(self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor) -> Tensor:
-        """A draw from max(w p - q, 0); the bonus token has q = 0."""
+        """Draws from max(w p - q, 0). The bonus token has q = 0."""
 
         def tokens(chunk: slice) -> list[Tensor]:
             at = self.table.indices[: len(kept)][chunk], kept[chunk, 0]
@@ -137,7 +140,7 @@ class RejectionWithQ(Rejection):
         return tiles.by_chunk(tokens, len(kept), 2 * self.found.logits.shape[1])[0][:, None]
 
     def _residual(self, at: Index, chain: Tensor | None) -> tuple[Tensor, Tensor]:
-        """max(w p - q, 0) and w p, at some requests and columns."""
+        """Returns max(w p - q, 0) and w p, at the requests and columns in `at`."""
         target = self._target[at]
         p = target.weights(self.found.logits[self.table.rows[at]]).div_(target.sum_exp)
         if chain is not None:
@@ -149,5 +152,5 @@ class RejectionWithQ(Rejection):
 
 
 def _probabilities(drafter: Softmax, logits: Tensor) -> Tensor:
-    """0 where the total is 0, whatever the row holds."""
+    """Returns q for `logits`. It is 0 where sum_exp is 0, whatever the row holds."""
     return drafter.weights(logits).div_(drafter.sum_exp).nan_to_num_(0.0, posinf=0.0)

@@ -1,4 +1,4 @@
-"""Rows of logits: whose they are, their parameters, and the distributions that they stand for."""
+"""Describes rows of logits: their requests, their parameters and their distributions."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,10 @@ Index = Tensor | slice | tuple[Tensor | slice, Tensor | slice]
 
 
 class RowTable:
-    """Moves values between rows and [B, width]. Without `bounds`, each request has that many."""
+    """Moves values between rows and [B, rows_per_req].
+
+    Without `bounds`, every request has `rows_per_req` rows.
+    """
 
     def __init__(
         self, logits: Tensor, bounds: Tensor | None, num_reqs: int, rows_per_req: int
@@ -37,13 +40,16 @@ class RowTable:
         )
 
     def of(self, by_row: Tensor) -> Tensor:
-        """[rows, ...] -> [B, width, ...]. Entries past a request's count mean nothing."""
+        """Regroups [rows, ...] as [B, rows_per_req, ...].
+
+        Entries past a request's count mean nothing.
+        """
         return by_row.unflatten(0, self.rows.shape) if self.counts is None else by_row[self.rows]
 
 
 @dataclass(frozen=True, eq=False)
 class RowParams:
-    """Parameters as [rows, 1] columns. Greedy rows have a temperature of 1."""
+    """Holds the sampling parameters as [rows, 1] columns. Greedy rows have a temperature of 1."""
 
     temperature: Tensor
     top_k: Tensor | None
@@ -78,9 +84,9 @@ class RowParams:
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
-    """What turns rows of logits into probabilities. One table, so that one launch picks rows."""
+    """Turns rows of logits into probabilities. It is one table, so that one launch picks rows."""
 
-    table: Tensor  # [..., 4]: the finite peak, the cut, the total, the temperature
+    table: Tensor  # [..., 4]: max_logit (finite), threshold, sum_exp, temperature
     filtered: bool
 
     def __getitem__(self, rows: Index) -> "Softmax":
@@ -98,7 +104,7 @@ class Softmax:
 def weights(
     logits: Tensor, finite_max: Tensor, temperature: Tensor, threshold: Tensor | None
 ) -> Tensor:
-    """Unnormalised probabilities exp((x - peak) / T) in a new fp32 tensor; 0 below the cut."""
-    # With a finite peak, -inf gives 0 and the clamp gives every +inf a weight of 1.
+    """Returns exp((x - max_logit) / T) in a new fp32 tensor, with 0 below the threshold."""
+    # With a finite maximum, -inf gives 0 and the clamp gives every +inf a weight of 1.
     weight = (logits - finite_max).clamp_(max=0).div_(temperature).exp_()
     return weight if threshold is None else weight.masked_fill_(logits < threshold, 0)

@@ -1,6 +1,7 @@
-"""The acceptance rules, on [B, K + 1] numbers. p is the target's distribution, q the draft's.
+"""Applies the acceptance rules to [B, K + 1] tensors.
 
-A draft that is missing, as the last always is, has p = 0: nothing is accepted at or after it.
+p is the target's distribution, and q the draft's. A draft that is missing, as the last always is,
+has p = 0: nothing is accepted at or after it.
 """
 
 import torch
@@ -8,17 +9,17 @@ from torch import Tensor
 
 
 def leading_true(flags: Tensor) -> Tensor:
-    """[B, 1]: how many entries come before the first False. The last is one."""
+    """Counts the entries before each row's first False, as [B, 1]. The last must be False."""
     return flags.float().argmin(1, keepdim=True)
 
 
 def standard(ratio: Tensor, uniforms: Tensor) -> Tensor:
-    """Accept each draft with probability min(1, p / q), up to the first rejection."""
+    """Counts the drafts before the first rejection. Each passes with probability min(1, p / q)."""
     return leading_true(uniforms < ratio)
 
 
 def block_survival(ratio: Tensor) -> Tensor:
-    """w[0] = 1 and w[i + 1] = min(1, w[i] p[i] / q[i]).
+    """Returns the block rule's w, where w[0] = 1 and w[i + 1] = min(1, w[i] p[i] / q[i]).
 
     w[i] is the probability that at least i drafts are kept, given the first i.
     """
@@ -29,7 +30,7 @@ def block_survival(ratio: Tensor) -> Tensor:
 
 
 def block(survival: Tensor, surplus: Tensor, uniforms: Tensor, lengths: Tensor) -> Tensor:
-    """Sun et al. 2024: keep the longest prefix that passes its own test.
+    """Returns the length of the longest prefix that passes its own test (Sun et al. 2024).
 
     Arguments are for the prefixes of `lengths` 1..K. `surplus` is the sum of max(w p - q, 0) over
     the row after the prefix, which is w where no draft follows. A prefix passes with probability

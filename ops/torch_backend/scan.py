@@ -1,4 +1,4 @@
-"""The pass over all rows of logits, which leaves a few numbers for each row and for each tile."""
+"""Reduces the rows of logits to a few statistics for each row and for each tile."""
 
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from ascend_spec.ops.torch_backend.rows import RowParams, Softmax
 
 
 class Scan:
-    """Each part is worked out when it is first asked for."""
+    """Holds the statistics of rows of logits. All but the maxima are computed on first use."""
 
     def __init__(self, logits: Tensor, params: RowParams) -> None:
         self.logits, self._params = logits, params
@@ -20,7 +20,7 @@ class Scan:
 
     @cached_property
     def best(self) -> Tensor:
-        """[rows]: the greedy token."""
+        """Returns the greedy token of each row, as [rows]."""
         return tiles.argmax(self.logits, self._tile_maxima)
 
     @property
@@ -28,7 +28,7 @@ class Scan:
         return self._weighed[0]
 
     def masses_of(self, rows: Tensor | None) -> Tensor:
-        """The kept mass of each tile in some rows, or in all."""
+        """Returns the mass that the filters keep in each tile of `rows`, or of all rows if None."""
         softmax, at_hand = self._weighed
         if at_hand is not None:
             return at_hand if rows is None else at_hand[rows]

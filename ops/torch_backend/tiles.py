@@ -1,4 +1,4 @@
-"""Views of [rows, V] tensors by tile and by chunk of rows. The last tile may be short."""
+"""Splits [rows, V] tensors into tiles of tokens and chunks of rows. The last tile may be short."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -13,7 +13,7 @@ CHUNK_ELEMENTS = 1 << 24
 
 
 def indices(count: int, device: torch.device) -> Tensor:
-    """`arange` without its launch, for tokens or rows. It is shared, so never write to it."""
+    """Returns `arange(count)` without a launch. The tensor is shared, so never write to it."""
     return _all_indices(device)[:count]
 
 
@@ -23,19 +23,19 @@ def _all_indices(device: torch.device) -> Tensor:
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:
-    """For work on `width` entries of each row."""
+    """Returns slices of rows with about `CHUNK_ELEMENTS` entries each, at `width` entries a row."""
     step = max(1, CHUNK_ELEMENTS // width)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def by_chunk(work: Callable[[slice], Sequence[Tensor]], rows: int, width: int) -> Sequence[Tensor]:
-    """`work`'s results for all rows."""
+    """Calls `work` on each chunk of rows, and concatenates its results."""
     first, *others = (work(chunk) for chunk in chunks(rows, width))
     return [torch.cat(parts) for parts in zip(first, *others, strict=True)] if others else first
 
 
 def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
-    """[rows, V] -> [rows, tiles]."""
+    """Reduces each tile of [rows, V] to one value, and returns [rows, tiles]."""
     rows, vocab = values.shape
     whole = vocab // TILE
     parts = []
@@ -47,7 +47,7 @@ def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
 
 
 def read_tiles(values: Tensor, tiles: Tensor, fill: float, rows: Tensor | None = None) -> Tensor:
-    """The entries of `tiles` [N, n], side by side, with `fill` past the vocabulary.
+    """Returns the entries of `tiles` [N, n] side by side, with `fill` past the vocabulary.
 
     They come from `rows` [N, 1], which are by default all.
     """
@@ -62,6 +62,6 @@ def read_tiles(values: Tensor, tiles: Tensor, fill: float, rows: Tensor | None =
 
 
 def argmax(logits: Tensor, tile_maxima: Tensor) -> Tensor:
-    """[rows]: the lowest id among each row's largest logits, read from one tile."""
+    """Returns the lowest id among each row's largest logits, as [rows]. It reads one tile a row."""
     tile = tile_maxima.argmax(1, keepdim=True)
     return read_tiles(logits, tile, -torch.inf).argmax(1).add_(tile[:, 0], alpha=TILE)

@@ -1,4 +1,4 @@
-"""Fused kernels in portable Triton, written within the limits of the NPU's vector cores.
+"""Implements the back end as fused Triton kernels, within the limits of the NPU's vector cores.
 
 No vector is int64, nothing is gathered, sorted or summed cumulatively, and a grid has one
 dimension, no larger than the number of cores. Kernels stay short and shallow, because the time

@@ -1,4 +1,4 @@
-"""The kernels' arguments. A kernel takes the fields that have the names of its parameters."""
+"""Defines the kernels' arguments. A kernel takes the fields that its parameters name."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(kw_only=True, eq=False, slots=True)
 class KernelArgs:
-    """The arguments that the kernels of one call share, updated between launches.
+    """Holds the arguments that the kernels of one call share. They change between launches.
 
     `flags` says which tensors count. An absent one is passed as any other of its dtype, so that
     its absence needs no binary of its own. Fields in capitals are compile-time constants.
@@ -76,7 +76,7 @@ class KernelArgs:
 
 @dataclass(kw_only=True, eq=False, slots=True)
 class MaskArgs:
-    """The arguments of `mask_kernel`."""
+    """Holds the arguments of `mask_kernel`."""
 
     logits: Tensor
     row_stride: int

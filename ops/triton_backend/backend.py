@@ -29,10 +29,12 @@ _PROGRAMS_PER_SM = 8
 
 
 class TritonBackend:
+    """Implements `Backend` with fused Triton kernels."""
+
     name = "triton"
 
     def __init__(self, device: torch.device, programs: int | None = None) -> None:
-        """`programs` share each kernel's work; by default, as many as the device runs at once."""
+        """Shares each kernel's work among `programs`, by default as many as can run at once."""
         self._programs = programs or _parallel_programs(device)
         self._launcher = Launcher()
 
@@ -151,7 +153,7 @@ class TritonBackend:
 
 
 def _searches(batch: Batch) -> int:
-    """How many of its two cuts a row may have to search for: min-p with top-k, and top-p."""
+    """Returns how many searches a row may need: one for min-p with top-k, and one for top-p."""
     hints, walked = batch.hints, WALKED_TOP_K.value
     if batch.top_k is not None and (hints.max_top_k or math.inf) <= walked:
         return 0

@@ -1,4 +1,4 @@
-"""Constants and small device functions that the kernels share."""
+"""Defines the constants and small device functions that the kernels share."""
 
 import inspect
 from collections.abc import Callable
@@ -32,19 +32,22 @@ HAS_ROUGH = tl.constexpr(1024)
 ALL_ROUGH = tl.constexpr(2048)
 SOME_COUPLED = tl.constexpr(4096)
 
-# The fields of a row's record, in fp32. The first three are its summary.
+# The fields of a row of `row_stats`, in fp32. The first three are its summary.
 MAX_LOGIT, THRESHOLD, SUM_EXP = map(tl.constexpr, (0, 1, 2))
 TOKEN = tl.constexpr(3)  # What the request emits if it stops at this row; -1 if nothing can be.
 P_OF_DRAFT, Q_OF_DRAFT = map(tl.constexpr, (4, 5))
 UNIFORM = tl.constexpr(6)  # For the test of this row's draft.
 SURPLUS = tl.constexpr(7)  # The residual's mass; -1 if it was not summed.
 Q_SUMMARY = tl.constexpr(8)
-SEARCH = tl.constexpr(16)  # From here on, the state of the search for the cut.
+SEARCH = tl.constexpr(16)  # From here on, the state of the search for the threshold.
 STATS_PER_ROW = tl.constexpr(32)
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Compiled once for each set of dtypes, whatever the values and alignments."""
+    """Makes a kernel that compiles once for each set of types, whatever the values or alignments.
+
+    Parameters in capitals are compile-time constants.
+    """
     names = [name for name in inspect.signature(function).parameters if not name.isupper()]
     return triton.jit(function, do_not_specialize=names)
 
@@ -56,7 +59,7 @@ def has(flags: tl.tensor, flag: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def is_nan(x: tl.tensor) -> tl.tensor:
-    """By its bits, since devices differ in how they compare and reduce NaN."""
+    """Tests for NaN by its bits, since devices differ in how they compare and reduce NaN."""
     return (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) > 0x7F800000
 
 
@@ -68,13 +71,16 @@ def nan_if(condition: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
-    """Two vector instructions on the NPU, where `tl.minimum` takes five for its rules on NaN."""
+    """Returns min(x, limit) in two NPU vector instructions.
+
+    `tl.minimum` takes five, because of its rules on NaN.
+    """
     return tl.where(x < limit, x, limit)
 
 
 @triton.jit
 def weights(x: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    """exp((x - peak) / T). With a finite peak, -inf gives 0 and every +inf gives 1."""
+    """Returns exp((x - max_logit) / T). -inf gives 0, and every +inf gives 1."""
     finite_max = at_most(tl.where(max_logit > -INF, max_logit, -FLOAT32_MAX), FLOAT32_MAX)
     return tl.exp(at_most(x - finite_max, 0.0) / temperature)
 
@@ -96,7 +102,7 @@ def load_padded(
 
 @triton.jit
 def row_at(table: tl.tensor, row: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """In 64 bits: rows times a vocabulary passes 2^31."""
+    """Returns a pointer to `row`. The offset is int64, as rows times a vocabulary can pass 2^31."""
     return table + row.to(tl.int64) * stride
 
 

@@ -1,4 +1,4 @@
-"""The noise of `ops/noise.py`, and the race that uses it."""
+"""Makes the noise of `ops/noise.py` on the device, and draws with it by Gumbel-max."""
 
 import triton
 import triton.language as tl
@@ -47,7 +47,7 @@ def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor
 def make_exp_noise(
     key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The clocks of a draw's tiles, and of the tokens within one."""
+    """Returns the Exp(1) noise for a draw's tiles, and that for the tokens within a tile."""
     exp_noise, of_tokens = tl.zeros((TILES,), tl.float32), tl.zeros((TILE,), tl.float32)
     # A loop, because a second copy of the hash would treble the kernel's compile time.
     for level in range(2):
@@ -68,6 +68,6 @@ def gumbel_scores(mass: tl.tensor, exp_noise: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel_argmax(mass: tl.tensor, exp_noise: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """An index drawn in proportion to `mass`."""
+    """Draws an index in proportion to `mass`, as argmax(mass / exp_noise)."""
     scores = gumbel_scores(mass, exp_noise)
     return first_equal(scores, tl.max(scores, 0), WIDTH)

@@ -17,7 +17,7 @@ def edit_of(request: tl.tensor, edits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def places_of(edit: tl.tensor, flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The request's first copied row and the slot of its history; -1 for what it lacks."""
+    """Returns the request's first copied row and the slot of its history; -1 for what it lacks."""
     copy, slot = -1, -1
     if has(flags, EDITED):
         copy, slot = tl.load(edit + _COPY).to(tl.int32), tl.load(edit + _SLOT).to(tl.int32)
@@ -28,7 +28,7 @@ def places_of(edit: tl.tensor, flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def load_bits(
     words: tl.tensor, first: tl.tensor, num_words: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """0 or 1 for the tokens from `first`, which is a multiple of 32."""
+    """Returns each token's bit as 0.0 or 1.0, from token `first`, which is a multiple of 32."""
     offsets = first // 32 + tl.arange(0, WIDTH // 32)
     packed = tl.load(words + offsets, mask=offsets < num_words, other=0)
     is_set = (packed[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
@@ -44,12 +44,12 @@ def read(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    drafts: tl.tensor,  # The request's,
-    step: tl.tensor,  # of which this many precede the row.
+    drafts: tl.tensor,  # The request's drafts.
+    step: tl.tensor,  # How many of them precede the row.
     flags: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The logits from `first` on, in fp32; -inf past the vocabulary."""
+    """Returns `WIDTH` edited logits from `first` on, in fp32, with -inf past the vocabulary."""
     copy, slot = places_of(edit, flags)
     if copy < 0:
         x = load_padded(row, first, vocab, -INF, WIDTH)

@@ -1,8 +1,8 @@
-"""Min-p, top-k and top-p without a sort: finds each row's cut, or leaves it to the search.
+"""Finds each row's threshold for min-p, top-k and top-p without a sort, or starts a search.
 
-A cut is the largest logit at which an amount, summed over the logits at or above it, reaches a
-goal. The amount is a count for top-k and a mass for top-p. In most rows a short walk finds it,
-which takes the largest value left and reads one tile a step.
+A threshold is the largest logit at which an amount, summed over the logits at or above it, reaches
+a goal. The amount is a count for top-k and a mass for top-p. In most rows a short walk finds it:
+each step takes the largest value left and reads one tile. `search.py` finds the rest.
 """
 
 import triton
@@ -51,7 +51,10 @@ def _logit_of(weight: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -
 def _may_arrive(
     missing: tl.tensor, gain: tl.tensor, steps: tl.tensor, max_steps: tl.tensor
 ) -> tl.tensor:
-    """Whether the steps left can supply what the goal lacks. Under min-p alone there is no goal."""
+    """Returns whether the walk's remaining steps can supply what is `missing` from the goal.
+
+    Under min-p alone there is no goal, and `missing` is infinite.
+    """
     in_reach = (missing == INF) | ((max_steps - steps) * gain >= missing)
     return (max_steps == INF) | ((steps < max_steps) & in_reach)
 
@@ -81,9 +84,9 @@ def filter_kernel(
     row_stats: tl.tensor,  # out: the summary so far, and what to search for
     sums: tl.tensor,
     parts: tl.tensor,
-    searches_done: tl.tensor,  # It runs again after a search, for a row with two to do.
+    searches_done: tl.tensor,  # The kernel runs again after a search, as a row may need two.
     searches_left: tl.tensor,
-    side: tl.tensor,  # The one that the search's first pass reads.
+    side: tl.tensor,  # The half of `sums` that the search's first pass reads.
     flags: tl.tensor,
     TILES: tl.constexpr,
     SPARE_BITS: tl.constexpr,
@@ -118,7 +121,7 @@ def filter_kernel(
                 goal = tl.where(by_mass, top_p * sum_exp, count_goal)
                 min_p_threshold = _logit_of(min_p, max_logit, temperature)
                 new_threshold = tl.where(by_mass, threshold, min_p_threshold)
-                # The walk alone is always right, however long it takes.
+                # Without a search to hand over to, the walk goes on: slow, but still right.
                 may_stop = is_rough | (searches_left >= stages - stage)
                 max_steps = tl.where(may_stop & (count_goal > WALKED_TOP_K), _MAX_STEPS, INF)
                 left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0

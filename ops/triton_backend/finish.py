@@ -36,7 +36,7 @@ _BAD_PARAMETER = tl.constexpr(int(Fault.BAD_PARAMETER))
 def _best_tile(
     tile_maxima: tl.tensor, num_tiles: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The row's peak, and the first token of the first tile that has it."""
+    """Returns the row's largest logit, and the first token of the first tile that has it."""
     maxima = load_padded(tile_maxima, 0, num_tiles, -INF, TILES)
     max_logit = row_max_logit(maxima)
     return max_logit, first_equal(maxima, max_logit, TILES) * TILE
@@ -65,7 +65,7 @@ def finish_kernel(
     prompts: tl.tensor,
     tile_maxima: tl.tensor,
     num_tiles: tl.tensor,
-    row_stats: tl.tensor,  # Not read for greedy requests, which then need no launch to write them.
+    row_stats: tl.tensor,  # Not read for greedy requests, so a greedy batch skips `pick_kernel`.
     filler: tl.tensor,
     token_ids: tl.tensor,  # out
     num_accepted: tl.tensor,  # out

@@ -41,7 +41,7 @@ class Launcher:
 
 
 class _Binaries:
-    """The binaries of one kernel, by the key that their arguments give."""
+    """Holds the binaries of one kernel, by the key that their arguments give."""
 
     def __init__(self, kernel: Any, args: Args) -> None:
         self.by_key: dict[Hashable, tuple[Any, Callable[[Args], Any]]] = {}

@@ -1,7 +1,8 @@
-"""Writes each row's record, with the token that the request would emit if it stopped there.
+"""Writes each row's statistics, with the token that the request would emit if it stopped there.
 
-The scan's masses include what a cut drops, so they only bound each tile's score in the race. Tiles
-are read in the order of those bounds, until no other can win: as a rule, after one or two.
+The scan's masses include what a threshold drops, so they are only upper bounds on the tiles'
+Gumbel-max scores. Tiles are read in the order of those bounds until no other can win, which as a
+rule takes one or two.
 """
 
 import triton
@@ -59,7 +60,7 @@ def _put(stats: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
 def _q_of_draft(
     draft_logit: tl.tensor, summary: tl.tensor, temperature: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The draft's probability under q, which is 1 if it was not sampled; then q's summary."""
+    """Returns the draft's probability under q, or 1 if it was not sampled, and q's summary."""
     max_logit = tl.load(summary + MAX_LOGIT)
     threshold = tl.load(summary + THRESHOLD)
     sum_exp = tl.load(summary + SUM_EXP)
@@ -72,7 +73,7 @@ def _q_of_draft(
 def _noise_of(
     seed: tl.tensor, position: tl.tensor, step: tl.tensor, couples: tl.tensor, flags: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The key of a row's draw, and its first counter."""
+    """Returns the two words of the key for a row's draw, and the draw's first counter."""
     key0, key1 = make_key(seed, position + tl.where(couples, step, 0))
     counter = DRAFT_STREAM + step.to(tl.int32) * PER_STEP
     counter = tl.where(has(flags, DRAFTING), counter, RECOVER_STREAM)
@@ -92,8 +93,8 @@ def pick_kernel(
     seeds: tl.tensor,
     positions: tl.tensor,
     coupled: tl.tensor,
-    steps: tl.tensor,  # The draft step of each request's first row,
-    shared_step: tl.tensor,  # unless this is at least 0.
+    steps: tl.tensor,  # The draft step of each request's first row.
+    shared_step: tl.tensor,  # If at least 0, it takes the place of `steps`.
     drafts: tl.tensor,
     edits: tl.tensor,
     copies: tl.tensor,
@@ -158,7 +159,7 @@ def pick_kernel(
 
             # If only the draft has mass, it is the token: rounding alone can have rejected it.
             token, best, at_draft = left_out, -1.0, 0.0
-            tile = tl.where(sampled, in_range // TILE, -1)  # The draft's is needed in any case.
+            tile = tl.where(sampled, in_range // TILE, -1)  # The draft's tile gives its p.
             while tile >= 0:
                 first = tile * TILE
                 x = read(

@@ -1,4 +1,4 @@
-"""Recovered tokens after sampled drafts: max(w p - q, 0) by tile, then a draw from it."""
+"""Draws the token after a rejected sampled draft: sums max(w p - q, 0) by tile, then draws."""
 
 import triton
 import triton.language as tl

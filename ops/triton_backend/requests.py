@@ -1,4 +1,4 @@
-"""A request's rows and parameters. An absent tensor is passed as any other of its dtype."""
+"""Loads and checks a request's rows and sampling parameters."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ def rows_of(
     num_rows: tl.tensor,
     flags: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first row and the number of rows, which is 0 if the bounds are bad."""
+    """Returns the request's first row and its number of rows, which is 0 if the bounds are bad."""
     start = rows_per_req.to(tl.int64) * request
     end = start + rows_per_req
     if has(flags, RAGGED):
@@ -60,7 +60,7 @@ def parameters_valid(
     max_top_k: tl.tensor,  # 0 if there is no such hint
     flags: tl.tensor,
 ) -> tl.tensor:
-    """The values are in range and agree with the hints. NaN fails every comparison."""
+    """Returns whether the values are in range and agree with the hints. NaN is never in range."""
     valid = ((temperature >= 0) & (temperature < INF)) & ((position >= 0) & (top_k >= 0))
     valid = valid & ((top_p > 0) & (top_p <= 1)) & ((min_p >= 0) & (min_p <= 1))
     within_hint = (max_top_k == 0) | ((top_k > 0) & (top_k <= max_top_k))

@@ -1,4 +1,4 @@
-"""The acceptance rules of `torch_backend/rules.py`, on the records of one request."""
+"""Applies the acceptance rules of `torch_backend/rules.py` to the row statistics of one request."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ from ascend_spec.ops.triton_backend.common import (
 
 @triton.jit
 def _survive(survival: tl.tensor, stats: tl.tensor, flags: tl.tensor) -> tl.tensor:
-    """The weight of p in the next row: `block`'s w, or whether `standard` gets there."""
+    """Returns the weight of p in the next row: `block`'s w, or whether `standard` gets there."""
     p, q = tl.load(stats + P_OF_DRAFT), tl.load(stats + Q_OF_DRAFT)
     passed = tl.where(tl.load(stats + UNIFORM) * q < p, 1.0, 0.0)
     factor = tl.where(has(flags, BLOCK), tl.minimum(p / q, 1e30), passed)
@@ -27,7 +27,7 @@ def _survive(survival: tl.tensor, stats: tl.tensor, flags: tl.tensor) -> tl.tens
 
 @triton.jit
 def residual_weight(row_stats: tl.tensor, step: tl.tensor, flags: tl.tensor) -> tl.tensor:
-    """The w in max(w p - q, 0) at `step`; 0 if that residual is not needed."""
+    """Returns the w in max(w p - q, 0) at `step`, or 0 if that residual is not needed."""
     survival = 1.0
     for earlier in range(step):
         survival = _survive(survival, row_stats + earlier * STATS_PER_ROW, flags)
@@ -38,7 +38,11 @@ def residual_weight(row_stats: tl.tensor, step: tl.tensor, flags: tl.tensor) -> 
 
 @triton.jit
 def count_accepted(row_stats: tl.tensor, num_drafts: tl.tensor, flags: tl.tensor) -> tl.tensor:
-    """With a survival of 0 or 1, the block rule is the standard one."""
+    """Returns how many drafts the request keeps.
+
+    One loop serves both rules, because with a survival of 0 or 1 the block rule is the standard
+    one.
+    """
     accepted = 0
     survival = 1.0
     for step in range(num_drafts):

@@ -1,4 +1,4 @@
-"""The one read of all logits. It leaves each tile's peak, and its mass relative to that peak."""
+"""Reads all logits once, and writes each tile's largest logit and its mass relative to that."""
 
 import triton.language as tl
 

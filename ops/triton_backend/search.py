@@ -1,8 +1,9 @@
-"""Finds a cut that lies too deep for the filter's walk, with several cores on each row.
+"""Finds a threshold that lies too deep for the filter's walk, with several cores on each row.
 
-Ranks number the floats of a row's precision in order, and the cut's lies in a bracket. In a pass,
-each part of the row sums its amounts at evenly spaced pivots. Whoever comes next adds up the parts,
-and keeps the range between two pivots. A row has the same parts in any batch, and so the same sums.
+Ranks number the floats of a row's precision in order, and a bracket is a range of ranks that holds
+the threshold. In a pass, each part of the row sums its amounts at evenly spaced pivots. The next
+kernel adds up the parts, and narrows the bracket to the range between two pivots. A row has the
+same parts in any batch, and so the same sums.
 """
 
 import math
@@ -43,7 +44,10 @@ _INF_BITS = tl.constexpr(0x7F800000)
 
 
 def passes(spare_bits: int) -> int:
-    """Enough to tell all ranks apart. They count with fp32's exponent, so fp16 has 19 bits."""
+    """Returns how many passes tell all ranks apart.
+
+    Ranks count with fp32's exponent, so those of fp16 have 19 bits.
+    """
     return math.ceil((32 - spare_bits) / math.log2(MOST_PIVOTS))
 
 
@@ -55,7 +59,7 @@ def _value_of(rank: tl.tensor, spare_bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rank_of(value: tl.tensor, spare_bits: tl.tensor) -> tl.tensor:
-    """Both zeros have rank 0."""
+    """Returns the rank of `value` among the floats of its row's precision. Both zeros have 0."""
     magnitude = (value.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> spare_bits
     return tl.where(value < 0, 0 - magnitude, magnitude)
 
@@ -74,7 +78,10 @@ def _load_int(at: tl.tensor) -> tl.tensor:
 def _store_bracket(
     stats: tl.tensor, side: tl.tensor, low: tl.tensor, high: tl.tensor, stride: tl.tensor
 ) -> None:
-    """`stride` parts the pivots whose sums are on the same side; 0 if there are none."""
+    """Stores a bracket on `side`, with the `stride` between the pivots that are summed there.
+
+    The stride is 0 if no pivots were summed.
+    """
     bracket = stats + _BRACKETS + 3 * side
     _store_int(bracket, low)
     _store_int(bracket + 1, high)
@@ -85,8 +92,8 @@ def _store_bracket(
 def begin_search(
     stats: tl.tensor,
     goal: tl.tensor,
-    least: tl.tensor,  # The cut is known to lie between this
-    most: tl.tensor,  # and this.
+    least: tl.tensor,  # A lower bound on the threshold.
+    most: tl.tensor,  # An upper bound on it.
     spare_bits: tl.tensor,  # Low bits of an fp32 that the row's precision leaves at zero.
     side: tl.tensor,
 ) -> None:
@@ -108,7 +115,7 @@ def _add_parts(sums: tl.tensor, parts: tl.tensor) -> tl.tensor:
 def _narrowed(
     stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, side: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The bracket after a pass, and the last pivot at which the amounts reached the goal."""
+    """Returns the bracket after a pass, and the last pivot whose amount reached the goal."""
     bracket = stats + _BRACKETS + 3 * side
     low, high, stride = _load_int(bracket), _load_int(bracket + 1), _load_int(bracket + 2)
     pivot = 0
@@ -125,7 +132,7 @@ def _narrowed(
 def found_threshold(
     stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The cut and the mass that it keeps, once the filter and any search have run."""
+    """Returns a row's threshold and sum_exp, once the filter and any search have run."""
     threshold, sum_exp = tl.load(stats + THRESHOLD), tl.load(stats + SUM_EXP)
     stage = tl.load(stats + STAGE)
     if stage != SETTLED:
@@ -156,7 +163,7 @@ def search_kernel(
     row_stats: tl.tensor,  # in; out: the bracket
     sums: tl.tensor,  # in; out
     parts: tl.tensor,
-    side: tl.tensor,  # The one to write, which is 0 in the last pass.
+    side: tl.tensor,  # The half of `sums` to write, which is 0 in the last pass.
     max_stride: tl.tensor,  # As many ranks as the later passes can tell apart; 1 in the last.
     flags: tl.tensor,
 ) -> None:
@@ -182,7 +189,7 @@ def search_kernel(
             before = drafts + request * (rows_per_req - 1)
             max_logit, threshold = tl.load(stats + MAX_LOGIT), tl.load(stats + THRESHOLD)
             spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
-            # Under top-k the last pass also weighs the row, as the cut's mass is then at hand.
+            # Under top-k the last pass also sums the masses, which saves a pass for sum_exp.
             kinds = tl.where((stage == BY_COUNT) & (max_stride == 1), 2, 1)
             totals, columns = tl.zeros((2 * _PIVOTS,), tl.float32), tl.arange(0, 2 * _PIVOTS)
             for first in range(part * CHUNK, tl.where(idle, 0, vocab), parts * CHUNK):

@@ -1,4 +1,4 @@
-"""What only compiled kernels can show, or are fast enough for. These need an NPU or a CUDA GPU."""
+"""Tests what only compiled kernels can show, or are fast enough for. Needs an NPU or CUDA GPU."""
 
 from dataclasses import replace
 from functools import partial
@@ -58,7 +58,7 @@ def test_filters_match_the_definition_on_whole_vocabularies(backend, kind, dtype
     thresholds = backend.summarise(logits[:, None], batch)[:, 0, 1]
     for index in batch.temperature.nonzero()[:, 0]:
         row, params = logits[index], {name: values[index] for name, values in MIXED.items()}
-        # Sums in fp32 place a top-p cut no more exactly than this.
+        # Sums in fp32 place a top-p threshold no more exactly than this.
         slack = 1e-5 if params["top_p"] < 1 else 0
         fewest, most = (
             distribution(row, **params | {"top_p": params["top_p"] + sign * slack}).count_nonzero()
@@ -102,7 +102,7 @@ def test_draws_from_a_whole_vocabulary(triton, params):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_repeated_steps_give_the_same_tokens(chosen, method):
-    """A race between cores, or a sum in changing order, would make ranks disagree."""
+    """Repeats must agree, since a data race or a sum in changing order would split the ranks."""
     target, draft, batch = mixed_step("peaked", method)
     tokens, summaries = step(chosen, target, draft, batch), chosen.summarise(target, batch)
     sampled = batch.temperature > 0
@@ -130,7 +130,7 @@ def test_leftovers_in_fresh_memory_change_nothing(triton, monkeypatch):
 @on_cuda
 @pytest.mark.parametrize("method", METHODS)
 def test_a_captured_step_replays_on_new_inputs(chosen, method):
-    """Capture also fails on any sync."""
+    """A step can be captured and replayed, which also shows that it has no sync."""
     target, draft, batch = mixed_step("normal", method)
     before = step(chosen, target, draft, batch)
     graph = torch.cuda.CUDAGraph()
@@ -145,7 +145,7 @@ def test_a_captured_step_replays_on_new_inputs(chosen, method):
 
 
 def test_a_batch_is_uploaded_from_pinned_memory(monkeypatch):
-    """From any other, the copy would wait for the work that is queued on the device."""
+    """Uploads use pinned memory, as any other would make them wait for the device's queue."""
     batch, pinned, to = make_batch(SIZE, **MIXED), [], torch.Tensor.to
 
     def recording(tensor, *args, **kwargs):

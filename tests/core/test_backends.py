@@ -113,7 +113,7 @@ def test_faulty_kernels_are_refused_when_asked_for(monkeypatch, faulty, cause):
 
 @pytest.fixture
 def device(monkeypatch):
-    """A CPU that is taken for an accelerator, on which the kernels do not compile."""
+    """Returns a CPU that is taken for an accelerator, on which the kernels do not compile."""
     monkeypatch.setattr(triton_backend, "TritonBackend", Uncompilable)
     monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
     return torch.device("cpu", 0)

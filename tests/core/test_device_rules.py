@@ -1,4 +1,4 @@
-"""What the NPU needs of the back ends: no sync, no missing operator, and no late compile."""
+"""The back ends suit the NPU: they need no sync, no missing operator, and no late compile."""
 
 import itertools
 import re
@@ -78,7 +78,7 @@ def step_with_every_edit():
 
 @pytest.fixture(scope="module")
 def operators():
-    """Of every path, on tensors that hold no values, so that any read by the host raises."""
+    """Returns the operators of every path. Tensors hold no values, so a read by the host raises."""
     batches = [
         make_batch(2, method=method, **params).to("meta") for method in METHODS for params in PARAMS
     ]

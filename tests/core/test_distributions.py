@@ -160,7 +160,7 @@ def test_a_drafter_that_breaks_down_leaves_the_output_exact(method):
 
 
 def test_a_flat_tail_keeps_its_mass():
-    """Tokens of probability 1e-5 win only on clocks near 0, where coarse uniforms fail."""
+    """Tokens of probability 1e-5 win only on noise near 0, where coarse uniforms fail."""
     logits = torch.full((4096,), -11.5)
     logits[0] = 0
     p = distribution(logits)

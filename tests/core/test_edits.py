@@ -13,7 +13,7 @@ REPETITION, FREQUENCY, PRESENCE = 1.6, 0.7, -0.4
 
 
 def packed(flags):
-    """[N, V] bool -> [N, words] int32, lowest bit first."""
+    """Packs [N, V] bool into [N, words] int32, lowest bit first."""
     bits = torch.nn.functional.pad(flags, (0, -flags.shape[1] % 32)).unflatten(1, (-1, 32))
     return (bits.long() << torch.arange(32)).sum(2).int()
 

@@ -1,4 +1,4 @@
-"""Every way to find the cut keeps exactly the tokens that the definition keeps."""
+"""Every way to find the threshold keeps exactly the tokens that the definition keeps."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ from tests.support.simulation import DTYPES, logs, make_batch
 
 
 def summarised(backend, logits, **params):
-    """The distribution that the back end's summary stands for."""
+    """Returns the distribution that the back end's summary stands for."""
     batch = make_batch(len(logits), **params)
     max_logit, threshold, sum_exp = (
         backend.summarise(logits[:, None], batch)[:, 0].double().split(1, dim=1)
@@ -60,7 +60,7 @@ def test_ties_are_kept_in_every_tile(backend, dtype, params):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("max_logit", [-3, 20])
 def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, max_logit):
-    """The lowest place where a cut can lie, behind more values than a walk takes."""
+    """The threshold lies as low as it can, behind more values than a walk takes."""
     logits = torch.full((1, 9001), max_logit - 6.0)
     logits[0, :9000:45] = max_logit - torch.linspace(0, 4, 200)
     logits[0, 1:9000:180] = max_logit - 1
@@ -73,7 +73,7 @@ def test_a_flat_tail_that_top_p_only_just_reaches(backend, dtype, max_logit):
 @pytest.mark.parametrize("kind", ROW_KINDS)
 @pytest.mark.parametrize("top_p", [1.0, 0.813])
 def test_a_small_top_k_leaves_each_tile_its_mass(kind, top_p):
-    """Draws race these masses, which the torch back end builds from the k values alone."""
+    """Draws use the tiles' masses, which the torch back end builds from the k values alone."""
     logits, top_k = make_rows(kind, 3, 9001, seed=0).bfloat16(), [1, 6, 17]
     batch = make_batch(3, temperature=2.0, top_k=top_k, top_p=top_p)
     found = Scan(logits, RowParams.of(batch))
@@ -99,14 +99,14 @@ def test_the_two_zeros_tie(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_row_whose_two_thresholds_both_lie_deep(backend, dtype):
-    """Its values span zero, where floats are densest."""
+    """The row's values span zero, where floats are densest."""
     logits, params = make_rows("normal", 1, 9001, 0).to(dtype) / 8, {"top_k": 6000, "top_p": 0.951}
     found = summarised(backend, logits, **params)[0]
     torch.testing.assert_close(found, distribution(logits[0], **params), rtol=1e-4, atol=1e-9)
 
 
 def test_a_rough_draft_skips_only_a_costly_filter(triton):
-    """Its summary then describes the distribution that it was really drawn from."""
+    """The draft's summary describes the distribution that it was really drawn from."""
     logits = torch.cat([make_rows("peaked", 1, 9001, 0), make_rows("normal", 1, 9001, 0) / 8] * 2)
     batch = make_batch(4, top_p=0.9)
     rough = make_batch(4, top_p=0.9, hints=Hints(rough=torch.tensor([1, 1, 0, 0])))

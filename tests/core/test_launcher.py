@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def launches(calls, forgetting):
-    """Each as its binary, grid and arguments, with a dtype in the place of a tensor."""
+    """Returns each launch's binary, grid and arguments, with a dtype in the place of a tensor."""
     found, backend = [], TritonBackend(CPU)
 
     def record(binary, *args):
@@ -45,7 +45,7 @@ def test_the_binary_and_its_arguments_are_tritons():
 
 
 def verifying(dtype=torch.bfloat16, stride=300, coupled=torch.int64, filler=-1):
-    """A call on a single row, whose stride can be anything without the memory to match."""
+    """Returns a call on one row, whose stride can be anything without the memory to match."""
     logits = torch.zeros(300, dtype=dtype).as_strided((1, 300), (stride, 1))
     batch, drafts = make_batch(1, top_p=0.9), torch.zeros(1, 0).int()
 

@@ -15,7 +15,7 @@ SIZE = 3
 
 
 def both_ways(backend, target, draft, method, sampled, seed, position, **params):
-    """Each request's drafts and emitted tokens: from the back end, and from the reference."""
+    """Returns each request's drafts and tokens, from the back end and from the reference."""
     num_reqs, depth, vocab = draft.shape
     seeds = torch.arange(num_reqs) + seed
     batch = make_batch(num_reqs, method=method, seeds=seeds, positions=position, **params)

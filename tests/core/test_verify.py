@@ -1,4 +1,4 @@
-"""What `verify` and `sample_draft` return for given inputs, on every back end."""
+"""Tests what `verify` and `sample_draft` return for given inputs, on every back end."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ each_temperature = pytest.mark.parametrize("temperature", [0.0, 1.0])
 
 
 def certain(token_ids, vocab=300):
-    """Logits that leave one choice in each row."""
+    """Returns logits that leave one choice in each row."""
     return torch.nn.functional.one_hot(torch.tensor(token_ids), vocab).float().log()
 
 

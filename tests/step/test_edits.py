@@ -1,4 +1,4 @@
-"""Masks, bias and penalties: their values over many steps, and what they cost."""
+"""Tests the values of masks, bias and penalties over many steps, and what they cost."""
 
 import random
 

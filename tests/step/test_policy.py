@@ -1,4 +1,4 @@
-"""The drafting policy in a simulated server, and the alarm that stands in for it."""
+"""Tests the drafting policy in a simulated server, and the alarm for collapsed acceptance."""
 
 import itertools
 

@@ -86,7 +86,7 @@ def same_tokens(group, num_reqs, method):
 
 
 def cost(step, ranks):
-    """The bytes that a rank receives from the others, and those that it loads."""
+    """Returns the bytes that a rank receives from the others, and those that it loads."""
     received = []
 
     def counted(name):

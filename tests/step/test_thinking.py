@@ -15,7 +15,7 @@ VOCAB = 5
 
 
 def by_hand(tokens, most, start, end):
-    """The token that must follow, or None."""
+    """Returns the token that must follow, or None."""
     text, opening, closing = (bytes(part) for part in (tokens, start, end))
     _, is_open, thought = text.rpartition(opening)
     if not is_open or closing in thought or len(thought) < most:

@@ -1,4 +1,4 @@
-"""The decoding step, on plain tensors."""
+"""Tests the decoding step on plain tensors."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def batch_of(params, vocab=4, method="standard"):
 
 
 def run(params, drafts, logits=None, **inputs):
-    """Each request has its list of drafts, and by default `ROW` in every row."""
+    """Runs a step with a list of drafts for each request, and by default `ROW` in every row."""
     layout = RowLayout([len(tokens) + 1 for tokens in drafts], CPU)
     flat = torch.tensor([token for tokens in drafts for token in tokens], dtype=torch.int32)
     return Verifier(TorchBackend()).run(
