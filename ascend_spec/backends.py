@@ -33,7 +33,7 @@ def choose_backend(
     log: Callable[[str], None] = lambda message: None,
     on_any_rank: Callable[[str | None], str | None] = lambda failure: failure,
 ) -> Choice:
-    """Returns the back end to serve with, after checking it on `device`.
+    """Returns the back end to serve with. All but torch on a CPU are first checked on `device`.
 
     `auto` is Triton on an accelerator that has it, if its kernels pass their check there.
 
