@@ -138,6 +138,8 @@ def stand_in_for_the_accelerator() -> None:
     }.items():
         setattr(torch.Tensor, name, method)
     add_module("torch_npu._inductor")
+    # A router's product of 16-bit inputs in fp32, which torch has for accelerators alone.
+    torch.library.impl("aten::mm.dtype", "CPU", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))
 
 
 def keep_new_tensors_on_cpu() -> None:
