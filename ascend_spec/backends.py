@@ -10,15 +10,16 @@ import torch
 
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.options import OFF_SWITCH, ConfigError
+from ascend_spec.options import CannotServe, ConfigError
 from ascend_spec.warmup import WarmupSpec, warmup_calls
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Holds the chosen back end, and a warning if it is a fallback."""
+    """Holds the chosen back end, the reason for it, and a warning if it is a fallback."""
 
     backend: Backend
+    because: str
     warning: str | None = None
 
 
@@ -44,8 +45,9 @@ def choose_backend(
         on_any_rank: from this rank's failure, or None, to that of any rank that samples the same
             requests. Back ends may round a near-tie differently, so all must choose the same one.
     """
+    asked = None if wanted == "auto" else "the option `backend` names it"
     if wanted != "triton" and not _is_accelerator(device):
-        return Choice(TorchBackend())
+        return Choice(TorchBackend(), asked or "the device is a CPU")
 
     def warmup_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
         return [call(backend).tolist() for call in warmup_calls(vocab, dtype, on, has_nan, warmup)]
@@ -70,17 +72,19 @@ def choose_backend(
         start = time.monotonic()
         if not (cause := on_any_rank(failure_of(partial(_triton_backend, device)))):
             log(f"the kernels were compiled and checked in {time.monotonic() - start:.1f} s.")
-            return Choice(_triton_backend(device))
+            return Choice(_triton_backend(device), "its kernels passed their check on this device")
         problem = f"the Triton kernels failed their start-up check on {device.type} ({cause})."
         if wanted == "triton":
             raise ConfigError(f'{problem} Set backend to "auto" or "torch".')
     if cause := on_any_rank(failure_of(TorchBackend)):
-        raise ConfigError(
+        raise CannotServe(
             f"{problem + ' Also, ' if problem else ''}the torch back end failed its start-up "
-            f"check on {device.type} ({cause}). Set {OFF_SWITCH}=0 to run the stock host."
+            f"check on {device.type} ({cause})"
         )
-    warning = problem and f"{problem} The torch back end serves: as exact, but slower."
-    return Choice(TorchBackend(), warning)
+    if problem:
+        warning = f"{problem} The torch back end serves: as exact, but slower."
+        return Choice(TorchBackend(), "the Triton kernels failed their check", warning)
+    return Choice(TorchBackend(), asked or "Triton is not installed")
 
 
 def _is_accelerator(device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""Sampled drafts, and the cache that keeps their distributions until they are verified."""
+"""Samples drafts, and keeps their distributions until they are verified."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -55,14 +55,14 @@ def sample_draft(
 def draw_draft(
     logits: Tensor, batch: Batch, step: int | Tensor, backend: Backend
 ) -> tuple[Tensor, Tensor]:
-    """`sample_draft` after its checks, with the summaries of q. Serving enters here."""
+    """Returns `sample_draft`'s tokens and the summaries of q, with no checks. Serving uses this."""
     return backend.sample_draft(logits, batch, step)
 
 
 class DraftCache:
-    """The logits that each request's drafts were drawn from, in a slot that follows the request.
+    """Keeps the logits that each request's drafts were drawn from, in a slot that follows it.
 
-    The filters' cut is stored too, so the verifier uses exactly the q of the draw. A request
+    The filters' threshold is stored too, so the verifier uses exactly the q of the draw. A request
     without a slot is verified as if its drafts were deterministic, which is exact for any draft.
     """
 
@@ -79,7 +79,7 @@ class DraftCache:
         self._slots: OrderedDict[str, int] = OrderedDict()
 
     def assign(self, request_ids: Sequence[str]) -> list[int]:
-        """Slots for requests about to draft. When full, the longest idle request loses its own."""
+        """Returns slots for requests about to draft. When full, it evicts the longest idle."""
         for request_id in request_ids:
             if request_id in self._slots:
                 self._slots.move_to_end(request_id)
@@ -90,7 +90,7 @@ class DraftCache:
         return self.find(request_ids)
 
     def admit(self, request_ids: Sequence[str], others: Iterable[str]) -> None:
-        """Slots for as many as fit, of which those that have one keep it. `others` lose theirs."""
+        """Gives slots to as many as fit, first to those that have one. `others` lose theirs."""
         self.release(others)
         self.assign(sorted(request_ids, key=self._slots.__contains__)[-self.spare_slot :])
 
@@ -103,7 +103,7 @@ class DraftCache:
                 self._free.append(self._slots.pop(request_id))
 
     def forget(self, slots: Tensor) -> None:
-        """Until the next `store`, whatever is drafted for these slots counts as not sampled."""
+        """Makes the drafts of these slots count as not sampled, until the next `store`."""
         self._summaries[slots] = self._summaries.new_zeros(len(slots), *self._summaries.shape[1:])
 
     def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:

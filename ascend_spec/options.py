@@ -20,6 +20,17 @@ class ConfigError(ValueError):
         super().__init__(prefix + message)
 
 
+class CannotServe(ConfigError):
+    """The plugin does not fit this host, device or model. Without options, it steps aside."""
+
+    _WAY_OUT = f". Set {OFF_SWITCH}=0 to run the stock host."
+
+    def __init__(self, cause: str) -> None:
+        # Unpickling passes the whole message.
+        self.cause = cause.removeprefix(f"{KEY}: ").removesuffix(self._WAY_OUT)
+        super().__init__(self.cause + self._WAY_OUT)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     verification: Literal["standard", "block", "coupled"] = "standard"

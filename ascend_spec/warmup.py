@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.interface import (
     Backend,
     Batch,
@@ -34,8 +35,8 @@ class WarmupSpec:
     """Says what a server's config can ask of its back end, and so what must be compiled."""
 
     method: Method = "block"  # Unless it is `coupled`, drafts have a q.
-    sampled_drafts: bool = True
-    by_choice: bool = False  # A step may also have no q, and requests under `coupled`.
+    # Under ADAPTIVE, a step may also have no q, and requests under `coupled`.
+    draft_mode: DraftMode = DraftMode.SAMPLED
     draft_dtype: torch.dtype | None = None  # None means that of the target's logits.
     grammar_masks: bool = True
     token_dtype: torch.dtype = torch.int64
@@ -73,7 +74,7 @@ def warmup_calls(
         backend: Backend, edits: Edits | None = None, coupled: Tensor | None = None, **changes: Any
     ) -> Tensor:
         changed, logits, drafts, q = replace(batch, **changes), target, best, None
-        if spec.sampled_drafts and coupled is None:
+        if spec.draft_mode is not DraftMode.ARGMAX and coupled is None:
             steps = [backend.sample_draft(draft[:, i], changed, i) for i in range(_DRAFTS)]
             drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
             q = DraftDistributions(draft, summaries, batch.positions)
@@ -87,7 +88,7 @@ def warmup_calls(
     yield partial(run, top_k=None, top_p=None, min_p=None)
     yield partial(run, top_k=torch.full_like(batch.seeds, 20), hints=Hints(max_top_k=20))
     yield partial(run, edits=edits)
-    if spec.by_choice:
+    if spec.draft_mode is DraftMode.ADAPTIVE:
         yield partial(run, coupled=batch.positions % 2)
 
 

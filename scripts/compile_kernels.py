@@ -21,6 +21,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.triton_backend.backend import MAX_VOCAB, TritonBackend
 from ascend_spec.warmup import WarmupSpec, warmup_calls
@@ -141,11 +142,20 @@ def _verdict_at(index: int) -> tuple[bool, str, float]:
 
 
 STARTS = {
-    "bf16": (torch.bfloat16, WarmupSpec(method="coupled", sampled_drafts=False, token_dtype=INT32)),
-    "bf16 with sampled drafts": (torch.bfloat16, WarmupSpec(by_choice=True, token_dtype=INT32)),
+    "bf16": (
+        torch.bfloat16,
+        WarmupSpec(method="coupled", draft_mode=DraftMode.ARGMAX, token_dtype=INT32),
+    ),
+    "bf16 with sampled drafts": (
+        torch.bfloat16,
+        WarmupSpec(draft_mode=DraftMode.ADAPTIVE, token_dtype=INT32),
+    ),
     "fp16": (torch.float16, WarmupSpec()),
     "fp32": (torch.float32, WarmupSpec()),
-    "an fp32 head": (torch.float32, WarmupSpec(by_choice=True, draft_dtype=torch.bfloat16)),
+    "an fp32 head": (
+        torch.float32,
+        WarmupSpec(draft_mode=DraftMode.ADAPTIVE, draft_dtype=torch.bfloat16),
+    ),
 }
 
 if __name__ == "__main__":

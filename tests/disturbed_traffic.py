@@ -88,7 +88,7 @@ def compare(reference, engine_seed, rounds):
     drafts_shape_text = is_sampled and options["verification"] != "coupled"
     with Engine(**args) as engine:
         if options.get("draft_len_schedule") == "auto":
-            engine.call(steering.dictate_by_what_was_accepted)
+            engine.call(steering.force_by_what_was_accepted)
         for seed in range(engine_seed * 1000, engine_seed * 1000 + rounds):
             requests, *events = draw_traffic(seed)
             unseeded = [] if is_sampled else [("abc", {"top_k": 8, "max_tokens": 30})]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_spec.hosts.workload import Workload
+from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch
-from ascend_spec.hosts.workload import Workload
+from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import DraftDistributions, Method
 from ascend_spec.ops.torch_backend import TorchBackend
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ascend_spec.hosts.releases import host_series
+from ascend_spec.hosts.attach.releases import host_series
 
 _EVERYWHERE = {
     *("GQA", "MLA", "mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
@@ -48,7 +48,7 @@ def run_on_this_release() -> set[str]:
 
 
 def features_of(config: Any, variables: dict[str, str]) -> list[str]:
-    from ascend_spec.hosts.plan import given_options
+    from ascend_spec.hosts.attach.storage import given_options
 
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
     transfer = config.kv_transfer_config

@@ -9,9 +9,9 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.doctor import Finding
-from ascend_spec.hosts.host_check import load
-from ascend_spec.hosts.releases import UnfitHost, adapter_name, installed
-from ascend_spec.options import KEY, OFF_SWITCH, ConfigError, Options, switched_off
+from ascend_spec.hosts.attach.host_check import check_host
+from ascend_spec.hosts.attach.releases import adapter_name, installed
+from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, Options, switched_off
 from ascend_spec.tools import one_line
 
 _PACKAGES = ("ascend-spec", "vllm-ascend", "vllm", "torch", "torch-npu", "triton-ascend", "triton")
@@ -20,7 +20,7 @@ _PACKAGES = ("ascend-spec", "vllm-ascend", "vllm", "torch", "torch-npu", "triton
 def check_versions() -> Finding:
     try:
         adapter_name()
-    except UnfitHost as error:
+    except CannotServe as error:
         outcome = "Until then a server runs as the stock host, or stops if it has our options."
         return Finding("problem", "versions", f"{error.cause}. {outcome}")
     found = [f"{name} {release}" for name in _PACKAGES if (release := installed(name))]
@@ -44,11 +44,20 @@ def check_activation(additional: dict[str, Any]) -> Iterator[Finding]:
             yield Finding("problem", "options", one_line(error))
 
 
+def _modules_of_all_processes() -> list[str]:
+    from ascend_spec.hosts.patches import PATCHES
+
+    adapter = adapter_name()
+    modules = [f"attach.plan_{adapter}", "frontend.hooks", "core.scheduler", "worker.worker"]
+    patches = [f"patches.{patch.name}" for patch in PATCHES if patch.releases.holds()]
+    return [*modules, f"{adapter}.runner", *patches]
+
+
 def check_on_device(vocab: int) -> Iterator[Finding]:
     import torch
 
     from ascend_spec.backends import choose_backend
-    from ascend_spec.hosts.device import device_has_nan
+    from ascend_spec.hosts.worker.device import device_has_nan
 
     if emulator.is_active():
         device, wanted = torch.device("cpu"), "triton" if installed("triton") else "torch"
@@ -61,8 +70,7 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
     try:
         import_module("vllm_ascend.utils").adapt_patch(is_global_patch=True)
         import_module("vllm_ascend.worker.worker")
-        for module in ("config", "scheduler", "worker", "runner"):
-            load(f"ascend_spec.hosts.{adapter_name()}.{module}")
+        check_host(_modules_of_all_processes())
         yield Finding(
             "ok", "hooks", "the host has the methods and arguments that the plugin extends"
         )

@@ -56,7 +56,8 @@ class ServeCommand:
 
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
-    from ascend_spec.hosts.plan import Plan
+    from ascend_spec.hosts.attach.plan import Plan
+    from ascend_spec.hosts.attach.storage import OFF_BECAUSE, recall
 
     try:
         config = engine_args.create_engine_config()
@@ -66,14 +67,16 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         yield Finding("problem", topic, one_line(cause))
         return
     if (plan := Plan.of(config)) is None:
-        yield Finding("warning", "served", f"nothing: the stock host runs, as {KEY} is off or idle")
+        why = recall(config, OFF_BECAUSE) or f"{KEY} is off or idle"
+        yield Finding("warning", "served", f"nothing: the stock host runs, as {why}")
         return
 
     served = [f"sampling and verification ({plan.method})"] * plan.serves_sampling
     delegated = [] if plan.serves_sampling else ["sampling"]
     if (speculative := config.speculative_config) is not None:
         if plan.extends_drafter and plan.serves_sampling:
-            served.append(plan.drafts.replace("drafts", f"{speculative.method} drafts", 1))
+            why = f" because of {plan.argmax_because}" if plan.argmax_because else ""
+            served.append(f"{plan.draft_mode.value} {speculative.method} drafts{why}")
         else:
             delegated.append(f"{speculative.method} drafts")
     served += ["the drafter's sequence parallelism"] * plan.drafter_sp

@@ -1,17 +1,17 @@
-"""Adapters for the releases of vllm-ascend, and the entry point that vLLM calls."""
+"""Adapts the plugin to vllm-ascend. `docs/how-it-works.md` shows what runs in which process."""
 
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from ascend_spec.hosts import command
+from ascend_spec.hosts.attach import command
 
 PLATFORM_HOOKS = ("apply_config_platform_defaults", "check_and_update_config")
 
 
 def register() -> None:
-    """Hook the platform's first and last word on the config; all else follows from that config.
+    """Hooks the platform's first and last word on the config. All else follows from that config.
 
     vLLM calls this in every process, possibly before the host has applied its patches, so it
     imports nothing that those patch. It also runs with the plugin off, and so must never raise.
@@ -33,13 +33,12 @@ def register() -> None:
 def _hook(name: str, stock: Callable[[Any], None]) -> Callable[[type, Any], None]:
     @functools.wraps(getattr(stock, "__func__", stock))
     def hook(platform: type, vllm_config: Any) -> None:
-        from ascend_spec.hosts import activation
+        from ascend_spec.hosts.attach import activation
 
         activation.set_options_aside(vllm_config)
         if name == "apply_config_platform_defaults":
             activation.before_host(vllm_config)
         stock(vllm_config)
-        # The host goes first: it sets other things only while the worker class is still "auto".
         if name == "check_and_update_config":
             activation.after_host(vllm_config)
 

@@ -1,4 +1,4 @@
-"""The plugin's logger. Its name puts it under vLLM's handlers and log level."""
+"""Holds the plugin's logger, whose name puts it under vLLM's handlers and log level."""
 
 import logging
 import time
@@ -31,7 +31,7 @@ class RateLimit:
 
 @contextmanager
 def muted(logger_name: str, function: str) -> Iterator[None]:
-    """Drop the warnings of one function of the host's, which the plugin makes untrue."""
+    """Drops the warnings of one function of the host's, which the plugin makes untrue."""
 
     def keep(record: logging.LogRecord) -> bool:
         return (record.funcName, record.levelno) != (function, logging.WARNING)

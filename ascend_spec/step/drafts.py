@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.batch import upload
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.drafting import DraftCache, draw_draft
 from ascend_spec.ops.interface import (
     GREEDY_BELOW,
@@ -18,15 +20,40 @@ from ascend_spec.ops.interface import (
     Hints,
     Method,
 )
-from ascend_spec.step.requests import RequestBatch
+from ascend_spec.step.requests import Request, RequestBatch
 
 # What a row holds when it belongs to no request: a greedy draft, with every filter off.
 _IDLE = {"temperature": 0.0, "top_p": 1.0, "min_p": 0.0, "top_k": 0, "seeds": 0, "positions": 0}
 _FILTERS = ("top_p", "min_p", "top_k")
 
 
+def draft_mode_of(
+    request: Request, server_mode: DraftMode, rule: Method, has_slot: bool = True
+) -> DraftMode:
+    """Decides one request's kind of draft: ARGMAX, SAMPLED or COUPLED.
+
+    `server_mode` is ARGMAX also while an ADAPTIVE server's policy wants argmax drafts. `has_slot`
+    says whether the draft cache has room for the request's q.
+    """
+    if server_mode is DraftMode.ARGMAX or not request.draws:
+        return DraftMode.ARGMAX
+    if rule == "coupled":
+        return DraftMode.COUPLED
+    # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft because of its
+    # value would bias the output.
+    if request.has_grammar or not has_slot:
+        return DraftMode.ARGMAX
+    # The policy reads a clock, which must not change a seeded text.
+    if server_mode is DraftMode.ADAPTIVE and request.seeded:
+        return DraftMode.ARGMAX
+    return DraftMode.SAMPLED
+
+
 class DraftSampler:
-    """Its inputs live in fixed buffers, because a captured drafter replays on fixed addresses."""
+    """Draws each request's drafts, of the kind that `draft_mode_of` gives it.
+
+    Its inputs live in fixed buffers, because a captured drafter replays on fixed addresses.
+    """
 
     def __init__(
         self,
@@ -35,11 +62,13 @@ class DraftSampler:
         shape: tuple[int, int, int],  # The most requests, the most drafts, the vocabulary.
         dtype: torch.dtype,
         device: torch.device,
-        slots: int | None = None,  # If given, so many unseeded requests sample, while `wanted`.
+        mode: DraftMode = DraftMode.SAMPLED,  # Or ADAPTIVE.
+        slots: int
+        | None = None,  # In the cache. Only an ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
         self._capacity, depth, self._vocab = shape
-        self._by_choice, self._wanted = slots is not None, True
+        self._mode, self._wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
             name: torch.zeros(
@@ -59,13 +88,13 @@ class DraftSampler:
 
     @property
     def shapes_a_seeded_text(self) -> bool:
-        """Whether the next drafts must repeat for a request's seed to repeat."""
+        """Returns whether the next drafts must repeat for a request's seed to repeat."""
         has_seeds = self._requests is not None and self._requests.has_seeded_draws
-        return has_seeds and self.cache is not None and not self._by_choice
+        return has_seeds and self.cache is not None and self._mode is DraftMode.SAMPLED
 
     def want(self, sampled: bool) -> None:
-        """The policy's choice, from the next drafts on."""
-        if self._by_choice and sampled != self._wanted:
+        """Follows the policy's choice from the next drafts on, if the mode is ADAPTIVE."""
+        if self._mode is DraftMode.ADAPTIVE and sampled != self._wanted:
             self._wanted, self._requests = sampled, None
 
     def use_rule(self, method: Method) -> None:
@@ -74,11 +103,11 @@ class DraftSampler:
             self.cache = None if method == "coupled" else self._allocated
 
     def is_argmax(self, captured: bool) -> bool:
-        """Whether all of the next drafts are. A graph must serve any batch."""
+        """Returns whether all of the next drafts are argmax. A graph must serve any batch."""
         return not (captured or self._batch is None or self._samples)
 
     def idle(self) -> None:
-        """Before a dummy run, which must leave every request's slot alone."""
+        """Prepares for a dummy run, which must leave every request's slot alone."""
         self._requests = None
         self._batch: Batch | None = None
         self._samples = False
@@ -89,69 +118,72 @@ class DraftSampler:
             self._rough.fill_(1)
 
     def prepare(self, requests: RequestBatch, positions: Tensor) -> None:
-        """Before drafting for a step whose first token will stand at `positions`."""
-        size = len(positions)
+        """Prepares to draft for a step whose first token will stand at `positions`."""
+        num_reqs = len(positions)
         if requests is not self._requests:
             self.idle()
             self._requests, self._batch = requests, requests.at(positions)
             for name, buffer in self._buffers.items():
                 if (values := getattr(self._batch, name)) is not None:
-                    buffer[:size] = values
-            by_argmax = self._assign_slots(requests)
+                    buffer[:num_reqs] = values
+            by_argmax = [mode is DraftMode.ARGMAX for mode in self._assign_modes(requests)]
             self._samples = not all(by_argmax)
-            self._buffers["temperature"][:size].masked_fill_(
+            self._buffers["temperature"][:num_reqs].masked_fill_(
                 upload(by_argmax, self._device, np.bool_), 0
             )
-        if self._samples or not self._by_choice:
-            self._buffers["positions"][:size] = positions
+        if self._has_draws:
+            self._buffers["positions"][:num_reqs] = positions
             if self.cache is not None:
-                self.cache.forget(self._slots[:size])
+                self.cache.forget(self._slots[:num_reqs])
 
-    def _assign_slots(self, batch: RequestBatch) -> list[bool]:
-        """Returns which requests draft by argmax."""
-        requests, cache = batch.requests, self.cache
-        if cache is None:
-            return [not (self._wanted and request.draws) for request in requests]
-        # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft because of
-        # its value would bias the output.
-        able = [request.draws and not request.has_grammar for request in requests]
-        if self._by_choice:
-            chosen = [
-                request.id
-                for request, is_able in zip(requests, able, strict=True)
-                if is_able and self._wanted and not request.seeded
-            ]
-            cache.admit(chosen, set(batch.ids).difference(chosen))
+    @property
+    def _has_draws(self) -> bool:
+        return self._samples or self._mode is DraftMode.SAMPLED
+
+    def _assign_modes(self, batch: RequestBatch) -> list[DraftMode]:
+        """Returns each request's kind of draft, and gives those that need one a slot for q."""
+        server_mode = self._mode if self._wanted else DraftMode.ARGMAX
+        mode_of = partial(draft_mode_of, server_mode=server_mode, rule=self._method)
+        if (cache := self.cache) is None:
+            return [mode_of(request) for request in batch.requests]
+        if self._mode is DraftMode.ADAPTIVE:
+            wanting = [r.id for r in batch.requests if mode_of(r) is DraftMode.SAMPLED]
+            cache.admit(wanting, set(batch.ids).difference(wanting))
             slots = cache.find(batch.ids)
-            able = [slot != cache.spare_slot for slot in slots]
         else:
             slots = cache.assign(batch.ids)
             self._rough[: len(slots)] = 1 - batch.seeded
         self._slots[: len(slots)] = upload(slots, self._device)
-        return [not is_able for is_able in able]
+        pairs = zip(batch.requests, slots, strict=True)
+        return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
 
     def sample(self, logits: Tensor, step: int | Tensor, captured: bool, depth: int = 1) -> Tensor:
-        """[rows, V] -> [rows]. Rows are in batch order, with any padding last.
+        """Draws a token from each row of [rows, V]. Rows are in batch order, with any padding last.
 
         With a `depth`, each request has that many rows, for its drafts from `step` on.
         """
-        size, width = min(len(logits) // depth, self._capacity), logits.shape[1]
-        drawn_from = logits[: size * depth].to(self._dtype)
-        if width != self._vocab:
-            drawn_from = pad(drawn_from, (0, self._vocab - width), value=-torch.inf)
+        num_reqs, draft_vocab = min(len(logits) // depth, self._capacity), logits.shape[1]
+        drawn_from = logits[: num_reqs * depth].to(self._dtype)
+        if draft_vocab != self._vocab:
+            drawn_from = pad(drawn_from, (0, self._vocab - draft_vocab), value=-torch.inf)
         if depth > 1:
-            step = step + torch.arange(depth, device=self._device).repeat(size)
+            step = step + torch.arange(depth, device=self._device).repeat(num_reqs)
 
         def by_row(buffer: Tensor) -> Tensor:
-            return buffer[:size, None].expand(-1, depth).flatten() if depth > 1 else buffer[:size]
+            return (
+                buffer[:num_reqs, None].expand(-1, depth).flatten()
+                if depth > 1
+                else buffer[:num_reqs]
+            )
 
         # A graph freezes the choice of path, so it gets the one that serves any batch.
         known = None if captured else self._batch
         # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
         all_rough = self.cache is None or not (known is None or self.shapes_a_seeded_text)
-        rough = all_rough or self._by_choice or by_row(self._rough)
+        is_adaptive = self._mode is DraftMode.ADAPTIVE
+        rough = all_rough or is_adaptive or by_row(self._rough)
         # In torch that path costs ten times the plain one, and nobody has asked to pay for it.
-        unfiltered = captured and self._by_choice and self._backend.name == "torch"
+        unfiltered = captured and is_adaptive and self._backend.name == "torch"
         batch = Batch(
             **{
                 name: by_row(buffer)
@@ -166,14 +198,14 @@ class DraftSampler:
         tokens, summaries = draw_draft(drawn_from, batch, step, self._backend)
         if self.cache is not None and not batch.hints.all_greedy:
             self.cache.store(by_row(self._slots), step, drawn_from, summaries)
-        # A failed draw becomes token 0; its q has total 0, so it is verified as a fixed draft.
+        # A failed draw becomes token 0; its q has sum_exp 0, so it is verified as a fixed draft.
         tokens, padding = tokens.clamp_(min=0), len(logits) - len(tokens)
         return pad(tokens, (0, padding)) if padding else tokens
 
     def logits_with_draw_on_top(
         self, logits: Tensor, step: int, captured: bool, depth: int = 1
     ) -> Tensor:
-        """For a host that takes the argmax itself: a tensor like `logits`, largest at the draw."""
+        """Returns a tensor like `logits` that is largest at the draw, for a host's own argmax."""
         if self.is_argmax(captured):
             return logits
         tokens = self.sample(logits, step, captured, depth)
@@ -183,8 +215,8 @@ class DraftSampler:
         if self.cache is None:
             return None
         if requests is self._requests:
-            has_q = self._samples or not self._by_choice
-            return self.cache.distributions(self._slots[: len(requests.ids)]) if has_q else None
+            slots = self._slots[: len(requests.ids)]
+            return self.cache.distributions(slots) if self._has_draws else None
         return self.cache.distributions(upload(self.cache.find(requests.ids), self._device))
 
     def release(self, request_ids: Iterable[str]) -> None:
@@ -193,10 +225,12 @@ class DraftSampler:
 
 
 def distributions_from(probabilities: Tensor, temperature: Tensor) -> DraftDistributions:
-    """The q of drafts that were drawn elsewhere, from its [B, K, V] probabilities."""
-    # The verifier divides by the temperature, and reads a total of 0 as a draft not sampled.
+    """Returns the q of drafts that were drawn elsewhere, from its [B, K, V] probabilities."""
+    # The verifier divides by the temperature, and reads a sum_exp of 0 as a draft not sampled.
     temperature, probabilities = temperature[:, None, None], probabilities.float()
-    total = probabilities.sum(2, keepdim=True).masked_fill_(temperature < GREEDY_BELOW, 0)
-    summaries = torch.cat([torch.zeros_like(total), torch.full_like(total, -torch.inf), total], 2)
+    sum_exp = probabilities.sum(2, keepdim=True).masked_fill_(temperature < GREEDY_BELOW, 0)
+    summaries = torch.cat(
+        [torch.zeros_like(sum_exp), torch.full_like(sum_exp, -torch.inf), sum_exp], 2
+    )
     slots = torch.arange(len(probabilities), device=probabilities.device)
     return DraftDistributions(probabilities.log() * temperature, summaries, slots)

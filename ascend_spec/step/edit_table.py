@@ -54,7 +54,7 @@ def rows_to_copy(logits: Tensor, edits: Edits) -> tuple[Tensor, Tensor]:
 def _placed(
     requests: RequestBatch, layout: RowLayout, copied: list[int], slots: dict[int, int]
 ) -> Edits:
-    table, penalised = np.full((layout.size, len(EditColumn)), -1.0), list(slots)
+    table, penalised = np.full((layout.num_reqs, len(EditColumn)), -1.0), list(slots)
     table[copied, EditColumn.COPY] = layout.counts[copied].cumsum() - layout.counts[copied]
     limits = torch.finfo(torch.float32)
     for index, slot in slots.items():

@@ -14,15 +14,15 @@ from ascend_spec.batch import upload
 class RowLayout:
     """Maps requests to rows. Each has one row for each draft and then its bonus row.
 
-    `size` is the number of requests. `width` is the number of tokens that a step returns for each:
-    `rows_per_req`, or by default the most rows that any request has.
+    `rows_per_req` is the number of tokens that a step returns for each. By default it is the most
+    rows that any request has.
     """
 
     def __init__(self, row_counts: ArrayLike, device: torch.device, rows_per_req: int = 0) -> None:
         self.counts, self._device = np.asarray(row_counts), device
-        self.size, self.num_rows = len(self.counts), int(self.counts.sum())
-        self.width = rows_per_req or int(self.counts.max())
-        self.uniform = self.num_rows == self.size * self.width
+        self.num_reqs, self.num_rows = len(self.counts), int(self.counts.sum())
+        self.rows_per_req = rows_per_req or int(self.counts.max())
+        self.uniform = self.num_rows == self.num_reqs * self.rows_per_req
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -30,11 +30,11 @@ class RowLayout:
 
     @cached_property
     def steps(self) -> np.ndarray:
-        """Returns how many drafts precede each row, as [B, width].
+        """Returns how many drafts precede each row, as [B, rows_per_req].
 
         A request with fewer rows repeats its last.
         """
-        return np.minimum(np.arange(self.width), self.counts[:, None] - 1)
+        return np.minimum(np.arange(self.rows_per_req), self.counts[:, None] - 1)
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -42,16 +42,20 @@ class RowLayout:
         return upload([*self.starts, self.num_rows], self._device)
 
     def by_request(self, rows: Tensor) -> Tensor:
-        """Regroups [rows, ...] as [B, width, ...]. A request with fewer rows repeats its last."""
-        return rows.view(self.size, self.width, *rows.shape[1:]) if self.uniform else rows[self._at]
+        """Regroups [rows, ...] as [B, rows_per_req, ...]. A shorter request repeats its last."""
+        return (
+            rows.view(self.num_reqs, self.rows_per_req, *rows.shape[1:])
+            if self.uniform
+            else rows[self._at]
+        )
 
     def drafts_by_request(self, drafts: Tensor) -> Tensor:
-        """Regroups [drafts, ...] as [B, width - 1, ...].
+        """Regroups [drafts, ...] as [B, rows_per_req - 1, ...].
 
         Entries past a request's count mean nothing.
         """
         if self.uniform:
-            return drafts.view(self.size, self.width - 1, *drafts.shape[1:])
+            return drafts.view(self.num_reqs, self.rows_per_req - 1, *drafts.shape[1:])
         return drafts[self._drafts_at]
 
     @cached_property
@@ -60,7 +64,7 @@ class RowLayout:
 
     @cached_property
     def _drafts_at(self) -> Tensor:
-        index = (self.starts - np.arange(self.size))[:, None] + self.steps[:, 1:] - 1
+        index = (self.starts - np.arange(self.num_reqs))[:, None] + self.steps[:, 1:] - 1
         return upload(index.clip(min=0), self._device)
 
 

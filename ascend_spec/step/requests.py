@@ -1,4 +1,4 @@
-"""The requests of a batch, and their sampling parameters on the device."""
+"""Holds the requests of a batch, and their sampling parameters on the device."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from ascend_spec.step.thinking import ThinkingBudget
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
-    """Keep the object from step to step: the verifier keeps a history for each."""
+    """Describes one request. Keep the object from step to step: the verifier has its history."""
 
     id: str
     seed: int
@@ -48,7 +48,7 @@ class Request:
 
 
 class RequestBatch:
-    """Valid for as long as the same requests stand in the same order.
+    """Holds a step's requests. It is valid while the same ones stand in the same order.
 
     Under asynchronous scheduling `output_token_ids` may end in placeholders for tokens that the
     device then rejects; `max_unconfirmed_tokens` bounds their number.
@@ -89,20 +89,20 @@ class RequestBatch:
         return self._parts[first, last]
 
     def at(self, positions: Tensor, **changes: Method) -> Batch:
-        """The batch for a step whose first new tokens stand at `positions`."""
+        """Returns the batch for a step whose first new tokens stand at `positions`."""
         batch = Batch.__new__(Batch)  # It runs at every step, and `replace` would check it all.
         vars(batch).update(vars(self._batch), positions=positions, **changes)
         return batch
 
     def repeated(self, indices: Tensor) -> Batch:
-        """The batch with an entry for each of `indices`."""
+        """Returns the batch with an entry for each of `indices`."""
         columns = vars(self._batch).items()
         taken = {name: column[indices] for name, column in columns if isinstance(column, Tensor)}
         return replace(self._batch, **taken)  # type: ignore[arg-type]
 
 
 def _sampling_batch(requests: Sequence[Request], method: Method, vocab: int) -> SamplingBatch:
-    """vLLM admits values that int64 and fp32 cannot hold; none may fail the whole batch."""
+    """Returns the parameters, fitted to int64 and fp32. vLLM admits values beyond those."""
     cpu, limits = torch.device("cpu"), np.finfo(np.float32)
     seeds = upload([(request.seed + 2**63) % 2**64 - 2**63 for request in requests], cpu)
     temperatures = np.nan_to_num([request.temperature for request in requests]).clip(0, limits.max)

@@ -22,16 +22,16 @@ class Shard:
 
     def __init__(self, layout: RowLayout, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, ranks = group, group.size()
-        self._share = -(-layout.size // ranks)
-        firsts = [min(rank * self._share, layout.size - self._share) for rank in range(ranks)]
+        self._share = -(-layout.num_reqs // ranks)
+        firsts = [min(rank * self._share, layout.num_reqs - self._share) for rank in range(ranks)]
         bounds = [*layout.starts.tolist(), layout.num_rows]
         self._rows_by_rank = [slice(bounds[i], bounds[i + self._share]) for i in firsts]
         self.requests = slice(firsts[group.rank()], firsts[group.rank()] + self._share)
         self.rows = self._rows_by_rank[group.rank()]
-        self.layout = layout_of(layout.counts[self.requests].tolist(), device, layout.width)
+        self.layout = layout_of(layout.counts[self.requests].tolist(), device, layout.rows_per_req)
         self._sources = None  # If runs overlap: each request's place among the gathered results.
-        if self._share * ranks != layout.size:
-            owners, indices = np.arange(layout.size) // self._share, np.arange(layout.size)
+        if self._share * ranks != layout.num_reqs:
+            owners, indices = np.arange(layout.num_reqs) // self._share, np.arange(layout.num_reqs)
             self._sources = upload(owners * self._share + indices - np.take(firsts, owners), device)
 
     def exchange(self, logits: Tensor) -> Tensor:

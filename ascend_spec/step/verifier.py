@@ -95,7 +95,7 @@ class Verifier:
             self.draft_sampler.prepare(requests, positions + accepted + 1)
 
     def _filtered(self, logits: Tensor, inputs: StepInputs) -> Tensor:
-        owners = np.repeat(np.arange(inputs.layout.size), inputs.layout.counts)
+        owners = np.repeat(np.arange(inputs.layout.num_reqs), inputs.layout.counts)
         by_row = inputs.requests.repeated(upload(owners, logits.device))
         thresholds = self.backend.summarise(logits[:, None], by_row)[..., 1]
         return temper_and_filter(logits[:, None], by_row.temperature, thresholds)[:, 0]

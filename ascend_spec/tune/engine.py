@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 from ascend_spec.acceptance.engine import EngineSource
-from ascend_spec.hosts.plan import Plan
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.options import KEY
 from ascend_spec.step.policy import Choice
 from ascend_spec.tools import ToolError, one_line
@@ -37,7 +38,7 @@ class TunableEngine(EngineSource):
         kinds = [ARGMAX]
         if not has_temperature:
             results.notes.append("At temperature 0, all kinds of draft and all rules are alike.")
-        elif not plan.by_choice:
+        elif plan.draft_mode is not DraftMode.ADAPTIVE:
             results.notes.append("The plugin cannot sample this drafter, so only K is measured.")
         else:
             kinds += [plan.method] if plan.method == "block" else ["standard", "block", "coupled"]
@@ -53,10 +54,10 @@ class TunableEngine(EngineSource):
             for kind in (kinds if length else [ARGMAX])
         ]
 
-    def dictate(self, setting: Setting) -> None:
+    def force(self, setting: Setting) -> None:
         sampled = setting.drafts != ARGMAX
         rule = (setting.drafts if sampled else "standard") if self._has_rules else None
-        self._scheduler.dictate_drafts(Choice(setting.length, sampled), rule)
+        self._scheduler.draft_controller.force_drafts(Choice(setting.length, sampled), rule)
 
     def abort(self, request_ids: list[str]) -> None:
         self.engine.abort_request(request_ids)

@@ -25,7 +25,7 @@ _FULL_ENOUGH = 0.75  # Of the concurrency. Below it, the requests give way to ne
 class Engine(Protocol):
     steps_to_take_hold: int
 
-    def dictate(self, setting: Setting) -> None: ...
+    def force(self, setting: Setting) -> None: ...
     def submit(self, prompt: Prompt) -> str | None: ...
     def step(self) -> list[tuple[str, int, bool]]: ...
     def abort(self, request_ids: list[str]) -> None: ...
@@ -69,7 +69,7 @@ class Trials:
         turns = self._results.turns[concurrency] = defaultdict(list)
         while True:
             for setting in self._contenders(concurrency):
-                self._engine.dictate(setting)
+                self._engine.force(setting)
                 turn: Turn = []
                 to_skip = self._engine.steps_to_take_hold
                 while len(turn) < _STEPS_PER_TURN:

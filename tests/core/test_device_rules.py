@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import mangle_type
 
 from ascend_spec import processors, sample_draft, verify
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
@@ -146,7 +147,11 @@ class Signatures(TritonBackend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, method, sampled):
     at_start, serving, cpu = Signatures(), Signatures(), torch.device("cpu")
-    spec = WarmupSpec(method=method, sampled_drafts=sampled, token_dtype=torch.int32)
+    spec = WarmupSpec(
+        method=method,
+        draft_mode=DraftMode.SAMPLED if sampled else DraftMode.ARGMAX,
+        token_dtype=torch.int32,
+    )
     for call in warmup_calls(9001, dtype, cpu, spec=spec):
         call(at_start)
     sampler = DraftSampler(serving, method, (16, 5, 9001), dtype, cpu) if sampled else None
@@ -154,18 +159,18 @@ def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, me
     edits = [{}, {"logit_bias": {1: 1.0}}, {"presence_penalty": 1.0}]
     for counts, params, edit in itertools.product(([1, 1], [6] * 16, [2, 6]), PARAMS[:5], edits):
         layout = RowLayout(counts, cpu)
-        requests = [Request(id=str(i), seed=0, **params, **edit) for i in range(layout.size)]
+        requests = [Request(id=str(i), seed=0, **params, **edit) for i in range(layout.num_reqs)]
         inputs = StepInputs(
             requests=RequestBatch(requests, method, 9001, cpu),
             layout=layout,
             logits=torch.zeros(layout.num_rows, 9001, dtype=dtype),
-            drafts=torch.zeros(layout.size, layout.width - 1, dtype=torch.int32),
-            positions=torch.arange(layout.size),
+            drafts=torch.zeros(layout.num_reqs, layout.rows_per_req - 1, dtype=torch.int32),
+            positions=torch.arange(layout.num_reqs),
             grammar=GrammarMask(np.array([0]), np.zeros((1, 282), np.int32)),
         )
         verifier.run(inputs)
         for captured in (False, True) if sampled else ():
-            sampler.sample(inputs.logits[: layout.size], 0, captured)
+            sampler.sample(inputs.logits[: layout.num_reqs], 0, captured)
     assert serving.seen == at_start.seen
 
 

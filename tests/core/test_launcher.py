@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ascend_spec.bench.stubbing import kernels_stubbed
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend import backend as triton_backend
 from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
@@ -116,7 +117,7 @@ def test_a_server_compiles_only_what_it_can_reach():
         calls = warmup_calls(300, torch.bfloat16, CPU, spec=WarmupSpec(**spec))
         return {name.removesuffix("_kernel") for name, *_ in launches(calls, False)}
 
-    plain = kernels(sampled_drafts=False, grammar_masks=False)
+    plain = kernels(draft_mode=DraftMode.ARGMAX, grammar_masks=False)
     assert plain == {"scan", "filter", "search", "pick", "finish"}
     assert kernels(method="coupled") - plain == {"mask"}
     assert kernels() - plain == {"mask", "residual", "recovered_tokens"}

@@ -49,6 +49,7 @@ def test_the_rust_front_end_serves_beside_faults(tmp_path, oracle):
         log = server.log_file.read_text()
     assert "drafts held NaN" in log
     assert "Rust" in log
+    assert "stop_string_in_draft" not in log, "this frontend has no such patch"
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,7 @@ def test_a_platform_that_lacks_a_hook(switch, outcome):
         from vllm.platforms import current_platform
 
         from ascend_spec.hosts import register
+        from ascend_spec.hosts.attach.plan import Plan
 
         config = EngineArgs(**engine_args(**speculating("ngram"))).create_engine_config()
         platform = type(current_platform)
@@ -71,9 +73,9 @@ def test_a_platform_that_lacks_a_hook(switch, outcome):
         os.environ["ASCEND_SPEC"] = switch
         register()
         platform.check_and_update_config(config)
-        raise RuntimeError(f"the worker is {config.parallel_config.worker_cls}")
+        raise RuntimeError(f"the plan is {Plan.of(config)}")
 
-    with pytest.raises(EngineError, match=f"(?s){outcome}.*Error: the worker is vllm_ascend"):
+    with pytest.raises(EngineError, match=f"(?s){outcome}.*Error: the plan is None"):
         Engine(before=configure, env={"ASCEND_SPEC": "0"})
 
 
@@ -150,43 +152,22 @@ def test_a_device_without_nan_starts_and_says_so(oracle):
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
 
 
-def with_a_sampler_of_the_models():
-    from vllm.v1.worker.gpu.model_states.interface import ModelState
-    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
-
-    def custom_sampler(state, sampler):
-        sampler.__class__ = type("ModelSampler", (type(sampler),), {})
-        return sampler, RejectionSampler(
-            sampler, state.vllm_config.speculative_config, state.device
-        )
-
-    ModelState.custom_sampler = custom_sampler
-
-
-@on_v2
-def test_the_host_samples_the_drafts_where_a_model_keeps_its_sampler():
-    """The target drafts for itself, so sampled drafts are all accepted, and argmax ones are not."""
-    args = speculating("draft_model", model=checkpoint("target"), **SAMPLED)
-    with Engine(**args, before=with_a_sampler_of_the_models) as engine:
-        assert "keeping the host's sampler" in engine.log
-        engine.generate(["abc"] * 2, [{"seed": 1}, {"seed": 2}])
-        assert engine.acceptance()[1] > 0.95
-
-
 @on_v1
 def test_the_other_runner_gets_the_stock_host_or_a_refusal():
     def configure(options):
         from vllm import EngineArgs
 
+        from ascend_spec.hosts.attach.plan import Plan
+
         sys.modules["vllm.config.vllm"].HAS_TRITON = True  # As on a device.
         args = engine_args(**speculating("eagle3"), options=options)
         config = EngineArgs(**args).create_engine_config()
-        raise RuntimeError(f"the worker is {config.parallel_config.worker_cls}")
+        raise RuntimeError(f"the plan is {Plan.of(config)}")
 
     other = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
-    with pytest.raises(EngineError, match=r"(?s)WARNING.*is off, because.*the worker is vllm_asc"):
+    with pytest.raises(EngineError, match=r"(?s)WARNING.*is off, and .*RUNNER is 1.*plan is None"):
         Engine(before=lambda: configure(None), env=other)
-    with pytest.raises(EngineError, match=r"its options are set, but .*VLLM_USE_V2_MODEL_RUNNER"):
+    with pytest.raises(EngineError, match=r"RUNNER is 1. Set ASCEND_SPEC=0"):
         Engine(before=lambda: configure({"on_nan": "raise"}), env=other)
 
 
@@ -210,6 +191,7 @@ def test_all_ranks_use_one_back_end_and_report_a_fault_once():
         names = engine.on_workers(lambda worker: probes.verifier_of(worker).backend.name)
         assert names == ["torch", "torch"]
         assert "ub overflow" in engine.log
+        assert "back end: torch, because the Triton kernels failed their check" in engine.log
         outputs = engine.generate(["abc", POISON], max_tokens=4)
         assert [output.finish_reason for output in outputs] == ["length", "error"]
         assert engine.log.count("logits held NaN") == 1

@@ -15,15 +15,13 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 def with_a_clock(llm, drafter_share):
     """A step takes 1, and `drafter_share` more for each draft."""
-    from ascend_spec.hosts import steering as module
-
     scheduler, clock = steering.scheduler_of(llm), SimpleNamespace(now=0.0)
 
     def advance(step, output):
         clock.now += 1 + drafter_share * (max(step.num_scheduled_tokens.values(), default=1) - 1)
 
     probes.before(scheduler, "update_from_output", advance)
-    module.time = SimpleNamespace(perf_counter=lambda: clock.now)
+    steering.controller_of(llm)._clock = lambda: clock.now
 
 
 @extended_on_v2

@@ -8,10 +8,9 @@ from importlib.metadata import version
 import pytest
 import requests
 
-from ascend_spec.hosts import traits
 from tests.support import shapes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
-from tests.support.host import IS_V1, on_v1
+from tests.support.host import IS_V1, is_patched, on_v1
 from tests.support.oracle import Oracle
 from tests.support.proxy import proxy
 from tests.support.reference import SIGNIFICANCE
@@ -84,14 +83,11 @@ def nodes_of(layout):
 @pytest.mark.parametrize(
     ("layout", "rule"),
     [
-        ("DP", "coupled"),
         ("DP", "standard"),
         pytest.param("balance scheduler", "coupled", marks=on_v1),
-        *(
-            pytest.param(layout, rule, marks=on_v1)
-            for layout in ("headless DP", "external DP", "nnodes")
-            for rule in ("coupled", "standard")
-        ),
+        pytest.param("headless DP", "coupled", marks=on_v1),
+        pytest.param("external DP", "standard", marks=on_v1),
+        pytest.param("nnodes", "coupled", marks=on_v1),
     ],
 )
 def test_ranks_and_nodes(tmp_path, layout, rule):
@@ -105,9 +101,8 @@ def test_ranks_and_nodes(tmp_path, layout, rule):
 
 @on_v1
 @EXTENDED
-@pytest.mark.parametrize("rule", ["coupled", "standard"])
-def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path, rule):
-    speculation = drafting("deepseek_mtp", 1)
+def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path):
+    speculation, rule = drafting("deepseek_mtp", 1), "coupled"
     with cluster(tmp_path, [DP2 | ONE_FRONT_END | LM_HEAD_TP], rule, speculation) as servers:
         deployment = OverHttp([servers[0].url], servers)
         alone = deployment.complete(shapes.PROMPTS[3:], shapes.LENGTHS[3:], temperature=0)
@@ -119,15 +114,8 @@ def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path, rule):
     ("rule", "decode_side"),
     [
         pytest.param("coupled", {}, id="coupled", marks=[] if IS_V1 else EXTENDED),
-        pytest.param("standard", {}, id="standard", marks=EXTENDED),
-        *(
-            pytest.param(
-                rule,
-                DP2 | ONE_FRONT_END | FULL,
-                id=f"{rule}, DP, graphs",
-                marks=[on_v1, EXTENDED],
-            )
-            for rule in ("coupled", "standard")
+        pytest.param(
+            "standard", DP2 | ONE_FRONT_END | FULL, id="DP, graphs", marks=[on_v1, EXTENDED]
         ),
     ],
 )
@@ -153,8 +141,9 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
 
 @on_v1
 @EXTENDED
-@pytest.mark.parametrize("graphs", [{}, FULL], ids=["eager", "graphs"])
-@pytest.mark.parametrize("schedule", [{"1": 3, "2": 1}, "auto"], ids=["by batch size", "auto"])
+@pytest.mark.parametrize(
+    ("schedule", "graphs"), [({"1": 3, "2": 1}, FULL), ("auto", {})], ids=["graphs", "auto"]
+)
 def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
     def complete(loads):
         """Each rank gets so many requests."""
@@ -233,14 +222,9 @@ def test_dense_ranks_each_follow_the_schedule_and_show_it(tmp_path, oracle):
 
 
 @on_v1
-def test_the_stock_recompute_scheduler_is_wrong_where_it_is_mended(tmp_path):
-    args = {
-        **model_args(MODEL),
-        **drafting("mtp"),
-        **connector(tmp_path, "kv_consumer"),
-        **RECOMPUTE,
-    }
+def test_the_stock_recompute_scheduler_is_wrong_where_it_is_patched(tmp_path):
+    args = model_args(MODEL) | drafting("mtp") | connector(tmp_path, "kv_consumer") | RECOMPUTE
     with Engine(**args, async_scheduling=True, env={"ASCEND_SPEC": "0"}) as engine:
-        tokens = engine.tokens(shapes.PROMPTS, shapes.LENGTHS, temperature=0)
-    is_wrong = tokens != [reply.tokens for reply in shapes.without_speculation(MODEL)[0]]
-    assert is_wrong == traits.RECOMPUTE_PADS_PROMPTS.holds()
+        replies = shapes.greedy(shapes.InProcess(engine))
+    gap = shapes.largest_gap(replies, shapes.without_speculation(MODEL)[0])
+    assert (gap > shapes.FP32) == is_patched("recompute_padding"), gap

@@ -125,5 +125,5 @@ def test_acceptance_from_a_wheel_starts_the_emulator_itself(installed, tmp_path)
         report["num_draft_tokens"] == 3 * report["num_drafts"] > report["num_accepted_tokens"] > 0
     )
     assert report["timings"][0]["seconds_per_token"] > 0
-    assert "sampler=SpecRejectionSampler" in log
+    assert "rule: standard" in log
     assert (installed / "ascend_spec" / "ops" / "__pycache__").exists(), "the checkout ran instead"

@@ -32,16 +32,16 @@ def first_draft_rate(engine, params):
 )
 def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
     with Engine(**speculating("eagle3", draft_sample_method="greedy")) as engine:
-        assert "(eagle3, argmax drafts" in engine.log
+        assert "drafts: eagle3, argmax\n" in engine.log
         assert "draft-logit cache" not in engine.log
         texts = engine.tokens(["abc"] * 3, SEEDS)
     with Engine(**speculating("eagle3"), **graphs) as engine:
-        assert "(eagle3, sampled or argmax drafts" in engine.log
+        assert "drafts: eagle3, sampled or argmax" in engine.log
         engine.on_workers(steering.fix_the_entropy)
         assert engine.tokens(["abc"] * 6, [*SEEDS, {}, {"top_p": 0.5}, {}])[:3] == texts
         rates = []
         for sampled in (True, False):
-            engine.call(steering.dictate, [(3, sampled)])
+            engine.call(steering.force, [(3, sampled)])
             rates.append(first_draft_rate(engine, [{}] * TRIALS))
         assert rates[0] > rates[1] + 0.1
 
@@ -62,26 +62,26 @@ def test_the_families_gain_under_full_graphs(model, method, args):
         engine.on_workers(steering.fix_the_entropy)
         rates = []
         for sampled in (True, False):
-            engine.call(steering.dictate, [(3, sampled)])
+            engine.call(steering.force, [(3, sampled)])
             rates.append(first_draft_rate(engine, [{"top_k": 8}] * 16))
         assert rates[0] > rates[1] + 0.05
         expected = shapes.without_speculation(model)[1]
-        engine.call(steering.dictate, [(3, True)])
+        engine.call(steering.force, [(3, True)])
         shapes.assert_same(shapes.seeded(shapes.InProcess(engine)), expected, model)
 
 
 def with_free_memory(size):
     def install():
-        from ascend_spec.hosts import runner
+        from ascend_spec.hosts.worker import device
 
-        runner.free_memory = lambda: size
+        device.free_memory = lambda: size
 
     return install
 
 
 @extended_on_v2
 @pytest.mark.parametrize(
-    ("free", "said"), [(0, "too little device memory"), (300_000, "cache takes 0.0 MiB (")]
+    ("free", "said"), [(0, "argmax because of too little free"), (300_000, "cache takes 0.0 MiB (")]
 )
 def test_little_memory_stops_no_server(oracle, free, said):
     with Engine(**speculating("eagle3"), before=with_free_memory(free)) as engine:
@@ -99,9 +99,9 @@ def test_little_memory_stops_no_server(oracle, free, said):
 
 @pytest.mark.extended
 @on_v2
-def test_the_start_up_line_says_why_drafts_stay_argmax():
+def test_the_summary_says_why_drafts_stay_argmax():
     with Engine(**speculating("eagle3", use_local_argmax_reduction=True)) as engine:
-        assert "argmax drafts because of use_local_argmax_reduction" in engine.log
+        assert "argmax because of use_local_argmax_reduction" in engine.log
 
 
 @on_v1

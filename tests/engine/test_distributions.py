@@ -11,7 +11,7 @@ from tests.support.reference import SIGNIFICANCE
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
 # 0.35 runs its own kernels in an interpreter, which is far slower.
-TRIALS, LENGTH = (64 if IS_V1 else 12), 36
+TRIALS, LENGTH = (64 if IS_V1 else 32), 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
@@ -35,9 +35,11 @@ def p_values(engine, oracle, kinds, seeded=True):
 @pytest.mark.parametrize(
     ("drafter", "drafts", "verification"),
     [
-        pytest.param("draft_model", "probabilistic", "standard", marks=pytest.mark.extended),
+        pytest.param(
+            "draft_model", "probabilistic", "standard", marks=[on_v1, pytest.mark.extended]
+        ),
         pytest.param("eagle3", "probabilistic", "block", marks=extended_on_v2),
-        pytest.param("mtp", "probabilistic", "coupled", marks=pytest.mark.extended),
+        pytest.param("mtp", "probabilistic", "coupled", marks=[on_v1, pytest.mark.extended]),
         pytest.param("eagle3", "greedy", "standard", marks=[on_v1, pytest.mark.extended]),
     ],
 )
@@ -53,9 +55,9 @@ def test_joint_distribution(oracle, drafter, drafts, verification):
         assert engine.acceptance()[0] > 0.2
 
         engine.on_workers(probes.bias_the_sampler)
-        assert p_values(engine, oracle, [("ab", {}, {})])[0] < SIGNIFICANCE, (
-            "this test cannot see bias"
-        )
+        (biased,) = p_values(engine, oracle, [("ab", {}, {})])
+        print("BIASED", biased)
+        assert biased < SIGNIFICANCE, "this test cannot see bias"
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         max_num_batched_tokens=2048,
     ) as engine:
         engine.on_workers(steering.fix_the_entropy)
-        engine.call(steering.dictate_by_what_was_accepted)
+        engine.call(steering.force_by_what_was_accepted)
         # Without the grammar, whose compile in a thread would change the order of the seeds.
         assert min(p_values(engine, oracle, KINDS[:2], seeded=False)) > SIGNIFICANCE
         first, second, third = engine.acceptance()
@@ -127,8 +129,7 @@ def test_the_verifier_reads_the_q_that_each_draft_came_from():
 
 @extended_on_v2
 def test_neighbours_do_not_move_a_seed():
-    """With one draft a step, because the host's later ones attend to stale cache entries."""
-    with Engine(**speculating("eagle3", 1, draft_sample_method="probabilistic")) as engine:
+    with Engine(**speculating("eagle3", draft_sample_method="probabilistic")) as engine:
         (alone,) = engine.tokens(["abc"], seed=7)
         params = [{"temperature": 0}, {"top_k": 3, "max_tokens": 5}, {"seed": 7}, {"seed": 8}]
         beside = engine.tokens(["ppp", "dd", "abc", "abc"], params)

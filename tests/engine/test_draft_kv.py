@@ -149,23 +149,34 @@ def test_no_draft_depends_on_an_earlier_steps_inputs(engine):
     assert not depends_on_earlier_inputs(engine)
 
 
-def drafts_after_prefill(engine):
-    prompts = [encode("ponm" * 4 + text) for text in ("hello, world", "jbob", "abc", "dd", "p")]
-    return [drafts_for(engine, prompt, 2, {"temperature": 0})[1][-2] for prompt in prompts]
+def draft_logits(engine, prompt, length, leftovers=0):
+    engine.on_workers(lambda worker: worker.draft_logits.clear())
+    drafts_for(engine, prompt, length, {"temperature": 0}, leftovers)
+    return torch.tensor(engine.on_workers(probes.recorded, "draft_logits")[0])
+
+
+def differ(first, second):
+    """Logits show a fault whether or not it moves a draft, which depends on the training."""
+    count = min(len(first), len(second))
+    return not torch.allclose(first[:count], second[:count], atol=1e-3)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("stock", [False, pytest.param(True, marks=on_v1)])
 def test_drafts_do_not_depend_on_where_chunks_end(stock):
-    args = speculating("eagle3", K) | (STOCK if stock else {})
-    with start(args) as whole, start(args | {"long_prefill_token_threshold": 2}) as chunked:
-        assert (drafts_after_prefill(whole) != drafts_after_prefill(chunked)) == stock
+    def after_the_prefill(**chunks):
+        with start(speculating("eagle3", K) | (STOCK if stock else {}) | chunks) as engine:
+            engine.on_workers(probes.record_draft_logits)
+            return draft_logits(engine, encode("ponm" * 4 + "hello, world"), 2)[-2 * K : -K]
+
+    assert differ(after_the_prefill(), after_the_prefill(long_prefill_token_threshold=2)) == stock
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("method", ["eagle3", "draft_model"])
 def test_the_stock_host_still_attends_to_leftovers(method):
     with start(speculating(method, K) | STOCK) as engine:
-        assert depends_on_leftovers(engine, {"temperature": 0})
+        engine.on_workers(probes.record_draft_logits)
+        assert differ(*(draft_logits(engine, PROMPT, LENGTH, scale) for scale in (0, 5)))
         if method == "eagle3" and not IS_V1:
             assert depends_on_earlier_inputs(engine)

@@ -36,9 +36,10 @@ def test_greedy_text_is_the_targets(engine, oracle):
     assert engine.acceptance()[0] > (0.1 if engine.method == "ngram" else 0.5)
 
 
-def test_one_line_announces_the_plugin(engine):
-    line = rf"ascend_spec \S+ on vllm-ascend 0\.\d+\S+: proposer=\w+ \({engine.method}.*, "
-    assert len(re.findall(line + r"sampler=SpecRejectionSampler .*, backend=\w+", engine.log)) == 1
+def test_one_summary_says_what_runs(engine):
+    lines = [r"ascend_spec \S+ on vllm-ascend \S+ is on\.", "K: 3", f"drafts: {engine.method}, .+"]
+    lines += ["rule: standard.*", r"back end: \w+, because .+", r"patches: \w+.*"]
+    assert len(re.findall("\n.*  ".join(lines), engine.log)) == 1
 
 
 def penalise(repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0):

@@ -28,12 +28,13 @@ def start(folder, nodes):
     return serve_together(commands, afresh=True)
 
 
-def assert_served_by_the_plugin(server, url, expected):
+def assert_served_by_the_plugin(server, url, expected, engines=1):
+    gauges = [server.metric(f"ascend_spec:{name}") for name in ("info", "draft_len")]
+    assert gauges == [engines, 3 * engines], "they exist before the first request"
     (reply,) = shapes.OverHttp([url], [server]).complete(["abc"], [{}], temperature=0, max_tokens=8)
     assert reply.tokens == expected[:8]
-    assert server.metric("ascend_spec:info") >= 1
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-    assert "ascend_spec is off" not in server.log_file.read_text()
+    assert server.log_file.read_text().count(" is on.") == engines
 
 
 def deepseek(*nodes):
@@ -52,7 +53,7 @@ def test_tensor_parallelism(tmp_path, oracle, ranks):
 def test_ranks_and_nodes(tmp_path, layout):
     nodes, expected = deepseek(*[DP2] if layout == "DP" else nodes_of(layout))
     with start(tmp_path, nodes) as (server,):
-        assert_served_by_the_plugin(server, server.url, expected)
+        assert_served_by_the_plugin(server, server.url, expected, 1 + (layout == "DP"))
 
 
 @EXTENDED

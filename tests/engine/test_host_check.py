@@ -1,4 +1,4 @@
-"""A host that has drifted stops the start, with the name of what it lacks."""
+"""The start-up check names what a host lacks, and the plugin touches the host in checked ways."""
 
 import ast
 import inspect
@@ -10,11 +10,11 @@ from pkgutil import resolve_name
 import pytest
 
 from tests.checkpoints import ROOT
+from tests.engine.test_stepping_aside import RUNNER
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating
 from tests.support.host import IS_V1
 
-RUNNER = f"vllm_ascend.worker.{'model_runner_v1' if IS_V1 else 'v2.model_runner'}:NPUModelRunner"
 PROPOSER = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
 STATES = "vllm.v1.worker.gpu.sample.states:SamplingStates"
 
@@ -63,9 +63,9 @@ def after(method, change):
 
 def drop_a_read_attribute(runner):
     if IS_V1:
-        del runner.drafter.use_compress
+        del runner.drafter.arange
     else:
-        del runner.sampler.logprobs_mode
+        del runner.speculator.current_draft_step
 
 
 def drop_a_written_attribute(runner):
@@ -76,7 +76,7 @@ def drop_a_written_attribute(runner):
 
 
 def take_a_name_of_ours(runner):
-    runner._seed_source = None
+    runner._spec_sampler = None
 
 
 def by_host(on_v1, on_v2):
@@ -84,61 +84,37 @@ def by_host(on_v1, on_v2):
 
 
 @pytest.mark.parametrize(
-    ("drift", "named", "before_the_weights"),
+    ("drift", "named"),
     [
-        (without_a_method, by_host("attn_update_stack_num_spec_norm", "masks_logits"), True),
-        (without_an_argument, by_host("argument cad", "argument req_idx"), True),
-        (with_a_further_argument, "argument extra of \\w*Scheduler.update_from_output", True),
-        (without_a_field, "SamplingParams.all_stop_token_ids", True),
-        (after("__init__", take_a_name_of_ours), "_seed_source", True),
-        (
-            after(by_host("__init__", "load_model"), drop_a_written_attribute),
-            by_host("_runnable", "use_draft_logits"),
-            IS_V1,
-        ),
-        (
-            after("initialize_kv_cache", drop_a_read_attribute),
-            by_host("use_compress", "logprobs_mode"),
-            False,
-        ),
+        (without_a_method, by_host("attn_update_stack_num_spec_norm", "masks_logits")),
+        (without_an_argument, by_host("argument cad", "argument req_idx")),
+        (with_a_further_argument, "argument extra of \\w*Scheduler.update_from_output"),
+        (without_a_field, "SamplingParams.all_stop_token_ids"),
+        (after("__init__", take_a_name_of_ours), "_spec_sampler"),
+        (after("__init__", drop_a_written_attribute), by_host("_runnable", "use_draft_logits")),
+        (after("__init__", drop_a_read_attribute), by_host("arange", "current_draft_step")),
     ],
     ids=["method", "argument", "new argument", "field", "clash", "written", "read"],
 )
-def test_drift_stops_the_start(drift, named, before_the_weights):
+def test_drift_is_named_before_the_weights_load(drift, named):
     args = speculating("eagle3", draft_sample_method="probabilistic")
-    with pytest.raises(EngineError, match=f"ascend_spec: .*{named}.* set ASCEND_SPEC=0") as refusal:
+    with pytest.raises(EngineError, match=f"ascend_spec: .*{named}.* Set ASCEND_SPEC=0") as refusal:
         Engine(**args, options={"on_nan": "raise"}, before=drift)
-    assert ("checkpoint shards" not in str(refusal.value)) == before_the_weights
+    assert "checkpoint shards" not in str(refusal.value)
 
 
-def names_touched(llm):
-    """Every method and attribute of the host that the adapter overrides, reads or writes."""
-    from ascend_spec.hosts import host_check
-    from ascend_spec.hosts.touchpoints import is_hosts, touches_in
+def test_every_patch_of_this_release_fits_its_target():
+    def misfits(llm):
+        from ascend_spec.hosts.attach.host_check import check_host
+        from ascend_spec.hosts.patches import PATCHES, wrapper_of
 
-    def on_worker(worker):
-        return [worker.worker, *worker.model_runner.extended_parts()]
+        patches = [p for p in PATCHES if p.releases.holds() and p.process != "config"]
+        check_host(f"patches.{patch.name}" for patch in patches)
+        targets = [[cls.__name__ for cls in wrapper_of(patch).HOST.__mro__] for patch in patches]
+        return [p.name for p, names in zip(patches, targets, strict=True) if p.target not in names]
 
-    names, ours = set(), set()
-    for module in host_check.our_modules():
-        for mixin in host_check.mixins_in(module):
-            names |= set(host_check.overrides_of(mixin))
-        names |= {
-            touch.path[0]
-            for touch in touches_in(module)
-            if is_hosts(touch.root) and not touch.root.__name__.endswith("Config")
-        }
-        names |= {touch.path[-1] for touch in touches_in(module) if touch.kind == "written"}
-        for cls in vars(module).values():
-            if isinstance(cls, type) and cls.__module__ == module.__name__:
-                ours |= set(vars(cls))
-    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    for part in [scheduler, scheduler._quarantine, *llm.collective_rpc(on_worker)[0]]:
-        for owner, name in host_check.state_touched_by(part, "read"):
-            is_config = type(owner).__module__.startswith("vllm.config")
-            if any(map(is_hosts, type(owner).__mro__)) and not is_config and name not in ours:
-                names.add(name)
-    return names
+    with Engine(**speculating("ngram")) as engine:
+        assert engine.call(misfits) == []
 
 
 def subclassed(worker):
@@ -167,29 +143,13 @@ def compared_by_exact_type():
     return names
 
 
-@pytest.fixture(scope="module")
-def engine():
-    with Engine(**speculating("mtp", draft_sample_method="probabilistic")) as engine:
-        yield engine
-
-
-def test_one_page_lists_all_that_is_touched(engine):
-    listed = set(
-        re.findall(
-            r"\w+", " ".join(re.findall(r"`(.*?)`", (ROOT / "docs/attaching.md").read_text()))
-        )
-    )
-    touched = engine.call(names_touched)
-    assert len(touched) > 80
-    assert ", ".join(sorted(touched - listed)) == ""
-
-
-def test_no_class_that_the_host_tests_by_exact_type_is_subclassed(engine):
+def test_no_class_that_the_host_tests_by_exact_type_is_subclassed():
     tested = compared_by_exact_type()
     assert tested >= by_host(
         {"FullAttentionSpec"}, {"AscendMTPSpeculator", "AscendMTPSpeculator310"}
     )
-    (changed,) = engine.on_workers(subclassed)
+    with Engine(**speculating("mtp", draft_sample_method="probabilistic")) as engine:
+        (changed,) = engine.on_workers(subclassed)
     assert {"NPUWorker", "NPUModelRunner"} <= changed
     assert sorted(tested & changed - {"object"}) == []
     assert not [name for name in tested if re.search("Scheduler$|AsyncOutput$|RunnerOutput$", name)]
@@ -201,7 +161,7 @@ def test_the_host_is_written_through_the_helper_alone():
         stored = [ast.unparse(node) for node in nodes if isinstance(node.ctx, ast.Store)]
         return [target for target in stored if not re.fullmatch(r"self\.\w+", target)]
 
-    assert assignments(inspect.getsource(take_a_name_of_ours)) == ["runner._seed_source"]
+    assert assignments(inspect.getsource(take_a_name_of_ours)) == ["runner._spec_sampler"]
     found = [
         target
         for path in (ROOT / "ascend_spec/hosts").rglob("*.py")

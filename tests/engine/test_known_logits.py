@@ -95,5 +95,5 @@ def test_processed_logprobs_in_bf16_on_the_triton_back_end(tmp_path):
         "dtype": "bfloat16",
     }
     with start(tmp_path, **args) as engine:
-        assert "backend=triton" in engine.log
+        assert "back end: triton" in engine.log
         assert logprobs_of_token_0(engine) == pytest.approx([-0.127] * 30, abs=1e-3)

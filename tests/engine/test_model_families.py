@@ -1,5 +1,6 @@
 """The models that clusters serve, in one process."""
 
+import re
 from functools import cache
 
 import pytest
@@ -18,13 +19,11 @@ EAGER = {"enforce_eager": True}
 EXTENDED = pytest.mark.extended
 
 
-def shape(
-    name, model, method, *marks, settings=None, rules=("coupled", "standard"), in_ci=(), **args
-):
-    for rule in rules:
-        extended = [] if rule in in_ci and IS_V1 else [EXTENDED]
-        given = (model, rule, (method, settings or {}), args)
-        yield pytest.param(*given, id=f"{name}, {rule}", marks=[*marks, *extended])
+def shape(name, model, method, rule, *marks, settings=None, in_ci=False, **args):
+    """Greedy replies are checked under any rule, so a shape has one, and most have `coupled`."""
+    extended = [] if in_ci and IS_V1 else [EXTENDED]
+    given = (model, rule, (method, settings or {}), args)
+    return pytest.param(*given, id=f"{name}, {rule}", marks=[*marks, *extended])
 
 
 @cache
@@ -44,34 +43,19 @@ def greedy_drafts(engine):
 @pytest.mark.parametrize(
     ("model", "rule", "drafter", "args"),
     [
-        *shape("DeepSeek, K=1", "deepseek", "deepseek_mtp", settings={"drafts": 1}),
-        *shape("DeepSeek, graphs", "deepseek", "deepseek_mtp", **FULL),
-        *shape("DeepSeek, EP", "deepseek", "deepseek_mtp", **EP2),
-        *shape(
-            "DeepSeek, EP, graphs",
-            "deepseek",
-            "deepseek_mtp",
-            on_v1,
-            in_ci=["coupled"],
-            **EP2,
-            **FULL,
-        ),
-        *shape(
-            "DeepSeek, EP, eager drafter",
-            "deepseek",
-            "deepseek_mtp",
-            on_v1,
-            settings=EAGER,
-            **EP2,
-            **FULL,
-        ),
-        *shape("W8A8", "deepseek_w8a8", "deepseek_mtp", on_v1, **FULL),
-        *shape("W4A8", "deepseek_w4a8", "deepseek_mtp", on_v1, **FULL),
-        *shape("sparse attention", "deepseek_v32", "deepseek_mtp", on_v1, **FULL),
-        *shape("EAGLE3 on MLA", "deepseek", "eagle3", on_v1, **FULL),
-        *shape("DFlash on MLA", "deepseek", "dflash", on_v1, **FULL),
-        *shape("Qwen3.5, graphs", "qwen3_5", "qwen3_5_mtp", in_ci=["coupled"], **FULL),
-        *shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", on_v1, **TP2),
+        shape("DeepSeek, K=1", "deepseek", "deepseek_mtp", "coupled", settings={"drafts": 1}),
+        shape("DeepSeek, graphs", "deepseek", "deepseek_mtp", "standard", **FULL),
+        shape("DeepSeek, EP", "deepseek", "mtp", "standard" if IS_V1 else "coupled", **EP2),
+        shape("EP, graphs", "deepseek", "mtp", "coupled", on_v1, in_ci=True, **EP2, **FULL),
+        shape("eager drafter", "deepseek", "mtp", "coupled", on_v1, settings=EAGER, **EP2, **FULL),
+        shape("W8A8", "deepseek_w8a8", "deepseek_mtp", "coupled", on_v1, **FULL),
+        shape("W4A8", "deepseek_w4a8", "deepseek_mtp", "standard", on_v1, **FULL),
+        shape("sparse attention", "deepseek_v32", "deepseek_mtp", "coupled", on_v1, **FULL),
+        shape("EAGLE3 on MLA", "deepseek", "eagle3", "coupled", on_v1, **FULL),
+        shape("DFlash on MLA", "deepseek", "dflash", "coupled", on_v1, **FULL),
+        shape("DFlash on MLA", "deepseek", "dflash", "standard", on_v1, **FULL),
+        shape("Qwen3.5, graphs", "qwen3_5", "qwen3_5_mtp", "coupled", in_ci=True, **FULL),
+        shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", "standard", on_v1, **TP2),
     ],
 )
 def test_promises(model, rule, drafter, args):
@@ -79,13 +63,13 @@ def test_promises(model, rule, drafter, args):
     with Engine(
         **model_args(model), **speculation, options={"verification": rule}, **args
     ) as engine:
-        assert "sampled drafts" in engine.log
+        assert re.search(r"drafts: \w+, sampled\b", engine.log)
         engine.on_workers(probes.replays)
         shapes.assert_promises(InProcess(engine), model, rule, **speculation)
         assert all(engine.on_workers(probes.replays)) == ("compilation_config" in args)
         assert not any(engine.on_workers(probes.cache_holds_nan))
         if "tensor_parallel_size" in args and rule == "coupled":
-            assert ("SP on" in engine.log) == (SLICES_FOR_THE_DRAFTER and model == "deepseek")
+            assert ("with sequence parallelism" in engine.log) == SLICES_FOR_THE_DRAFTER
             steps = zip(greedy_drafts(engine), plain_drafts(model, drafter[0]), strict=True)
             assert all(padded[: len(plain)] == plain for padded, plain in steps)
 

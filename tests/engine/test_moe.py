@@ -28,15 +28,15 @@ def run(method, drafter, **args):
 
 @on_v1
 @pytest.mark.parametrize(
-    ("drafter", "announced"),
-    [(("eagle", "eagle"), "SP off"), (("draft_model", "moe_drafter"), "SP on")],
+    ("drafter", "slices"),
+    [(("eagle", "eagle"), False), (("draft_model", "moe_drafter"), True)],
 )
 @pytest.mark.extended
-def test_drafts_equal_those_of_a_single_rank(expected, drafter, announced):
+def test_drafts_equal_those_of_a_single_rank(expected, drafter, slices):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     parallel["additional_config"] = {"enable_flashcomm1": True}
     tokens, drafts, log = run(*drafter, **parallel)
-    assert (announced in log) == SLICES_FOR_THE_DRAFTER
+    assert ("with sequence parallelism" in log) == (slices and SLICES_FOR_THE_DRAFTER)
     assert tokens == expected
     if SLICES_FOR_THE_DRAFTER or drafter[1] != "moe_drafter":
         assert drafts == run(*drafter)[1]

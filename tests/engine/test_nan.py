@@ -58,13 +58,17 @@ def test_on_nan_raise_stops_the_engine():
 
 
 def test_a_passing_nan_poisons_no_later_request(oracle):
-    prompt = "ponm" * 40  # Longer than a block, so that the prefix cache holds its start.
-    with Engine(**speculating("eagle3"), enable_prefix_caching=True) as engine:
+    prompt = "ponm" * 70  # The prefix cache holds its start, although a drafter costs it a block.
+    with Engine(**speculating("eagle3"), enable_prefix_caching=True, max_model_len=512) as engine:
         (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
         assert engine.generate([prompt])[0].finish_reason == "error"
+        assert engine.on_workers(probes.cache_holds_nan) == [True], "there is nothing to wipe"
         engine.on_workers(probes.set_embedding, ord("p"), healthy)
         assert engine.tokens([prompt], temperature=0) == [oracle.greedy(prompt)]
         assert engine.on_workers(probes.cache_holds_nan) == [False]
+        assert engine.metric("prefix_cache_hits") == 0
+        engine.generate([prompt], max_tokens=1)
+        assert engine.metric("prefix_cache_hits") > 0, "this prompt would never have hit the cache"
 
 
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])

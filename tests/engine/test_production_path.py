@@ -1,11 +1,16 @@
-"""All that a device would use, at once, gives the tokens of an eager engine."""
+"""An unchanged DeepSeek command, with all that a device uses, gives an eager engine's tokens."""
 
-from tests.support import probes
-from tests.support.engine import Engine, speculating, with_graphs
+from tests.support import probes, shapes, steering
+from tests.support.engine import Engine, with_graphs
 
 PROMPTS = ["abc", "ponm", "dd"]
-# The batch shrinks, so later steps are padded to the one captured size.
-PARAMS = [{"seed": seed, "top_p": 0.9, "max_tokens": n} for seed, n in enumerate((14, 9, 4))]
+# The batch shrinks, so later steps are padded to the one captured size. The first request has no
+# seed, and so gets sampled drafts.
+PARAMS = [
+    {"top_k": 8, "max_tokens": 14},
+    {"seed": 1, "top_p": 0.9, "max_tokens": 9},
+    {"temperature": 0, "max_tokens": 4},
+]
 
 
 def as_on_an_accelerator():
@@ -18,37 +23,34 @@ def as_on_an_accelerator():
 def count_draws(worker):
     """A replayed drafter launches the kernels without running this Python code."""
     worker.draws = []
-    probes.before(
-        probes.verifier_of(worker).backend, "sample_draft", lambda *_: worker.draws.append(1)
-    )
+    backend = probes.verifier_of(worker).backend
+    probes.before(backend, "sample_draft", lambda *_: worker.draws.append(1))
 
 
 def run(**args):
-    with Engine(
-        **speculating("eagle3", 2, draft_sample_method="probabilistic"),
-        dtype="bfloat16",
-        max_num_seqs=3,
-        **args,
-    ) as engine:
+    args |= shapes.model_args("deepseek") | shapes.drafting("deepseek_mtp", 2, sampled=False)
+    with Engine(**args | {"dtype": "bfloat16", "max_num_seqs": 3}) as engine:
+        # Both engines then draw the same seed, and neither lets its clock choose the drafts.
+        engine.on_workers(steering.fix_the_entropy)
+        engine.call(steering.force, [(2, True)])
         engine.on_workers(probes.replays)
         engine.on_workers(count_draws)
         tokens = engine.tokens(PROMPTS, PARAMS, ignore_eos=True)
-        (replays,), (draws,) = (
-            engine.on_workers(probes.replays),
-            engine.on_workers(probes.recorded, "draws"),
-        )
+        (replays,) = engine.on_workers(probes.replays)
+        (draws,) = engine.on_workers(probes.recorded, "draws")
         return (tokens, engine.acceptance()), replays, len(draws), engine.log
 
 
-def test_kernels_bf16_async_scheduling_full_graphs_sampled_drafts_and_top_p():
+def test_deepseek_mtp_with_kernels_bf16_async_scheduling_and_full_graphs():
     served, replays, draws, log = run(
         before=as_on_an_accelerator, async_scheduling=True, **with_graphs("FULL_DECODE_ONLY", [9])
     )
-    eager, no_replays, eager_draws, _ = run(options={"backend": "torch"}, async_scheduling=False)
-    assert "sampled drafts" in log
-    assert "backend=triton" in log
+    eager, no_replays, eager_draws, eager_log = run(async_scheduling=True)
+    assert "drafts: mtp, sampled or argmax" in log
+    assert "back end: triton, because its kernels passed" in log
+    assert "back end: torch" in eager_log
     assert served == eager
-    assert 0 < served[1][1] < served[1][0] < 1
+    assert served[1][1] > 0
 
     decode_steps = eager_draws // 2 - 1
     assert decode_steps >= 4

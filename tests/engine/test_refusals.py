@@ -2,7 +2,8 @@
 
 import pytest
 
-from ascend_spec.hosts import traits
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.releases import Releases
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine, EngineError, engine_args, speculating, with_graphs
 from tests.support.host import on_v1, on_v2, only_with, with_our_sp
@@ -75,7 +76,7 @@ def only_v2(*case):
         pytest.param(
             "cannot work with num_speculative_tokens_per_batch_size",
             *(SCHEDULE, BY_BATCH, {}),
-            marks=only_with(traits.HAS_LENGTH_BY_BATCH_SIZE),
+            marks=[on_v1, only_with(traits.HAS_LENGTH_BY_BATCH_SIZE)],
         ),
         only_v2("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
     ],
@@ -104,11 +105,11 @@ def test_refusal(message, options, settings, args):
             {"rejection_sample_method": "block", "draft_sample_method": "greedy"},
             {},
             "accepts more with draft_sample_method",
-            marks=only_with(traits.Trait(25, 35)),
+            marks=only_with(Releases(25)),
         ),
     ],
 )
 def test_the_hosts_own_way_to_ask_for_block_verification(settings, args, said):
     with Engine(**speculating("eagle3", **settings), **args) as engine:
-        assert "sampler=SpecRejectionSampler (block)" in engine.log
+        assert "rule: block" in engine.log
         assert said in engine.log

@@ -1,7 +1,6 @@
 """`draft_len_schedule` shortens the work itself, down to no drafts and back."""
 
 import re
-import time
 
 import pytest
 
@@ -24,16 +23,11 @@ def come_and_go(llm, arrivals):
     from tests.support.engine import sampling_params
 
     engine, done = llm.llm_engine, {}
+    steering.wait_for_grammars(llm)
     for step in range(1000):
         if step in arrivals:
             prompt, params = arrivals[step]
             engine.add_request(str(step), prompt, sampling_params(**params))
-            # A grammar compiles in a thread, which would let other requests overtake its own.
-            for request in engine.engine_core.engine_core.scheduler.requests.values():
-                while (
-                    request.use_structured_output and not request.structured_output_request.grammar
-                ):
-                    time.sleep(0.01)
         done |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
         if len(done) == len(arrivals):
             return [done[str(step)] for step in arrivals]
@@ -126,12 +120,14 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
         {"seed": 2, "max_tokens": 24},
     ]
     lengths = [length for length in (0, 2, 1, 3, 0, 3) for _ in range(4)]
-    drafting = speculating("eagle3") if model == "target" else shapes.drafting("mtp", **drafter)
+    dense = speculating("eagle3", draft_sample_method="probabilistic")
+    drafting = dense if model == "target" else shapes.drafting("mtp", **drafter)
 
     def run(**graphs):
         options = {"draft_len_schedule": "auto", "verification": "coupled"}
         with Engine(**shapes.model_args(model) | drafting, options=options, **graphs) as engine:
-            engine.call(steering.dictate, [(length, True) for length in lengths])
+            engine.call(steering.force, [(length, True) for length in lengths])
+            engine.call(steering.wait_for_grammars)
             engine.on_workers(probes.record_steps)
             replies = shapes.InProcess(engine).complete(["abc", "dd", "p"], requests, top_k=8)
             steps = engine.on_workers(probes.recorded, "steps")[0]
@@ -148,4 +144,4 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
         assert sum(step["drafter_passes"] > 0 for step in decoding) <= len(steps) / 4 + 1
     in_eager_mode, _, eager_acceptance, _ = run()
     shapes.assert_same(replies, in_eager_mode, model, shapes.MLA_PREFILL)
-    assert acceptance == pytest.approx(eager_acceptance, abs=0.15)
+    assert acceptance == eager_acceptance

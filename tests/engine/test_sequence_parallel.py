@@ -1,5 +1,8 @@
 """At TP=2 with FlashComm1, sequence parallelism changes none of the drafter's tokens."""
 
+import re
+import sys
+
 import pytest
 
 from tests.support import probes
@@ -59,7 +62,7 @@ def test_a_dense_drafter_under_it_gets_no_graphs():
     def plan(llm):
         from vllm import EngineArgs
 
-        from ascend_spec.hosts.plan import Plan
+        from ascend_spec.hosts.attach.plan import Plan
 
         args = engine_args(
             **speculating("eagle3"),
@@ -83,7 +86,7 @@ def test_the_drafters_of_later_releases_are_left_to_split_for_themselves(oracle,
 
 
 @pytest.mark.extended
-def test_spawned_workers_find_the_plugin(oracle):
+def test_spawned_workers_find_the_plugin_and_import_their_own_part_alone(oracle):
     spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with Engine(
         **speculating("draft_model"),
@@ -91,8 +94,12 @@ def test_spawned_workers_find_the_plugin(oracle):
         env=spawning,
         **TP2,
     ) as engine:
-        for names in engine.on_workers(probes.class_names):
-            assert sum(name.startswith("ascend_spec.") for name in names) >= 4
+        for parts in engine.on_workers(probes.worker_parts):
+            assert len(parts) >= 4
+        for modules in engine.on_workers(lambda worker: [*sys.modules]):
+            assert not [
+                name for name in modules if re.match(r"ascend_spec.hosts.(core|front)", name)
+            ]
         assert engine.tokens(PROMPTS, temperature=0) == [
             oracle.greedy(prompt) for prompt in PROMPTS
         ]

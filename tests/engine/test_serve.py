@@ -93,4 +93,4 @@ def test_acceptance_counters(server):
         for name in ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
     )
     assert 0 < accepted == by_position <= drafted <= 3 * drafts
-    assert "proposer=Spec" in server.log_file.read_text()
+    assert "drafts: draft_model, sampled" in server.log_file.read_text()

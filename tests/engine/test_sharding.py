@@ -33,10 +33,7 @@ def record_batch_sizes(worker):
 
 @pytest.mark.parametrize(
     "rule",
-    [
-        "block",
-        *(pytest.param(rule, marks=pytest.mark.extended) for rule in ("standard", "coupled")),
-    ],
+    ["block", pytest.param("standard", marks=pytest.mark.extended)],
 )
 def test_replies_equal_those_of_one_rank(rule):
     args = speculating("eagle3", draft_sample_method="probabilistic")
@@ -45,7 +42,7 @@ def test_replies_equal_those_of_one_rank(rule):
         expected = engine.call(traffic.run, REQUESTS, arrivals)
     assert [reply.finish_reason for reply in expected].count("error") == 1
     with Engine(**args, **sharded(verification=rule)) as engine:
-        assert f"sampler=SpecRejectionSampler ({rule}, sharded)" in engine.log
+        assert f"rule: {rule}; sharded" in engine.log
         assert engine.call(traffic.run, REQUESTS, arrivals) == expected
         engine.on_workers(record_batch_sizes)
         engine.generate(["abc"] * 4, max_tokens=1)

@@ -2,18 +2,18 @@
 
 import pytest
 
-from ascend_spec.hosts.traits import Trait
-from tests.support import probes
+from ascend_spec.hosts.attach.releases import Releases
+from tests.support import probes, steering
 from tests.support.engine import Engine, EngineError, speculating
 from tests.support.host import IS_V1, extended_on_v2, on_v2, only_with
 
 
-def plugin_classes(engine):
-    (names,) = engine.on_workers(probes.class_names)
-    scheduler = engine.call(
-        lambda llm: type(llm.llm_engine.engine_core.engine_core.scheduler).__module__
-    )
-    return [name for name in [*names, scheduler] if name.startswith("ascend_spec.")]
+def plugin_parts(engine):
+    def in_the_core_and_the_frontend(llm):
+        parts = steering.scheduler_of(llm), llm.llm_engine.output_processor
+        return probes.parts_of_the_plugins(*parts)
+
+    return engine.on_workers(probes.worker_parts)[0] + engine.call(in_the_core_and_the_frontend)
 
 
 def refuses_min_p(engine):
@@ -26,22 +26,22 @@ def refuses_min_p(engine):
 
 def test_the_off_switch_leaves_the_stock_host():
     with Engine(**speculating("eagle3"), options={"bad": 1}, env={"ASCEND_SPEC": "0"}) as engine:
-        assert not plugin_classes(engine)
+        assert not plugin_parts(engine)
         assert "ascend_spec is off" in engine.log
         assert refuses_min_p(engine) == IS_V1
 
 
 def test_an_engine_that_does_not_speculate_is_untouched():
     with Engine() as engine:
-        assert not plugin_classes(engine)
-        assert "proposer=" not in engine.log
+        assert not plugin_parts(engine)
+        assert "ascend_spec 0." not in engine.log
         assert "checkpoint shards" in engine.log
 
 
 @extended_on_v2
 def test_the_users_worker_is_extended():
     with Engine(**speculating("ngram"), worker_cls="tests.support.workers.OwnWorker") as engine:
-        assert plugin_classes(engine)
+        assert plugin_parts(engine)
         assert engine.on_workers(lambda worker: worker.own_init_ran) == [True]
 
 
@@ -65,7 +65,7 @@ EXTENDED = pytest.mark.extended
         delegated(
             "enable_reduce_sample",
             EXTENDED,
-            only_with(Trait(23, 29)),
+            only_with(Releases(23, 29)),
             additional_config={"enable_reduce_sample": True},
         ),
         delegated("enable_trace_replay", EXTENDED, on_v2, enable_trace_replay=True),
@@ -74,49 +74,15 @@ EXTENDED = pytest.mark.extended
 def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, settings, args):
     with Engine(**speculating("eagle3", **settings), **args) as engine:
         assert f"keeping the host's sampler, because only it does {feature}" in engine.log
-        assert not any(".sampler." in name for name in plugin_classes(engine))
+        assert "back end: the host's" in engine.log
+        assert not any(".sampler." in name for name in plugin_parts(engine))
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         # The V1 runner's sampler would ignore it.
         assert refuses_min_p(engine) == IS_V1
 
 
-def another_release():
-    from ascend_spec.hosts import releases
-
-    releases.version = lambda distribution: "0.31.1"
-
-
-def without_a_hook():
-    from vllm.v1.engine.input_processor import InputProcessor
-
-    stock = InputProcessor.process_inputs
-    InputProcessor.process_inputs = lambda self, renamed, *args, **kw: stock(
-        self, renamed, *args, **kw
-    )
-
-
-@pytest.mark.parametrize(
-    "change", [another_release, pytest.param(without_a_hook, marks=extended_on_v2)]
-)
-def test_a_host_that_does_not_fit_serves_as_the_stock_one(oracle, change):
-    with Engine(**speculating("eagle3"), before=change) as engine:
-        assert engine.log.count("ascend_spec is off, and this is the stock host") == 1
-        assert not plugin_classes(engine)
-        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
-
-
-@pytest.mark.parametrize(
-    ("args", "message"),
-    [
-        ({"options": {"on_nann": "raise"}}, "unknown option 'on_nann'. Did you mean 'on_nan'?"),
-        (
-            {"before": another_release, "options": {}},
-            r"found vllm-ascend 0\.31\.1 .* set ASCEND_SPEC=0",
-        ),
-    ],
-    ids=["option", "version"],
-)
-def test_refusals_come_before_the_weights(args, message):
-    with pytest.raises(EngineError, match=f"ascend_spec: .*{message}") as refusal:
-        Engine(**speculating("eagle3"), **args)
+def test_a_bad_option_is_named_before_the_weights_load():
+    message = "ascend_spec: unknown option 'on_nann'. Did you mean 'on_nan'?"
+    with pytest.raises(EngineError, match=message) as refusal:
+        Engine(**speculating("eagle3"), options={"on_nann": "raise"})
     assert "checkpoint shards" not in str(refusal.value)

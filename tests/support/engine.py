@@ -13,6 +13,7 @@ from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.checkpoints import checkpoint
 
 TIMEOUT_S = 600
+OFF = "ascend_spec is off, and this is the stock host"
 
 # Importing the host takes ten times as long as starting a tiny model, so it is done once.
 preloaded = multiprocessing.get_context("forkserver")
@@ -98,6 +99,8 @@ class Engine:
         theirs.close()
         try:
             self._receive()
+            # Otherwise a test of the plugin could pass on the stock host.
+            assert before or OFF not in self.log, self.log[self.log.index(OFF) :][:1000]
         except BaseException:
             self.close()
             raise

@@ -2,8 +2,9 @@
 
 import pytest
 
-from ascend_spec.hosts import traits
-from ascend_spec.hosts.releases import adapter_name
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.releases import adapter_name
+from ascend_spec.hosts.patches import PATCHES
 
 IS_V1 = adapter_name() == "v1"
 SLICES_FOR_THE_DRAFTER = traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds()
@@ -11,8 +12,14 @@ SLICES_FOR_THE_DRAFTER = traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds()
 VERIFIED_TOKENS = "spec_decode_num_draft_tokens" if IS_V1 else "spec_decode_num_verified_tokens"
 
 
+def is_patched(name):
+    """Whether the installed release has this patch's fault."""
+    (patch,) = (patch for patch in PATCHES if patch.name == name)
+    return patch.releases.holds()
+
+
 def only_with(trait):
-    return pytest.mark.skipif(not trait.holds(), reason=f"concerns 0.{trait.first}-0.{trait.last}")
+    return pytest.mark.skipif(not trait.holds(), reason=f"concerns {trait}")
 
 
 on_v1 = pytest.mark.skipif(not IS_V1, reason="concerns the V1 adapter")

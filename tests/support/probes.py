@@ -44,6 +44,19 @@ def record_drafts(worker):
     setattr(drafter, name, recording)
 
 
+def record_draft_logits(worker):
+    """Keep the first row of each of the drafter's logits. They show what an argmax may hide."""
+    model, worker.draft_logits = drafter_of(worker).model, []
+    compute_logits = model.compute_logits
+
+    def recording(*args, **kwargs):
+        logits = compute_logits(*args, **kwargs)
+        worker.draft_logits.append(logits[0].nan_to_num(nan=1e4, neginf=0).tolist())
+        return logits
+
+    model.compute_logits = recording
+
+
 def record_drafter_rows(worker):
     """Keep (tokens, rows of hidden states) for each pass of the drafter."""
     worker.drafter_rows = []
@@ -106,8 +119,8 @@ def move_the_draft_seeds(worker):
 def bias_the_sampler(worker):
     """From now on the target's likely tokens look likelier than they are, as under a lax rule."""
     backend = verifier_of(worker).backend
-    verify, sharper = backend.verify, 1.3 if IS_V1 else 2
-    backend.verify = lambda logits, *rest, **more: verify(logits * sharper, *rest, **more)
+    verify = backend.verify
+    backend.verify = lambda logits, *rest, **more: verify(logits * 1.3, *rest, **more)
 
 
 def set_embedding(worker, token, value):
@@ -138,7 +151,22 @@ def cache_holds_nan(worker):
     return any(cache.isnan().any() for cache in caches)
 
 
-def class_names(worker):
+def parts_of_the_plugins(*parts):
+    """Our classes among these objects', and the methods that a wrapper of ours has taken."""
+    parts = [part for part in parts if part is not None]
+    names = [f"{cls.__module__}.{cls.__name__}" for part in parts for cls in type(part).__mro__]
+    for part in parts:
+        codes = {name: getattr(value, "__code__", None) for name, value in vars(part).items()}
+        names += [
+            f"ascend_spec.wrapped.{name}"
+            for name, code in codes.items()
+            if code and "ascend_spec/hosts" in code.co_filename
+        ]
+    return [name for name in names if name.startswith("ascend_spec.")]
+
+
+def worker_parts(worker):
     runner = worker.model_runner
-    parts = (worker, runner, getattr(runner, "rejection_sampler", None), drafter_of(worker))
-    return [f"{cls.__module__}.{cls.__name__}" for part in parts for cls in type(part).__mro__]
+    samplers = (runner.sampler, getattr(runner, "rejection_sampler", None))
+    batch = getattr(runner, "input_batch", None)
+    return parts_of_the_plugins(worker.worker, runner, *samplers, drafter_of(worker), batch)

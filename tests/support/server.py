@@ -18,7 +18,7 @@ import openai
 import requests
 
 from ascend_spec.emulator import RENDEZVOUS_DIR
-from tests.support.engine import preloaded, redirect_output
+from tests.support.engine import OFF, preloaded, redirect_output
 
 START_TIMEOUT_S = 400
 ENGINE_DIED = re.compile("EngineCore failed to start|EngineDeadError")
@@ -62,16 +62,17 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, log_file, env=None, afresh=False):
-    with serve_together([(model, flags, log_file, env)], afresh) as (server,):
+def serve(model, *flags, log_file, env=None, afresh=False, before=None):
+    with serve_together([(model, flags, log_file, env)], afresh, before) as (server,):
         yield server
 
 
 @contextmanager
-def serve_together(commands, afresh=False):
+def serve_together(commands, afresh=False, before=None):
     """Each is (model, flags, log file, variables). Yields those that are not headless.
 
     They fork from a process that has imported the host, unless they start `afresh` as a user's do.
+    A forked one first calls `before`.
     """
     with ExitStack() as stack:
         servers, listening = [], []
@@ -81,7 +82,8 @@ def serve_together(commands, afresh=False):
             argv = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
             variables = {**os.environ, "OMP_NUM_THREADS": "1", **meeting, **(env or {})}
             log_file.touch()
-            process = preloaded.Process(target=_run, args=(argv, variables, log_file, afresh))
+            start = (argv, variables, log_file, afresh, before)
+            process = preloaded.Process(target=_run, args=start)
             process.start()
             stack.callback(_stop, process)
             servers.append(Server(f"http://127.0.0.1:{port}", model, process, log_file))
@@ -94,18 +96,22 @@ def serve_together(commands, afresh=False):
                 assert alive, log[-12_000:]
                 assert not ENGINE_DIED.search(log), log[-12_000:]  # Its API server may live on.
             time.sleep(0.3)
+        for log in (server.log_file.read_text() for server in servers):
+            assert before or OFF not in log, log[log.index(OFF) :][:1000]
         yield listening
 
 
-def _run(argv, variables, log_file, afresh):
+def _run(argv, variables, log_file, afresh, before):
     os.setsid()
     redirect_output(log_file)
     if afresh:
-        variables.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
+        variables.pop("VLLM_WORKER_MULTIPROC_METHOD", None)  # The emulator's choice.
         os.execve(Path(sys.executable).with_name("vllm"), argv, variables)
     os.environ.update(variables, VLLM_WORKER_MULTIPROC_METHOD="fork")
     from vllm.entrypoints.cli.main import main
 
+    if before:
+        before()
     gc.freeze()
     sys.argv = argv
     main()

@@ -1,5 +1,6 @@
 """The promises that every shape of deployment keeps, checked on an engine or over HTTP."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -141,6 +142,19 @@ def assert_same(replies, expected, model, tolerance=FP32):
     tolerance = 0.15 if "dtype" in MODELS.get(model, {}) else tolerance
     for reply, wanted in zip(replies, expected, strict=True):
         assert reply.logprobs == pytest.approx(wanted.logprobs, abs=tolerance)
+
+
+def largest_gap(replies, expected):
+    """Between their logprobs. It is infinite if a token differs.
+
+    A fault shows here whether or not it moves a token, which depends on how the models trained.
+    """
+    gaps = []
+    for reply, wanted in zip(replies, expected, strict=True):
+        steps = zip(reply.tokens, wanted.tokens, reply.logprobs, wanted.logprobs, strict=True)
+        for token, wanted_token, logprob, wanted_logprob in steps:
+            gaps.append(abs(logprob - wanted_logprob) if token == wanted_token else math.inf)
+    return max(gaps)
 
 
 def assert_promises(deployment, model, rule, speculative_config, tolerance=FP32):

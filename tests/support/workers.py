@@ -2,6 +2,8 @@ import os
 
 from vllm_ascend.worker.worker import NPUWorker
 
+from tests.support import probes
+
 
 class OwnWorker(NPUWorker):
     """Stands where the host puts its 310P and Xlite workers, or a user their own."""
@@ -36,12 +38,13 @@ class StepLoggingWorker(NPUWorker):
 
     def init_device(self):
         super().init_device()
-        runner = self.model_runner
+        runner, busy = self.model_runner, []
+        probes.before(runner, "_prepare_inputs", lambda *args: busy.append(True))
         determine = runner._determine_batch_execution_and_padding
 
         def logged(*args, **kwargs):
             mode, *others = determine(*args, **kwargs)
-            state = "busy" if runner._is_busy else "idle"
+            state = "busy" if busy and busy.pop() else "idle"
             print(f"STEP {state} {mode.name} {runner.drafter._draft_len}", flush=True)
             return mode, *others
 

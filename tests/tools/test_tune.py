@@ -29,7 +29,7 @@ class Simulated:
         self.rates, self.draw, self.now = rates, random.Random(seed), 0.0
         self.running, self.ids, self.orders = {}, itertools.count(), [SETTINGS[0]] * 3
 
-    def dictate(self, setting):
+    def force(self, setting):
         self.orders[-1] = setting
 
     def submit(self, prompt):

@@ -1,4 +1,4 @@
-"""A step's grammar masks, by row. The host would apply them to an fp32 copy on the CPU."""
+"""Lays out a step's grammar masks by row. The host would apply them to a copy on the CPU."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from ascend_spec.step.layout import RowLayout
 def grammar_mask(
     grammar: GrammarOutput, step: SchedulerOutput, indices: Mapping[str, int], layout: RowLayout
 ) -> GrammarMask | None:
-    """The scheduler sends a mask for each draft of a request, and one more."""
+    """Returns the masks of this batch. The scheduler sends one for each draft, and one more."""
     rows: list[int] = []
     for request_id in grammar.structured_output_request_ids:
         count = 1 + len(step.scheduled_spec_decode_tokens.get(request_id, ()))

@@ -12,27 +12,25 @@ from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.forward_context import BatchDescriptor, ForwardContext, get_forward_context
 from vllm_ascend.ascend_config import init_ascend_config
-from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
+from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts import traits
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.patching import Mixin, override, write
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.mends.chunked_draft_input import NextPromptToken
-from ascend_spec.hosts.mends.stale_draft_kv_v1 import OwnDraftKv
-from ascend_spec.hosts.patching import override, write
-from ascend_spec.hosts.plan import Plan, uses_context_parallelism
-from ascend_spec.step.drafts import DraftSampler
-from ascend_spec.step.faults import NanDrafts
+from ascend_spec.hosts.v1.drafter_sp import DrafterSp
+from ascend_spec.hosts.worker.state import SpecState
 
 _IS_TOLD_ITS_LENGTH = traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds()
 
 
-class SpecProposer(OwnDraftKv, NextPromptToken):
-    HOST = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
+class SpecProposer(Mixin):
+    HOST = AscendSpecDecodeBaseProposer
 
-    def attach(self, plan: Plan, nan_drafts: NanDrafts) -> None:
-        """Takes the place of `__init__`: the host has built this proposer, but not loaded it."""
-        self._nan_drafts = nan_drafts
-        self._draft_sampler: DraftSampler | None = None
+    def attach(self, state: SpecState) -> None:
+        """Sets it up. It stands for `__init__`: the host has built it, but loaded no model yet."""
+        self._spec, plan = state, state.plan
+        if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
+            DrafterSp(self, plan.drafter_sp).attach()
         self._draft_len: int = self.num_speculative_tokens
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
@@ -47,14 +45,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
         if plan.serves_sampling and traits.SAMPLES_DRAFTS.holds():
             write(self, _enable_probabilistic_draft_probs=False)  # The plugin draws them.
 
-    def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
-        self._draft_sampler = draft_sampler
-
     def draft_next(self, length: int) -> None:
         self._draft_len = length
-
-    def drafts_shape_a_seeded_text(self) -> bool:
-        return self._draft_sampler is not None and self._draft_sampler.shapes_a_seeded_text
 
     @override
     def _get_model(self) -> torch.nn.Module:
@@ -71,8 +63,8 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
 
     @override
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
-        if self._draft_sampler is not None:
-            self._draft_sampler.idle()
+        if self._spec.draft_sampler is not None:
+            self._spec.draft_sampler.idle()
         with self._at_the_steps_length() as has_full_graph:
             if not has_full_graph and kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL:
                 kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
@@ -97,7 +89,10 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
 
     @contextmanager
     def _at_the_steps_length(self) -> Iterator[bool]:
-        """Yields whether a full graph fits: it drafts as many tokens as the target's verified."""
+        """Sets the step's length, and yields whether it is the one that the target has verified.
+
+        Only then does a full graph fit.
+        """
         longest = self.num_speculative_tokens
         # The first pass runs even for no drafts, because it keeps the drafter's cache in step.
         write(self, num_speculative_tokens=max(self._draft_len, 1))
@@ -107,30 +102,14 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
             write(self, num_speculative_tokens=longest)
 
     @override
-    def set_inputs_first_pass(  # type: ignore[override]  # Each names the arguments that it reads.
-        self, *, cad: AscendCommonAttentionMetadata, next_token_ids: Tensor, **kwargs: Any
-    ) -> Any:
-        if self.method == "dflash":  # It lays out its inputs afresh.
-            return super().set_inputs_first_pass(cad=cad, next_token_ids=next_token_ids, **kwargs)
-        if self.needs_extra_input_slots:
-            # The host counts requests by this table, which keeps the rows of a padded batch.
-            write(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
-        result = super().set_inputs_first_pass(cad=cad, next_token_ids=next_token_ids, **kwargs)
-        if not (self.needs_extra_input_slots or uses_context_parallelism(self.vllm_config)):
-            # After a rejection a request's last input is left to a neighbour or an earlier step,
-            # and the host's later draft steps attend to it.
-            self.input_ids[cad.query_start_loc[1:] - 1] = next_token_ids
-        return result
-
-    @override
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
         with self._intercepting_logits():
             return super()._run_merged_draft(num_input_tokens, *args, **kwargs)
 
     @contextmanager
     def _intercepting_logits(self) -> Iterator[None]:
-        """The host takes `compute_logits(...).argmax()` deep inside its drafting loop."""
-        sampler, compute_logits = self._draft_sampler, self.model.compute_logits
+        """Makes our draw the largest logit, as the host takes an argmax deep inside its loop."""
+        sampler, compute_logits = self._spec.draft_sampler, self.model.compute_logits
         context: ForwardContext = get_forward_context()
         captured, steps = context.cudagraph_runtime_mode == CUDAGraphMode.FULL, itertools.count()
         # A parallel drafter gives all of a request's drafts in one pass, in consecutive rows.
@@ -139,7 +118,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
         def intercepted(hidden_states: Tensor) -> Tensor:
             if not self._draft_len:  # No token is wanted, so the LM head can rest.
                 return hidden_states[:, :1]
-            self._nan_drafts.watch(hidden_states[::depth])
+            self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
             logits = compute_logits(hidden_states)
             if sampler is None:
                 return logits
@@ -153,7 +132,7 @@ class SpecProposer(OwnDraftKv, NextPromptToken):
 
 
 def _eager_copy(config: VllmConfig) -> VllmConfig:
-    """A config to load an uncompiled drafter with, sharing nothing that loading changes."""
+    """Returns a config to load an uncompiled drafter, sharing nothing that loading changes."""
     shared = config.compilation_config
     # The exceptions: the drafter's layers must register beside the target's.
     registries = (shared.static_forward_context, shared.static_all_moe_layers)

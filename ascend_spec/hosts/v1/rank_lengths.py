@@ -1,99 +1,102 @@
-"""One draft length for the data-parallel ranks of a MoE model, whose passes must match.
+"""Finds one draft length for the data-parallel ranks of a MoE model, whose passes must match.
 
-Their votes ride in the graph modes that the host all-reduces at every step. The result goes back
-to the schedulers, which order it a step or two later. Until all do, ranks draft the longest that
-any was ordered, and run without full graphs if they verify different lengths.
+The ranks vote at every step. The result goes back to the schedulers, which order it a step or two
+later. Until all do, ranks draft the longest that any was ordered, and run without full graphs if
+they verify different lengths.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm_ascend.utils import should_skip_allreduce_across_dp_group
 from vllm_ascend.worker import model_runner_v1
+from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
+from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.patching import override, write
-from ascend_spec.hosts.plan import Plan
-from ascend_spec.hosts.v1.length_graphs import GraphsByLength
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.hosts.v1.length_graphs import LengthGraphs
+from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.options import ConfigError
 
+_GRAPH_MODES = 1  # Their row in the host's tensor, of which it takes the lowest.
 
-class SharesItsLength(GraphsByLength):
-    def attach(self, plan: Plan) -> None:
-        if plan.ranks_share_a_length and should_skip_allreduce_across_dp_group(self.vllm_config):
+
+class SharedLength(Wrapper):
+    HOST = NPUModelRunner
+    plugin: SpecState
+
+    def __init__(self, runner: Any, state: SpecState, graphs: LengthGraphs, worker: Any) -> None:
+        super().__init__(runner, state)
+        if should_skip_allreduce_across_dp_group(runner.vllm_config):
             raise ConfigError(
                 "draft_len_schedule cannot work on a decode node whose data-parallel ranks skip "
                 "their all-reduce, as they do under MC2: they could not agree on a length. "
                 "Remove it."
             )
-        super().attach(plan)
-        self._ballot = [None, *sorted({*plan.lengths, self.num_spec_tokens})]
-        self._last_drafted = self.num_spec_tokens
-        self._agreed_len: int | None = None
-        self._is_busy = False
-
-    @contextmanager
-    def idle_step(self) -> Iterator[None]:
-        """Its peers verify what all drafted at the last step."""
-        self._verify_at(self._last_drafted)
-        yield
-        self._end_step()
-
-    def _end_step(self) -> None:
-        super()._end_step()
-        self._is_busy = False
+        self.graphs, self.last_drafted, self._is_busy = graphs, runner.num_spec_tokens, False
+        _IdleSteps(worker, self).attach()
 
     @override
-    def _prepare_inputs(self, scheduler_output: Any, num_scheduled_tokens: np.ndarray) -> Any:
+    def _prepare_inputs(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         self._is_busy = True
-        return super()._prepare_inputs(scheduler_output, num_scheduled_tokens)
+        return stock(*args, **kwargs)
 
     @override
     def _sync_metadata_across_dp(
-        self,
-        num_tokens: int,
-        is_draft_model: bool = False,
-        cudagraph_mode: CUDAGraphMode = CUDAGraphMode.NONE,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[int, Tensor | None, CUDAGraphMode]:
-        meet = super()._sync_metadata_across_dp
-        if is_draft_model or not self._plan.ranks_share_a_length:
-            return meet(num_tokens, is_draft_model, cudagraph_mode, *args, **kwargs)
-        orders, packed = self._orders, cudagraph_mode.value
-        wishes = (orders.draft_len, orders.proposed_len) if self._is_busy else (None, None)
-        for vote in (self.uniform_decode_query_len - 1, *wishes):
-            packed = packed * len(self._ballot) + self._ballot.index(vote)
-        common_mode = model_runner_v1._post_process_cudagraph_mode
-        write(model_runner_v1, _post_process_cudagraph_mode=self._count_the_votes)
+        self, stock: Stock, num_tokens: int, is_draft_model: bool = False, *args: Any, **kw: Any
+    ) -> Any:
+        if is_draft_model:
+            return stock(num_tokens, True, *args, **kw)
+        theirs = model_runner_v1.dist
+        write(model_runner_v1, dist=SimpleNamespace(all_reduce=self._all_reduce_with_votes))
         try:
-            return meet(num_tokens, False, SimpleNamespace(value=packed), *args, **kwargs)
+            return stock(num_tokens, False, *args, **kw)
         finally:
-            write(model_runner_v1, _post_process_cudagraph_mode=common_mode)
+            write(model_runner_v1, dist=theirs)
+            self._is_busy = False
 
-    def _count_the_votes(self, reduced: Tensor) -> int:
-        """Takes the place of the host's reading of [tokens or mode, ranks]. Returns the mode."""
-        by_rank, base = reduced[1].tolist(), len(self._ballot)
-        verified, ordered, proposed = (
-            [self._ballot[packed // unit % base] for packed in by_rank]
-            for unit in (base**2, base, 1)
-        )
-        self._agree([*_cast(ordered)], [*_cast(proposed)])
-        mode = min(by_rank) // base**3
-        is_mixed = mode == CUDAGraphMode.FULL.value and len(set(verified)) > 1
-        return CUDAGraphMode.NONE.value if is_mixed else mode
+    def _all_reduce_with_votes(self, by_rank: Tensor, group: dist.ProcessGroup) -> None:
+        """Stands for the host's all-reduce of [tokens or graph mode, ranks], with further rows."""
+        config, vote = self.plugin.step_config, LengthVote(self.host.uniform_decode_query_len - 1)
+        if self._is_busy and config.draft_len is not None and config.proposed_len is not None:
+            vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
+        widened = torch.cat([by_rank, by_rank.new_zeros(len(vote), by_rank.shape[1])])
+        widened[len(by_rank) :, self.host.dp_rank] = by_rank.new_tensor(vote)
+        dist.all_reduce(widened, group=group)
+        by_rank.copy_(widened[: len(by_rank)])
+        rows = widened.tolist()
+        votes = [LengthVote(*column) for column in zip(*rows[len(by_rank) :], strict=True)]
+        is_full = min(rows[_GRAPH_MODES]) == CUDAGraphMode.FULL.value
+        if is_full and len({vote.verified for vote in votes}) > 1:
+            by_rank[_GRAPH_MODES] = CUDAGraphMode.NONE.value
+        if lengths := count_votes(votes, self.plugin.plan.auto_length):
+            self.last_drafted, agreed = lengths
+            self.graphs.draft(self.last_drafted)
+            self.plugin.reporter.note_agreed_len(agreed)
 
-    def _agree(self, ordered: list[int], proposed: list[int]) -> None:
-        """Both are of the busy ranks. Under "auto" the first leads, so that its probes can run."""
-        if ordered:
-            self._last_drafted = max(ordered)
-            self._draft(self._last_drafted)
-            self._agreed_len = proposed[0] if self._plan.auto_length else min(proposed)
+
+def count_votes(votes: Sequence[LengthVote], is_auto: bool) -> tuple[int, int] | None:
+    """Returns the length to draft now and that to order next, or None if all ranks are idle."""
+    if not (busy := [vote for vote in votes if vote.ordered >= 0]):
+        return None
+    # Under "auto" the first busy rank leads, so that its probes can run.
+    proposed = busy[0].proposed if is_auto else min(vote.proposed for vote in busy)
+    return max(vote.ordered for vote in busy), proposed
 
 
-def _cast(votes: list[int | None]) -> Iterator[int]:
-    return (vote for vote in votes if vote is not None)
+class _IdleSteps(Wrapper):
+    HOST = NPUWorker
+    plugin: SharedLength
+
+    @override
+    def execute_dummy_batch(self, stock: Stock) -> None:
+        """Runs at the length that the busy ranks verify, which all drafted at the last step."""
+        self.plugin.graphs.verify_at(self.plugin.last_drafted)
+        stock()
+        self.plugin.graphs.end_step()

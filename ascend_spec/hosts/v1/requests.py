@@ -1,4 +1,4 @@
-"""The step's requests, from the host's sampling metadata alone, for a caller with no engine."""
+"""Makes the step's requests from the host's sampling metadata, for a caller with no engine."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from ascend_spec.step.requests import Request
 
 
 def requests_in(metadata: SamplingMetadata, size: int, device: torch.device) -> list[Request]:
-    """It reads tensors on the host, and advances each request's generator."""
+    """Returns the requests. It reads tensors on the host, and advances each one's generator."""
     seeds = torch.randint(2**62, (size,), device=device).tolist()
     for row, generator in metadata.generators.items():
         seeds[row] = int(torch.randint(2**62, (), generator=generator, device=generator.device))

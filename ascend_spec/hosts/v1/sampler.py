@@ -1,4 +1,4 @@
-"""The host's rejection sampler class, on top of the plugin's step."""
+"""Implements the host's rejection sampler class on top of the plugin's step."""
 
 from dataclasses import replace
 from functools import cache
@@ -16,11 +16,12 @@ from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
 from ascend_spec.backends import choose_backend
 from ascend_spec.batch import upload
-from ascend_spec.hosts.device import device_has_nan
 from ascend_spec.hosts.v1.requests import requests_in
+from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.step.drafts import distributions_from
 from ascend_spec.step.inputs import StepInputs, StepResult
 from ascend_spec.step.layout import RowLayout, layout_of
+from ascend_spec.step.logprobs import with_named_tokens
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.sharding import Shard
 from ascend_spec.step.verifier import Verifier
@@ -28,7 +29,7 @@ from ascend_spec.warmup import WarmupSpec
 
 
 class SpecRejectionSampler(AscendRejectionSampler):
-    """A drop-in for the host's class. The engine, which knows its requests, calls `step`."""
+    """Stands in for the host's class. The engine, which knows its requests, calls `step`."""
 
     def __init__(
         self,
@@ -60,14 +61,15 @@ class SpecRejectionSampler(AscendRejectionSampler):
         rows[upload(np.flatnonzero(~is_bonus), device)] = logits[metadata.target_logits_indices]
         rows[upload(np.flatnonzero(is_bonus)[: len(bonus_logits)], device)] = bonus_logits
 
-        requests = requests_in(sampling_metadata, layout.size, device)
+        requests = requests_in(sampling_metadata, layout.num_reqs, device)
         batch = RequestBatch(requests, "standard", vocab, device)
         positions = upload([len(request.output_token_ids) for request in requests], device)
         q = None
-        if draft_probs is not None and layout.width > 1:
+        if draft_probs is not None and layout.rows_per_req > 1:
             temperature = batch.at(positions).temperature
             q = distributions_from(layout.drafts_by_request(draft_probs), temperature)
-        result = self._verify(metadata, rows, sampling_metadata, batch, positions, layout, q=q)
+        inputs = {"requests": batch, "layout": layout, "positions": positions, "q": q}
+        result = self._verify(metadata, rows, sampling_metadata, None, **inputs)
 
         token_ids = result.token_ids.int()
         # The step has drawn the bonus token as the stock sampler would. Any other keeps its say.
@@ -86,20 +88,16 @@ class SpecRejectionSampler(AscendRejectionSampler):
         self,
         metadata: SpecDecodeMetadata | None,
         logits: Tensor,
-        sampling_metadata: SamplingMetadata,
+        sampling: SamplingMetadata,
         requests: RequestBatch,
         positions: Tensor,
         shard: Shard | None = None,  # If given, `logits` holds only its rows.
         **inputs: Any,
     ) -> tuple[SamplerOutput, Tensor]:
-        """The tokens, and each request's fault. `inputs` are further `StepInputs`."""
-        sampling, layout = (
-            sampling_metadata,
-            layout_in(metadata, len(requests.ids), requests.device),
-        )
-        result = self._verify(
-            metadata, logits, sampling, requests, positions, layout, shard, **inputs
-        )
+        """Returns the tokens, and each request's fault. `inputs` are further `StepInputs`."""
+        layout = layout_in(metadata, len(requests.ids), requests.device)
+        inputs |= {"requests": requests, "layout": layout, "positions": positions}
+        result = self._verify(metadata, logits, sampling, shard, **inputs)
         tokens, logprobs = result.token_ids, None
         if shard is None:
             logprobs = self._logprobs(result, tokens, layout, sampling)
@@ -112,21 +110,15 @@ class SpecRejectionSampler(AscendRejectionSampler):
         metadata: SpecDecodeMetadata | None,
         logits: Tensor,
         sampling: SamplingMetadata,
-        requests: RequestBatch,
-        positions: Tensor,
-        layout: RowLayout,
-        shard: Shard | None = None,
+        shard: Shard | None,
         **inputs: Any,
     ) -> StepResult:
         drafts = metadata.draft_token_ids if metadata else logits.new_empty(0, dtype=torch.int32)
         wants_logprobs = sampling.max_num_logprobs is not None or sampling.logprob_token_ids
         verifier = self.verifier or _default_verifier(logits.shape[1], logits.dtype, logits.device)
         step = StepInputs(
-            requests=requests,
-            layout=layout,
             logits=logits,
-            drafts=layout.drafts_by_request(drafts),
-            positions=positions,
+            drafts=inputs["layout"].drafts_by_request(drafts),
             logprobs_mode=self.logprobs_mode if wants_logprobs else None,
             **inputs,
         )
@@ -142,37 +134,26 @@ class SpecRejectionSampler(AscendRejectionSampler):
     ) -> LogprobsTensors | None:
         if result.logprob_logits is None:
             return None
+        sampler: Sampler = self.sampler
         # One row for each entry of `token_ids`; the host drops those of the padding.
         logits = layout.by_request(result.logprob_logits).flatten(0, 1)
         as_logits = self.logprobs_mode.endswith("logits")
-        scores = logits.float() if as_logits else self.sampler.compute_logprobs(logits)
-        chosen = token_ids[first : first + layout.size].flatten().long().clamp_(min=0)
+        scores = logits.float() if as_logits else sampler.compute_logprobs(logits)
+        chosen = token_ids[first : first + layout.num_reqs].flatten().long().clamp_(min=0)
         count = sampling.max_num_logprobs or 0
-        top = self.sampler.gather_logprobs(scores, scores.shape[1] if count < 0 else count, chosen)
+        top = sampler.gather_logprobs(scores, scores.shape[1] if count < 0 else count, chosen)
         wanted = {i - first: ids for i, ids in (sampling.logprob_token_ids or {}).items() if ids}
-        return _with_wanted_tokens(top, scores, wanted, layout.width) if wanted else top
+        if not wanted:
+            return top
+        ids = with_named_tokens(top.logprob_token_ids, wanted, layout.rows_per_req)
+        return top._replace(logprob_token_ids=ids.int(), logprobs=scores.gather(1, ids))
 
 
-def layout_in(metadata: SpecDecodeMetadata | None, size: int, device: torch.device) -> RowLayout:
-    counts = [count + 1 for count in metadata.num_draft_tokens] if metadata else [1] * size
+def layout_in(
+    metadata: SpecDecodeMetadata | None, num_reqs: int, device: torch.device
+) -> RowLayout:
+    counts = [count + 1 for count in metadata.num_draft_tokens] if metadata else [1] * num_reqs
     return layout_of(counts, device)
-
-
-def _with_wanted_tokens(
-    top: LogprobsTensors, scores: Tensor, wanted: dict[int, list[int]], rows_per_request: int
-) -> LogprobsTensors:
-    """A request that names tokens gets those after its chosen one. The others keep their top.
-
-    Requests of other ranks count for the width alone.
-    """
-    width = max(top.logprobs.shape[1], 1 + max(map(len, wanted.values())))
-    named = np.full((len(scores) // rows_per_request, width), -1)
-    for index in wanted.keys() & range(len(named)):
-        named[index, 1 : 1 + len(wanted[index])] = wanted[index]
-    by_row = upload(named.repeat(rows_per_request, axis=0), scores.device)
-    top_ids = torch.nn.functional.pad(top.logprob_token_ids, (0, width - top.logprobs.shape[1]))
-    ids = torch.where(by_row < 0, top_ids.long(), by_row)
-    return top._replace(logprob_token_ids=ids.int(), logprobs=scores.gather(1, ids))
 
 
 @cache

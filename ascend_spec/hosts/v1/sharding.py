@@ -1,31 +1,51 @@
-"""The option `sharded_sampling`: each rank receives the whole rows of its own requests alone."""
+"""Runs `sharded_sampling`: each rank receives the whole rows of its own requests alone."""
 
-from torch import Tensor, nn
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, override, wrap
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.v1.sampler import layout_in
 from ascend_spec.options import ConfigError
 from ascend_spec.step.sharding import Shard
 
 
-class ShardedLogits:
-    """While it has a shard, the target's logits are exchanged, and not gathered."""
+class ShardedSampling(Wrapper):
+    """Divides each step among the ranks. Attach it once the model is loaded."""
 
-    HOST = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
+    HOST = NPUModelRunner
+    shard: Shard | None = None
+    is_exchanging = False
 
-    def __init__(self, model: nn.Module) -> None:
-        self._shard: Shard | None = None
-        heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+    def attach(self) -> None:
+        heads = [m for m in self.host.get_model().modules() if isinstance(m, LogitsProcessor)]
         if len(heads) != 1:
             raise ConfigError(
                 f"sharded_sampling needs a model with one logits processor, and this has "
                 f"{len(heads)}. Remove the option."
             )
-        wrap(heads[0], self)
+        _ExchangedLogits(heads[0], self).attach()
+        super().attach()
 
-    def exchange_for(self, shard: Shard | None) -> None:
-        self._shard = shard
+    @override
+    def _prepare_inputs(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        prepared, device = stock(*args, **kwargs), self.host.device
+        layout = layout_in(prepared[1], self.host.input_batch.num_reqs, device)
+        self.shard, self.is_exchanging = Shard(layout, get_tp_group().device_group, device), True
+        return prepared
+
+    @override
+    def sample_tokens(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        self.is_exchanging = False  # Prompt logprobs and the drafter need every row.
+        return stock(*args, **kwargs)
+
+
+class _ExchangedLogits(Wrapper):
+    HOST = LogitsProcessor
 
     @override
     def _gather_logits(self, stock: Stock, logits: Tensor) -> Tensor:
-        return stock(logits) if self._shard is None else self._shard.exchange(logits)
+        return self.plugin.shard.exchange(logits) if self.plugin.is_exchanging else stock(logits)

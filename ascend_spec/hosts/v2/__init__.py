@@ -1,1 +1,1 @@
-"""The adapter for vllm-ascend 0.35 and its V2 model runner."""
+"""Adapts the V2 model runner, of vllm-ascend 0.35. It runs in the workers."""

@@ -1,20 +1,21 @@
-"""The step's edits, from the histories and lists that the host keeps on the device."""
+"""Makes the step's edits from the histories and lists that the host keeps on the device."""
 
 import numpy as np
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from ascend_spec.batch import upload
-from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.ops.interface import Edits, Histories
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
 from ascend_spec.step.inputs import StepInputs
 
 
 class HostEditor:
-    """The host edits a copy for a request that has more than penalties, and those too."""
+    """Leaves penalties to the back end. For a request with more, the host edits a copy."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, self._table = sampler, EditTable()
@@ -23,7 +24,7 @@ class HostEditor:
     def edits(
         self, batch: InputBatch, token_ids: Tensor, positions: Tensor, step: StepInputs, raw: Tensor
     ) -> Edits | None:
-        """`token_ids` and `positions` are those of each row's input."""
+        """Returns the step's edits. `token_ids` and `positions` are those of each row's input."""
         slots, penalties = batch.idx_mapping_np, self.sampler.penalties_state
         by_host = self.sampler.needs_logits_processing[slots]
         copied = by_host.nonzero()[0].tolist()
@@ -50,9 +51,9 @@ class HostEditor:
 
 
 class _PenaltiesInPlace(Mixin):
-    """The back end applies penalties as it reads, so they are no reason for a copy."""
+    """Tells the host that penalties need no copy of the logits. The back end applies them."""
 
-    HOST = "vllm.v1.worker.gpu.sample.penalties:PenaltiesState"
+    HOST = PenaltiesState
 
     @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:

@@ -1,4 +1,4 @@
-"""The step's requests, by the slot that the host gives to each."""
+"""Keeps the step's requests by the slot that the host gives to each."""
 
 import itertools
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from vllm.sampling_params import SamplingParams
 
-from ascend_spec.hosts.requests import SeedSource, describe
+from ascend_spec.hosts.worker.requests import SeedSource, describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.requests import Request, RequestBatch
 
@@ -20,7 +20,7 @@ class RequestSlots:
         self._batch_of = lru_cache(maxsize=2)(RequestBatch)
 
     def replace(self, slot: int, params: SamplingParams) -> Request:
-        """Returns the request that had the slot."""
+        """Puts a new request in the slot, and returns the one that had it."""
         gone = self._by_slot[slot]
         self._by_slot[slot] = describe(next(self._ids), params, self._seeds.seed_for(params))
         return gone

@@ -1,4 +1,4 @@
-"""The host's rejection sampler class, on top of the plugin's step."""
+"""Implements the host's rejection sampler class on top of the plugin's step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -11,13 +11,14 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, gather_draft_sampled
 
-from ascend_spec.hosts.channel import StepOrders
-from ascend_spec.hosts.patching import Mixin, adopt, override
-from ascend_spec.hosts.requests import SeedSource
+from ascend_spec.hosts.attach.patching import Mixin, adopt, override
+from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
+from ascend_spec.hosts.worker.requests import SeedSource
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
@@ -45,14 +46,13 @@ class SpecRejectionSampler(RejectionSampler):
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
         self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
-        self._take_nan_rows, self._orders = take_nan_rows, StepOrders()
+        self._take_nan_rows, self._step_config = take_nan_rows, SpecStepConfig()
         self._sharded, self._editor = sharded, HostEditor(sampler)
         adopt(sampler.sampling_states, _UnfilteredStates)
-        adopt(sampler, _DelegatingSampler)
-        self.sampler.delegate_to(self)
+        adopt(sampler, _DelegatingSampler).delegate_to(self)
 
-    def follow(self, orders: StepOrders) -> None:
-        self._orders = orders
+    def begin_step(self, config: SpecStepConfig) -> None:
+        self._step_config = config
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
         gone = self._slots.replace(slot, params)
@@ -74,8 +74,8 @@ class SpecRejectionSampler(RejectionSampler):
             prefill_lens,
         )
         bounds = batch.cu_num_logits_np
-        width = 1 if bounds[-1] == batch.num_reqs else self.num_speculative_steps + 1
-        layout = layout_of((bounds[1:] - bounds[:-1]).tolist(), device, width)
+        rows_per_req = 1 if bounds[-1] == batch.num_reqs else self.num_speculative_steps + 1
+        layout = layout_of((bounds[1:] - bounds[:-1]).tolist(), device, rows_per_req)
         logprobs_dims = sampler.get_logprobs_dims(slots)
         result = (self.verifier.verify if self._sharded else self.verifier.run)(
             StepInputs(
@@ -86,7 +86,7 @@ class SpecRejectionSampler(RejectionSampler):
                 positions=layout.by_request(positions)[:, 0] + 1,
                 nan_rows=self._take_nan_rows(),
                 editor=partial(self._editor.edits, batch, inputs, positions),
-                given_tokens=self._orders.given_tokens_by_index(batch.req_ids),
+                given_tokens=self._step_config.given_tokens_by_index(batch.req_ids),
                 logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
             )
         )
@@ -110,7 +110,7 @@ class SpecRejectionSampler(RejectionSampler):
         return OutputWithFaults(result.token_ids, logprobs, by_row, *counts, faults=result.faults)
 
     def with_all_shares(self, gathered: SamplerOutput, batch: InputBatch) -> OutputWithFaults:
-        """After a sharded step. Every rank then drafts for all requests."""
+        """Returns a sharded step's whole output, and prepares the drafts of all its requests."""
         if self.verifier.draft_sampler is not None:
             vocab, device = self.sampler.req_states.vocab_size, gathered.num_sampled.device
             requests = self._slots.batch_of(batch.idx_mapping_np.tolist(), vocab, device)
@@ -121,9 +121,9 @@ class SpecRejectionSampler(RejectionSampler):
 
 
 class _DelegatingSampler(Mixin):
-    """The host's plain sampler keeps each request's state, and leaves the drawing to us."""
+    """Lets the host's plain sampler keep each request's state, and leave the drawing to us."""
 
-    HOST = "vllm.v1.worker.gpu.sample.sampler:Sampler"
+    HOST = Sampler
 
     def delegate_to(self, delegate: SpecRejectionSampler) -> None:
         self._delegate = delegate
@@ -139,9 +139,9 @@ class _DelegatingSampler(Mixin):
 
 
 class _UnfilteredStates(Mixin):
-    """Temperature and the filters apply inside verification, so they need no copy of the logits."""
+    """Leaves temperature and the filters to verification, where they need no copy of the logits."""
 
-    HOST = "vllm.v1.worker.gpu.sample.states:SamplingStates"
+    HOST = SamplingStates
 
     @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:

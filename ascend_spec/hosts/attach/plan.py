@@ -1,0 +1,72 @@
+"""Holds what the plugin does for one engine. vLLM's config carries it to every process."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.processes import hook_process_starts
+from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall, store
+from ascend_spec.ops.interface import Method
+from ascend_spec.options import ConfigError
+from ascend_spec.schedule import DraftLenSchedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Says what every process does. The frontend makes it, and the workers settle the rest."""
+
+    method: Method
+    wanted_backend: str
+    on_nan: str
+    schedule: DraftLenSchedule | None = None
+    auto_length: bool = False
+    lengths: tuple[int, ...] = ()  # All that either of those can choose, rising.
+    ranks_share_a_length: bool = False  # Data-parallel ranks of a MoE model draft in step.
+    extends_drafter: bool
+    drafter_sp: bool = False
+    draft_mode: DraftMode
+    argmax_because: str | None = None  # Although the command leaves the choice to the plugin.
+    sharded: bool = False  # Each TP rank verifies its share of the requests.
+    eager_drafter: bool = False  # Although the user did not ask for one.
+    serves_sampling: bool = True  # If not, the host's sampler is kept.
+    sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
+    patches: tuple[str, ...] = ()  # A process takes out those that find no target in it.
+    backend: str = ""  # The workers choose it,
+    backend_because: str = ""  # for this reason.
+    warnings: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(vllm_config: VllmConfig) -> "Plan | None":
+        """Returns the stored plan, or None if the plugin does not serve this config."""
+        return None if recall(vllm_config, OFF_BECAUSE) else recall(vllm_config, PLAN)
+
+    def store_in(self, vllm_config: VllmConfig) -> None:
+        store(vllm_config, PLAN, self)
+        hook_process_starts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Hooks a spawned process as its config arrives. vLLM loads plugins too late for that."""
+        vars(self).update(state)
+        hook_process_starts()
+
+    @property
+    def rule(self) -> Method:
+        """Returns the rule that runs, which is `coupled` for argmax drafts.
+
+        All rules accept those equally often, and under `coupled` no draft can change a seeded text.
+        """
+        return "coupled" if self.draft_mode is DraftMode.ARGMAX else self.method
+
+    def warning(self, message: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, message))
+
+    def keeping_host_sampler(self, feature: str) -> "Plan":
+        if self.sampler_option:
+            raise ConfigError(
+                f"option {self.sampler_option} needs the plugin's sampler, but {feature} needs the "
+                "host's. Remove one of the two."
+            )
+        plan = replace(self, serves_sampling=False, draft_mode=DraftMode.ARGMAX)
+        return plan.warning(f"keeping the host's sampler, because only it does {feature}.")

@@ -1,0 +1,106 @@
+"""Makes the part of the plan that is the same for both model runners."""
+
+from dataclasses import replace
+
+from vllm.config import VllmConfig
+
+from ascend_spec.checks import MAX_ROWS
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.command import leaves_the_kind_of_draft_open
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
+from ascend_spec.options import CannotServe, ConfigError, Options
+from ascend_spec.schedule import AUTO, DraftLenSchedule, auto_lengths
+
+_SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling")
+
+
+def options_of(vllm_config: VllmConfig) -> Options:
+    options, limit = Options.parse(given_options(vllm_config)), vllm_config.num_speculative_tokens
+    if (schedule := options.draft_len_schedule) is not None:
+        if vllm_config.speculative_config is None:
+            raise ConfigError("draft_len_schedule needs a drafter. Add --speculative-config.")
+        if isinstance(schedule, DraftLenSchedule) and schedule.longest > limit:
+            raise ConfigError(
+                f"draft_len_schedule asks for {schedule.longest} drafts, but "
+                f"num_speculative_tokens is {limit}. Raise that, or shorten the schedule."
+            )
+    return options
+
+
+def uses_context_parallelism(vllm_config: VllmConfig) -> bool:
+    parallel = vllm_config.parallel_config
+    return bool(parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1)
+
+
+def host_varies_length(vllm_config: VllmConfig) -> bool:
+    speculative = vllm_config.speculative_config
+    has_option = speculative is not None and traits.HAS_LENGTH_BY_BATCH_SIZE.holds()
+    return has_option and speculative.num_speculative_tokens_per_batch_size is not None
+
+
+def plan_for(
+    vllm_config: VllmConfig,
+    *,
+    extends_drafter: bool,
+    host_only: str | None,  # A feature in use that only the host's sampler has.
+    block_by: str | None,  # The host's option that asks for block verification.
+    obstacle: str | None,  # What keeps the plugin from sampling the drafts.
+) -> Plan:
+    options, given = options_of(vllm_config), given_options(vllm_config)
+    speculative, schedule = vllm_config.speculative_config, options.draft_len_schedule
+    _check_limits(vllm_config)
+    wanted = DraftMode.ARGMAX
+    if speculative is not None and leaves_the_kind_of_draft_open():
+        wanted = DraftMode.ADAPTIVE
+    elif speculative is not None and speculative.draft_sample_method == "probabilistic":
+        wanted = DraftMode.SAMPLED
+    plan = Plan(
+        method=options.verification,
+        wanted_backend=options.backend,
+        on_nan=options.on_nan,
+        schedule=schedule if isinstance(schedule, DraftLenSchedule) else None,
+        auto_length=schedule == AUTO,
+        lengths=_lengths_of(schedule, vllm_config),
+        extends_drafter=extends_drafter,
+        draft_mode=DraftMode.ARGMAX if obstacle else wanted,
+        argmax_because=obstacle if wanted is DraftMode.ADAPTIVE else None,
+        sharded=options.sharded_sampling,
+        sampler_option=next((name for name in _SAMPLER_OPTIONS if given.get(name)), None),
+    )
+    if host_only:
+        return plan.keeping_host_sampler(host_only)
+    if block_by:
+        if given.get("verification", "block") != "block":
+            raise ConfigError(
+                f'{block_by} means verification="block", but verification is "{plan.method}". '
+                "Remove one of the two."
+            )
+        plan = replace(plan, method="block")
+    if wanted is DraftMode.SAMPLED and obstacle:
+        return plan.warning(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
+    if speculative and wanted is DraftMode.ARGMAX and plan.method != "standard" and not obstacle:
+        return plan.warning(
+            f'verification="{plan.method}" accepts more with draft_sample_method="probabilistic".'
+        )
+    return plan
+
+
+def _lengths_of(schedule: DraftLenSchedule | str | None, config: VllmConfig) -> tuple[int, ...]:
+    if isinstance(schedule, DraftLenSchedule):
+        sizes = range(1, config.scheduler_config.max_num_seqs + 1)
+        return tuple(sorted(set(map(schedule.draft_len, sizes))))
+    return auto_lengths(config.num_speculative_tokens) if schedule else ()
+
+
+def _check_limits(vllm_config: VllmConfig) -> None:
+    depth, size = vllm_config.num_speculative_tokens, vllm_config.scheduler_config.max_num_seqs
+    for name, value, limit in (
+        ("num_speculative_tokens", depth, MAX_DRAFTS),
+        ("the vocabulary", vllm_config.model_config.get_vocab_size(), MAX_VOCAB),
+        ("max_num_seqs x (K + 1)", size * (depth + 1), MAX_ROWS),
+    ):
+        if value > limit:
+            raise CannotServe(f"{name} may be {limit:,} at most, got {value:,}")

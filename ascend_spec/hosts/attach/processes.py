@@ -1,0 +1,37 @@
+"""Hooks the start of the engine core and of a worker, in whichever process holds a plan."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+_STARTS = {
+    ("vllm.v1.engine.core", "EngineCore", "__init__"): "core.startup:start_engine_core",
+    (
+        "vllm.v1.worker.worker_base",
+        "WorkerWrapperBase",
+        "init_device",
+    ): "worker.startup:start_worker",
+}
+
+
+def hook_process_starts() -> None:
+    """Wraps those of vLLM's two classes that this process has imported, and imports nothing.
+
+    The plugin's part is imported when the wrapped method runs. So each process imports its own part
+    alone, and after the host has imported and patched the same.
+    """
+    for (module, class_name, method), ours in _STARTS.items():
+        cls = getattr(sys.modules.get(module), class_name, None)
+        if hasattr(cls, method) and not hasattr(cls, "hooked_by_ascend_spec"):
+            setattr(cls, "hooked_by_ascend_spec", True)  # noqa: B010
+            setattr(cls, method, _through(ours, getattr(cls, method)))
+
+
+def _through(ours: str, stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def start(*args: Any, **kwargs: Any) -> None:
+        resolve_name(f"ascend_spec.hosts.{ours}")(stock, *args, **kwargs)
+
+    return start

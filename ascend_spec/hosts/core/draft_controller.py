@@ -1,0 +1,120 @@
+"""Chooses each step's drafts in the scheduler, whose choice reaches every TP rank alike."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
+from ascend_spec.ops.interface import Method
+from ascend_spec.options import KEY
+from ascend_spec.step.collapse import CollapseAlarm
+from ascend_spec.step.policy import Choice, DraftPolicy
+
+_REMEDY = (
+    "Replies are exact, but probably slower than without speculation. Check the pair with "
+    '`ascend-spec doctor --weights`, or set "draft_len_schedule": "auto" to draft while it pays.'
+)
+
+
+class DraftController:
+    """Runs the drafting policy, and feeds it each step's acceptance and time."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        longest: int,
+        host_lengths: Sequence[int] | None = None,  # By batch size, if the host varies them.
+        engine: str = "0",
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._plan, self.longest, self._host_lengths = plan, longest, host_lengths
+        self._engine, self._clock = engine, clock
+        samples = plan.draft_mode is not DraftMode.ARGMAX
+        self._kinds = (True, False) if plan.draft_mode is DraftMode.ADAPTIVE else (samples,)
+        self._policy = DraftPolicy(self._lengths_at, longest, self._kinds)
+        self._alarm = CollapseAlarm()
+        self.choice = self._policy.settled  # That of the last step,
+        self._num_steps = self._changed_at = 0  # and since when.
+        self._under_way: dict[int, tuple[int, Choice]] = {}  # Each step's number and drafts.
+        self._agreed_len, self._last_output_time = longest, 0.0
+        self._forced: tuple[Choice, Method | None] | None = None
+
+    def force_drafts(self, choice: Choice, rule: Method | None) -> None:
+        """Overrules the policy from now on, for `tune`. A reply whose rule changes is not exact."""
+        self._forced = choice, rule
+
+    def configure(self, step: SchedulerOutput) -> int:
+        """Tells the workers which drafts to make at the end of this step, and returns how many."""
+        wish, rule = self._forced or (self._policy.choose(len(step.num_scheduled_tokens)), None)
+        choice = wish._replace(length=self._agreed_len) if self._plan.ranks_share_a_length else wish
+        self._num_steps += 1
+        self._under_way[id(step)] = self._num_steps, self.choice
+        if choice != self.choice:
+            self.choice, self._changed_at = choice, self._num_steps
+        configure_step(
+            step,
+            draft_len=choice.length,
+            proposed_len=wish.length,
+            sampled_drafts=choice.sampled and choice.length > 0,
+            rule=rule,
+        )
+        return choice.length
+
+    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> EngineStatus:
+        """Learns from a finished step, and returns the status after it."""
+        if (report := report_in(output)) and report.agreed_len is not None:
+            self._agreed_len = report.agreed_len
+        if (under_way := self._under_way.pop(id(step), None)) and self.longest:
+            self._learn(step, output, *under_way)
+        return self.status()
+
+    def status(self) -> EngineStatus:
+        plan, (length, sampled) = self._plan, self._policy.settled
+        if not self._num_steps:
+            length = self._lengths_at(1)[-1]
+        elif plan.ranks_share_a_length:
+            length = self._agreed_len
+        return EngineStatus(
+            engine=self._engine,
+            rule=plan.method if plan.serves_sampling else "host",
+            backend=plan.backend if plan.serves_sampling else "host",
+            draft_len=length,
+            sampled_drafts=sampled,
+        )
+
+    def _lengths_at(self, batch_size: int) -> Sequence[int]:
+        """Returns the draft lengths among which the policy may choose at this batch size."""
+        if self._plan.auto_length:
+            return self._plan.lengths
+        if self._host_lengths:
+            return [int(self._host_lengths[batch_size])]
+        return [self._plan.schedule.draft_len(batch_size) if self._plan.schedule else self.longest]
+
+    def _learn(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, number: int, verified: Choice
+    ) -> None:
+        now = self._clock()
+        seconds, self._last_output_time = now - self._last_output_time, now
+        drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
+        arrivals = {request.req_id for request in step.scheduled_new_reqs}
+        accepted = {
+            request_id: min(len(tokens) - 1, verified.length)
+            for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
+            if tokens
+            and request_id not in arrivals
+            and scheduled.get(request_id) == 1 + len(drafts.get(request_id, ()))
+        }
+        if not (accepted and verified.sampled in self._kinds):
+            return
+        # Steps overlap, so a step's time is its own only if those around it draft alike.
+        is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2
+        self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
+        if not (self._plan.auto_length or self._forced):
+            drafted = len(accepted.keys() & drafts.keys())
+            if finding := self._alarm.add(drafted, sum(accepted.values())):
+                logger.warning("%s: %s %s", KEY, finding, _REMEDY)

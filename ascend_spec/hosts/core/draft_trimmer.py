@@ -1,0 +1,46 @@
+"""Runs `draft_len_schedule` in a V1 host's scheduler, which expects the longest draft each step."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.request import Request
+
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.core.draft_controller import DraftController
+
+
+class DraftTrimmer(Wrapper):
+    """Cuts each request's drafts to the length that the controller chose."""
+
+    HOST, RELEASES = Scheduler, traits.V1_RUNNER
+    plugin: DraftController
+
+    @override
+    def schedule(self, stock: Stock, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if traits.PADS_NEW_REQUESTS.holds():  # A request that joins with one token gets this many.
+            write(self.host, num_spec_tokens=self.plugin.choice.length)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            write(self.host, num_spec_tokens=self.plugin.longest)
+
+    @override
+    def _update_after_schedule(self, stock: Stock, scheduler_output: SchedulerOutput) -> None:
+        longest = self.plugin.longest
+        if traits.PADS_NEW_REQUESTS.holds():  # The padding is done. The rest is for the next step.
+            write(self.host, num_spec_tokens=longest)
+            write(scheduler_output, num_spec_tokens_to_schedule=longest)
+        stock(scheduler_output)
+        if (length := self.plugin.choice.length) < longest:
+            # Under asynchronous scheduling these are placeholders, in a list that requests share.
+            request: Request
+            for request in map(self.host.requests.get, scheduler_output.num_scheduled_tokens):
+                write(request, spec_token_ids=request.spec_token_ids[:length])
+
+    @override
+    def update_draft_token_ids(self, stock: Stock, draft_token_ids: DraftTokenIds) -> None:
+        trimmed = [ids[: self.plugin.choice.length] for ids in draft_token_ids.draft_token_ids]
+        stock(DraftTokenIds(draft_token_ids.req_ids, trimmed))

@@ -1,0 +1,38 @@
+"""Holds what the engine core has for the frontend until a step's outputs can carry it."""
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
+from ascend_spec.hosts.log import RateLimit, logger
+from ascend_spec.hosts.messages import EngineStatus, FrontendReport
+from ascend_spec.options import KEY
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
+        self._nan_drafts = 0
+        self._status: EngineStatus | None = None
+        self._sent_status: EngineStatus | None = None
+        self._log = RateLimit(logger.warning, per_minute=1)
+
+    def add(self, client_index: int, error: EngineCoreOutput) -> None:
+        self._errors.append((client_index, error))
+
+    def count_nan_drafts(self, count: int) -> None:
+        self._nan_drafts += count
+
+    def show(self, status: EngineStatus) -> None:
+        self._status = status
+
+    def deliver_with(self, outputs: dict[int, EngineCoreOutputs]) -> None:
+        """Adds the errors to a step's outputs, and any news to one of the outputs that it has."""
+        count, status = self._nan_drafts, self._status
+        carriers = (output for client in outputs.values() for output in client.outputs)
+        if (count or status != self._sent_status) and (carrier := next(carriers, None)):
+            FrontendReport(nan_drafts=count, status=status).post_in(carrier)
+            self._nan_drafts, self._sent_status = 0, status
+            if count:
+                self._log(f"{KEY}: {count} drafts held NaN. Output is exact, but slower.")
+        for client_index, error in self._errors:
+            outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(error)
+        self._errors.clear()

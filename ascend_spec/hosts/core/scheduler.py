@@ -1,0 +1,108 @@
+"""Extends whichever scheduler the host or the user chose."""
+
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.patching import Mixin, override, write
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.core.draft_controller import DraftController
+from ascend_spec.hosts.core.draft_trimmer import DraftTrimmer
+from ascend_spec.hosts.core.faults import FaultHandler
+from ascend_spec.hosts.core.outbox import Outbox
+from ascend_spec.hosts.core.quarantine import Quarantine
+from ascend_spec.hosts.core.seed_keeper import SeedKeeper
+from ascend_spec.hosts.frontend.validation import RequestValidator
+from ascend_spec.hosts.messages import EngineStatus
+
+
+class SpecScheduler(Mixin):
+    HOST = Scheduler
+
+    def attach(self, plan: Plan) -> None:
+        """Builds the parts. It stands for `__init__`, as the host has built this scheduler."""
+        parallel, host_lengths = self.vllm_config.parallel_config, None
+        if traits.HAS_LENGTH_BY_BATCH_SIZE.holds():
+            host_lengths = self.dynamic_sd_lookup
+        engine = str(parallel.data_parallel_index)
+        self.draft_controller = DraftController(plan, self.num_spec_tokens, host_lengths, engine)
+        self._outbox = Outbox()
+        self._quarantine = Quarantine(self.kv_cache_manager)
+        self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
+        self._seed_keeper = SeedKeeper(plan, parallel.pipeline_parallel_size)
+        self._validator = RequestValidator(self.vllm_config)
+        self._validating_clients: set[int] = set()
+        self._follows_auto = plan.auto_length
+        if plan.lengths and traits.V1_RUNNER.holds():
+            DraftTrimmer(self, self.draft_controller).attach()
+
+    def greet_frontend(self, client_index: int) -> EngineStatus:
+        """Answers the handshake of a frontend that has the plugin, and so validates requests."""
+        self._validating_clients.add(client_index)
+        return self.draft_controller.status()
+
+    @override
+    def add_request(self, request: Request) -> None:
+        """Validates the request if its frontend cannot, as vLLM's Rust one loads no plugin."""
+        super().add_request(request)
+        is_validated = request.client_index in self._validating_clients
+        is_new = self.requests.get(request.request_id) is request
+        if is_new and request.sampling_params is not None and not is_validated:
+            try:
+                self._validator.validate(request)
+            except VLLMValidationError as refusal:
+                self.fault_handler.refuse(request, refusal.args[0].removesuffix("."))
+
+    @override
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        step = super().schedule(*args, **kwargs)
+        self._seed_keeper.give_tokens_again(step, self.requests)
+        self._quarantine.order_wipe(step)
+        return step
+
+    @override
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        if scheduler_output.num_scheduled_tokens:
+            length = self.draft_controller.configure(scheduler_output)
+            if self._follows_auto and traits.V2_RUNNER.holds():
+                write(scheduler_output, num_spec_tokens_to_schedule=length)
+        super()._update_after_schedule(scheduler_output)
+
+    @override
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        step, output = scheduler_output, model_runner_output
+        self._outbox.show(self.draft_controller.observe(step, output))
+        self._quarantine.release_wiped_by(step)
+        # The host skips a finished request, so a failed one's filler token reaches no client.
+        self.fault_handler.fail_reported(output)
+        self._seed_keeper.note_repeats(step, output)
+        outputs = super().update_from_output(step, output)
+        self._outbox.deliver_with(outputs)
+        return outputs
+
+    @override
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int], *args: Any, **kwargs: Any
+    ) -> tuple[list[int], bool]:
+        is_repeat = self._seed_keeper.before_output(request)
+        emitted, stop = super()._update_request_with_output(request, new_token_ids, *args, **kwargs)
+        self._seed_keeper.take_back_if_preempted(request)
+        return [] if is_repeat else emitted, stop
+
+    @override
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        self._seed_keeper.take_back_if_preempted(request)
+
+    @override
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self._quarantine.release_all()  # The host refuses while any block is taken.
+        return super().reset_prefix_cache(*args, **kwargs)

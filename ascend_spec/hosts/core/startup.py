@@ -1,0 +1,67 @@
+"""Starts the plugin in the engine core, and leaves one plan there and in the workers."""
+
+from importlib import import_module
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.plugins import load_general_plugins
+
+from ascend_spec.hosts import patches
+from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_of_stepping_aside
+from ascend_spec.hosts.attach.host_check import HOSTS, check_host
+from ascend_spec.hosts.attach.patching import Stock, adopt
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.core.summary import summary_of
+from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.messages import HANDSHAKE, settled_plan
+from ascend_spec.options import KEY, CannotServe
+
+
+def start_engine_core(
+    stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps `EngineCore.__init__`, which starts the workers and then builds the scheduler.
+
+    The check comes before the workers start, so that they can step aside too. The scheduler is
+    extended last, by the plan that the workers have settled.
+    """
+    if (plan := Plan.of(vllm_config)) is None:
+        stock(core, vllm_config, *args, **kwargs)
+        return
+    load_general_plugins()  # The host's own plugins patch the scheduler that the check imports.
+    cause = _cause_not_to_serve(vllm_config, plan)
+    if cause:
+        step_aside(vllm_config, CannotServe(cause))
+    stock(core, vllm_config, *args, **kwargs)
+
+    # The last rank is of the last pipeline stage, which samples.
+    settled = cause or core.collective_rpc(settled_plan)[-1]
+    if isinstance(settled, str):
+        step_aside(vllm_config, CannotServe(settled))
+        warn_of_stepping_aside(settled)
+        setattr(core, HANDSHAKE, lambda client_index: None)
+    else:
+        _extend_scheduler(core, settled, vllm_config)
+
+
+def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None:
+    scheduler = adopt(core.scheduler, import_module(f"{HOSTS}.core.scheduler").SpecScheduler)
+    scheduler.attach(settled)
+    plan = patches.apply(settled, "core", [scheduler], scheduler)
+    plan.store_in(vllm_config)
+    setattr(core, HANDSHAKE, scheduler.greet_frontend)
+    for warning in plan.warnings:
+        logger.warning("%s: %s", KEY, warning)
+    logger.info("%s", summary_of(plan, vllm_config))
+
+
+def _cause_not_to_serve(vllm_config: VllmConfig, plan: Plan) -> str | None:
+    chosen = vllm_config.scheduler_config.get_scheduler_cls()
+    if "Scheduler" not in [cls.__name__ for cls in chosen.__mro__]:
+        return f"the scheduler {chosen.__name__} does not derive from vLLM's"
+    try:
+        with trying_to_serve():
+            check_host(["core.scheduler", *patches.modules_in("core", plan.patches)], [chosen])
+    except CannotServe as error:
+        return error.cause
+    return None

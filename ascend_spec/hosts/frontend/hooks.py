@@ -1,0 +1,151 @@
+"""Wraps the frontend's classes. The wrappers act only for engines that the plugin serves."""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import AsyncMPClient, InprocClient, SyncMPClient
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from ascend_spec.hosts import patches
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.attach.storage import OFF_BECAUSE, store
+from ascend_spec.hosts.frontend.metrics import metrics
+from ascend_spec.hosts.frontend.validation import RequestValidator
+from ascend_spec.hosts.messages import HANDSHAKE, FrontendReport
+
+if traits.HAS_GENERATION_ERROR_IN_EXCEPTIONS.holds():
+    from vllm.exceptions import GenerationError
+else:
+    from vllm.entrypoints.openai.engine.protocol import GenerationError
+
+_HAS_HANDSHAKE = "ascend_spec_has_handshake"
+
+
+class FailureReason(str):
+    """Marks the stop reason of a request that the plugin failed."""
+
+
+@functools.cache
+def hook_frontend() -> None:
+    for wrapper in (_ValidatingInputs, _AsyncEngine, _OfflineEngine):
+        wrapper(wrapper.HOST).attach()
+
+
+class _ValidatingInputs(Wrapper):
+    HOST = InputProcessor
+
+    @override
+    def process_inputs(
+        self,
+        stock: Stock,
+        host: InputProcessor,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> EngineCoreRequest:
+        if not isinstance(params, SamplingParams) or (plan := Plan.of(host.vllm_config)) is None:
+            return stock(host, request_id, prompt, params, *args, **kwargs)
+        if plan.serves_sampling and traits.V1_RUNNER.holds():
+            # The processor reads this only to refuse min_p and logit_bias, which our sampler has.
+            write(host, speculative_config=None)
+        validator = RequestValidator(host.vllm_config)
+        with validator.tokenizing(params):
+            request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
+        validator.validate(request)
+        return request
+
+
+class _AsyncEngine(Wrapper):
+    HOST = AsyncLLM
+
+    @override
+    async def get_supported_tasks(self, stock: Stock, host: AsyncLLM) -> Any:
+        """Adds the handshake. vLLM calls this as a server starts, and before any request."""
+        if _needs_handshake(host):
+            client: AsyncMPClient = host.engine_core
+            calls = [
+                client._call_utility_async(HANDSHAKE, client.client_index, engine=engine)
+                for engine in client.core_engines
+            ]
+            # An engine on a node that runs without the plugin lacks the method.
+            _follow_engines(host, await asyncio.gather(*calls, return_exceptions=True))
+        return await stock(host)
+
+    @override
+    async def generate(self, stock: Stock, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        """Raises a failure. A stream that has no token yet would end as if it had succeeded."""
+        result: RequestOutput
+        output: CompletionOutput
+        async with aclosing(stock(*args, **kwargs)) as results:
+            async for result in results:
+                for output in result.outputs:
+                    if isinstance(output.stop_reason, FailureReason):
+                        raise GenerationError(str(output.stop_reason))
+                yield result
+
+
+class _OfflineEngine(Wrapper):
+    HOST = LLMEngine
+
+    @override
+    def get_supported_tasks(self, stock: Stock, host: LLMEngine) -> Any:
+        """Adds the handshake. vLLM calls this as `LLM` starts, and before any request."""
+        if _needs_handshake(host):
+            client: SyncMPClient = host.engine_core
+            if isinstance(host.engine_core, InprocClient):
+                _follow_engines(host, [getattr(host.engine_core.engine_core, HANDSHAKE)(0)])
+            else:
+                _follow_engines(host, [client.call_utility(HANDSHAKE, 0)])
+        return stock(host)
+
+
+def _needs_handshake(frontend: AsyncLLM) -> bool:
+    return not hasattr(frontend, _HAS_HANDSHAKE) and Plan.of(frontend.vllm_config) is not None
+
+
+def _follow_engines(frontend: AsyncLLM, answers: Sequence[Any]) -> None:
+    """Brings the frontend's plan in line with what its engines settled, and sets the gauges."""
+    config = frontend.vllm_config
+    if hasattr(frontend, _HAS_HANDSHAKE) or (plan := Plan.of(config)) is None:
+        return  # A concurrent request came first.
+    setattr(frontend, _HAS_HANDSHAKE, True)
+    statuses: list[Any] = [answer for answer in answers if isinstance(answer, dict)]
+    if not statuses:  # The engines have logged the cause.
+        store(config, OFF_BECAUSE, "its engines run as the stock host")
+        return
+    if sum(status["backend"] != "host" for status in statuses) < len(answers):
+        replace(plan, serves_sampling=False).store_in(config)
+    for status in statuses:
+        metrics().show(status)
+    _ReportReader(frontend.output_processor).attach()
+    patches.apply(plan, "frontend", [frontend.output_processor])
+
+
+class _ReportReader(Wrapper):
+    HOST = OutputProcessor
+
+    @override
+    def process_outputs(
+        self, stock: Stock, engine_core_outputs: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        output: EngineCoreOutput
+        for output in engine_core_outputs:
+            if report := FrontendReport.take_from(output):
+                metrics().record(report)
+                if report.fault:
+                    write(output, stop_reason=FailureReason(output.stop_reason))
+        return stock(engine_core_outputs, *args, **kwargs)

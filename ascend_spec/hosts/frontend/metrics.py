@@ -1,0 +1,45 @@
+"""Keeps the plugin's series on `/metrics`."""
+
+from functools import cache
+
+from prometheus_client import Counter, Gauge
+
+from ascend_spec.hosts.attach.releases import installed
+from ascend_spec.hosts.messages import CAUSES, EngineStatus, FrontendReport
+from ascend_spec.ops.interface import Fault
+from ascend_spec.options import KEY
+
+
+class Metrics:
+    def __init__(self) -> None:
+        failed = Counter(f"{KEY}:failed_requests", "Requests that the sampler ended.", ["cause"])
+        self._failed = {fault: failed.labels(fault.name.lower()) for fault in CAUSES}
+        self._nan_drafts = Counter(f"{KEY}:nan_drafts", "Drafts that held NaN.")
+        self._info = _gauge("info", "What serves.", "version", "rule", "backend")
+        self._draft_len = _gauge("draft_len", "Drafts for each request and step.")
+        self._sampled = _gauge("sampled_drafts", "1 while drafts are sampled, 0 for argmax.")
+        self._version = installed("ascend-spec")
+
+    def record(self, report: FrontendReport) -> None:
+        self._nan_drafts.inc(report.nan_drafts)
+        if report.fault:
+            self._failed[Fault(report.fault)].inc()
+        if report.status:
+            self.show(report.status)
+
+    def show(self, status: EngineStatus) -> None:
+        engine = status["engine"]
+        self._info.labels(engine, self._version, status["rule"], status["backend"]).set(1)
+        self._draft_len.labels(engine).set(status["draft_len"])
+        self._sampled.labels(engine).set(status["sampled_drafts"])
+
+
+@cache
+def metrics() -> Metrics:
+    """Returns this process's series. Prometheus lets each be registered once."""
+    return Metrics()
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    # Of several API servers, any one may get an engine's report.
+    return Gauge(f"{KEY}:{name}", meaning, ["engine", *labels], multiprocess_mode="mostrecent")

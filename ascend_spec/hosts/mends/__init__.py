@@ -1,1 +1,0 @@
-"""Mends of the hosts' own faults. `traits` has the releases of those that not all need."""

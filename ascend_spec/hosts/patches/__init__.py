@@ -1,0 +1,138 @@
+"""Lists the patches for faults of the hosts, and applies them. Each is a module of this package.
+
+A patch of the config has `is_needed` and `apply`. Any other has one `Wrapper`, and is imported only
+in its own process, on its own releases.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Literal
+
+from vllm import envs
+from vllm.config import VllmConfig
+
+from ascend_spec.hosts.attach.patching import Wrapper
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.attach.planning import host_varies_length
+from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.attach.traits import SKIPS_DRAFTS_AT_THE_LIMIT, V1_RUNNER, V2_RUNNER
+from ascend_spec.hosts.patches import hybrid_draft_length, short_drafter
+
+Process = Literal["config", "frontend", "core", "worker"]
+Condition = Callable[[Any], object]  # Of a `VllmConfig`.
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    process: Process
+    target: str  # The name of the host's class. The patch wraps an instance, if offered one.
+    releases: Releases
+    upstream: str | None = None  # A public report of the fault, as repository#number.
+    when: Condition = lambda config: True
+    # Whether the stock host would give wrong tokens or stop later, in this command's ordinary use.
+    essential: Condition = lambda config: False
+    on_class: bool = False  # For a class whose instances come and go.
+
+
+def _is_a_decode_node(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    return bool(config.speculative_config and transfer and transfer.is_kv_consumer)
+
+
+def _recomputes_asynchronously(config: Any) -> bool:
+    return "AsyncRecompute" in str(config.scheduler_config.scheduler_cls)
+
+
+def _replays_several_lengths(config: Any) -> bool:
+    return host_varies_length(config) and not config.speculative_config.enable_adaptive_verification
+
+
+# fmt: off
+PATCHES = (
+    Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
+          when=short_drafter.is_needed, essential=lambda _: not SKIPS_DRAFTS_AT_THE_LIMIT.holds()),
+    Patch("hybrid_draft_length", "config", "SpeculativeConfig", Releases(24, runner="v1"),
+          "vllm#39273", when=hybrid_draft_length.is_needed, essential=lambda _: True),
+
+    Patch("stop_string_in_draft", "frontend", "OutputProcessor", V1_RUNNER,
+          "vllm#47616", when=lambda _: not envs.VLLM_USE_RUST_FRONTEND),
+
+    Patch("cache_reset", "core", "Scheduler", Releases(23, 25), "vllm#49620"),
+    Patch("broken_grammar", "core", "Scheduler", Releases(23, 25), "vllm#43920"),
+    Patch("recompute_padding", "core", "RecomputeScheduler", Releases(23, 24),
+          when=_is_a_decode_node, essential=_recomputes_asynchronously),
+
+    Patch("cache_reset_runner", "worker", "NPUModelRunner", Releases(23, 25), "vllm#49620"),
+    Patch("padded_prompts", "worker", "NPUInputBatch", V1_RUNNER),
+    Patch("ngram_at_the_limit", "worker", "AscendNgramProposer", Releases(23, 23),
+          "vllm-ascend#11323"),
+    Patch("drafts_at_the_limit", "worker", "NPUModelRunner", SKIPS_DRAFTS_AT_THE_LIMIT,
+          when=lambda config: config.speculative_config),
+    Patch("chunked_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
+    Patch("stale_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
+    Patch("stale_draft_kv_v1", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
+    Patch("stale_draft_kv_v2", "worker", "AutoRegressiveSpeculator", V2_RUNNER),
+    Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
+          when=_replays_several_lengths, on_class=True),
+)
+# fmt: on
+
+
+def choose(plan: Plan, vllm_config: VllmConfig) -> Plan:
+    """Returns the plan with the patches that this release and config may need."""
+    return replace(plan, patches=tuple(patch.name for patch in _candidates(vllm_config)))
+
+
+def essential_patch(vllm_config: VllmConfig, plan: Plan | None) -> str | None:
+    """Returns the name of a patch without which this config must not be served, if there is one."""
+    chosen = _candidates(vllm_config) if plan is None else _rows(plan.patches)
+    return next((patch.name for patch in chosen if patch.essential(vllm_config)), None)
+
+
+def modules_in(process: Process, names: Iterable[str]) -> list[str]:
+    return [f"patches.{patch.name}" for patch in _rows(names, process)]
+
+
+def apply_to_config(plan: Plan, vllm_config: VllmConfig) -> Plan:
+    """Changes the config, and returns the plan with a warning for each change."""
+    for patch in _rows(plan.patches, "config"):
+        plan = plan.warning(import_module(f"{__name__}.{patch.name}").apply(vllm_config))
+    return plan
+
+
+def apply(plan: Plan, process: Process, offered: Sequence[object], plugin: object = None) -> Plan:
+    """Wraps the targets among `offered`, and returns the plan less the patches that found none."""
+    unused = set()
+    for patch in _rows(plan.patches, process):
+        # By name, since vllm-ascend replaces some of vLLM's classes in their modules.
+        targets = [o for o in offered if patch.target in [c.__name__ for c in type(o).__mro__]]
+        wrapper = wrapper_of(patch)(targets[0], plugin) if targets else None
+        if patch.on_class:
+            _wrap_class(patch)
+        elif wrapper and wrapper.fits():
+            wrapper.attach()
+        else:
+            unused.add(patch.name)
+    return replace(plan, patches=tuple(name for name in plan.patches if name not in unused))
+
+
+def wrapper_of(patch: Patch) -> type[Wrapper]:
+    module = import_module(f"{__name__}.{patch.name}").__name__
+    return next(cls for cls in Wrapper.__subclasses__() if cls.__module__ == module)
+
+
+@functools.cache
+def _wrap_class(patch: Patch) -> None:
+    wrapper = wrapper_of(patch)
+    wrapper(wrapper.HOST).attach()
+
+
+def _candidates(vllm_config: VllmConfig) -> list[Patch]:
+    return [patch for patch in PATCHES if patch.releases.holds() and patch.when(vllm_config)]
+
+
+def _rows(names: Iterable[str], process: Process | None = None) -> list[Patch]:
+    return [patch for patch in PATCHES if patch.name in names and process in (None, patch.process)]

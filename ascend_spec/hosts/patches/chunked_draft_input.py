@@ -1,0 +1,34 @@
+"""Gives the drafter the prompt's next token at the end of a prefill chunk.
+
+The host gives it the prompt's last one, so its drafts depend on where a chunk happened to end.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.v1.worker.gpu_input_batch import CachedRequestState
+from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
+
+from ascend_spec.batch import upload
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+
+
+class NextPromptToken(Wrapper):
+    HOST = AscendSpecDecodeBaseProposer
+
+    @override
+    def prepare_next_token_ids_padded(
+        self, stock: Stock, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        token_ids, counts = stock(*args, **kwargs)
+        runner, corrections = self.host.runner, []
+        for row in runner.discard_request_indices.np[: runner.num_discarded_requests]:
+            state: CachedRequestState = runner.requests[runner.input_batch.req_ids[row]]
+            computed = int(runner.optimistic_seq_lens_cpu[row])
+            if state.prompt_token_ids is not None and computed < state.num_tokens:
+                corrections.append((row, state.get_token_id(computed)))
+        if corrections and runner.parallel_config.prefill_context_parallel_size == 1:
+            rows, following = upload(np.transpose(corrections), self.host.device)
+            token_ids[rows] = following.to(token_ids.dtype)
+        return token_ids, counts

@@ -1,0 +1,25 @@
+"""Keeps a batch drafting while one of its requests is within K tokens of the context limit.
+
+The host skips the drafter then, which leaves a gap in its cache for every request, so a neighbour
+changes a seeded text. A drafter that goes token by token clamps its positions, and can always run.
+"""
+
+from typing import Any
+
+from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
+
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.worker.state import SpecState
+
+
+class DraftsAtTheLimit(Wrapper):
+    HOST = NPUModelRunner
+    plugin: SpecState
+
+    @override
+    def _input_fits_in_drafter(self, stock: Stock, common_attn_metadata: Any) -> bool:
+        speculative = self.host.speculative_config
+        clamps = self.plugin.plan.extends_drafter and not speculative.parallel_drafting
+        if clamps and speculative.draft_model_config.max_model_len >= self.host.max_model_len:
+            return common_attn_metadata is not None
+        return stock(common_attn_metadata)

@@ -1,0 +1,31 @@
+"""Gives the drafter's first pass no input of a neighbour, of padding or of an earlier step."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
+from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
+
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.attach.planning import uses_context_parallelism
+
+
+class OwnDraftInput(Wrapper):
+    HOST = AscendSpecDecodeBaseProposer
+
+    @override
+    def set_inputs_first_pass(
+        self, stock: Stock, *, cad: AscendCommonAttentionMetadata, next_token_ids: Tensor, **kw: Any
+    ) -> Any:
+        proposer = self.host
+        if proposer.method == "dflash":  # It lays out its inputs afresh.
+            return stock(cad=cad, next_token_ids=next_token_ids, **kw)
+        if proposer.needs_extra_input_slots:
+            # The host counts requests by this table, which keeps the rows of a padded batch.
+            write(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
+        result = stock(cad=cad, next_token_ids=next_token_ids, **kw)
+        if not (proposer.needs_extra_input_slots or uses_context_parallelism(proposer.vllm_config)):
+            # After a rejection the host leaves a request's last input as it was, and its later
+            # draft steps attend to that.
+            proposer.input_ids[cad.query_start_loc[1:] - 1] = next_token_ids
+        return result

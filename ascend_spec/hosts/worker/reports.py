@@ -1,0 +1,64 @@
+"""Sends each step's faults to the scheduler with its tokens, at the cost of no further wait."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from ascend_spec.hosts.attach.patching import Mixin, adopt, override
+from ascend_spec.hosts.messages import OutputWithReport, StepReport
+from ascend_spec.ops.interface import Fault
+from ascend_spec.step.faults import NanDrafts
+
+
+class StepReporter:
+    def __init__(self, max_num_reqs: int, device: torch.device, watches_drafter: bool) -> None:
+        self.nan_drafts, self._watches_drafter = NanDrafts(max_num_reqs, device), watches_drafter
+        self._agreed_len: int | None = None
+        self._add_report: Callable[[Any], Any] | None = None
+
+    def note_agreed_len(self, length: int) -> None:
+        self._agreed_len = length
+
+    def queue(self, faults: Tensor) -> None:
+        """Starts the report's copy from the device. The host's wait for its tokens covers it."""
+        flags = faults
+        if self._watches_drafter:
+            flags = torch.cat([faults, self.nan_drafts.take(len(faults)).to(faults.dtype)])
+        on_host = flags.to("cpu", non_blocking=True)
+        self._add_report = partial(_with_report, on_host, len(faults), self._agreed_len)
+
+    def send_with(self, output: Any) -> Any:
+        """Returns the runner's output, or its promise of one, with any queued report added."""
+        add_report, self._add_report = self._add_report, None
+        if add_report is None or output is None:
+            return output
+        if isinstance(output, AsyncModelRunnerOutput):
+            # It is not wrapped in another object, because the host tests the class of a promise.
+            return adopt(output, _ReportingPromise).finished_by(add_report)
+        return add_report(output)
+
+
+def _with_report(
+    on_host: Tensor, num_reqs: int, agreed_len: int | None, output: ModelRunnerOutput
+) -> ModelRunnerOutput:
+    flags = on_host.numpy()
+    if not flags.any() and agreed_len is None:
+        return output
+    faults = {output.req_ids[row]: Fault(flags[row]) for row in flags[:num_reqs].nonzero()[0]}
+    return OutputWithReport(output, StepReport(faults, int(flags[num_reqs:].sum()), agreed_len))
+
+
+class _ReportingPromise(Mixin):
+    HOST = AsyncModelRunnerOutput
+
+    def finished_by(self, add_report: Callable[[Any], Any]) -> "_ReportingPromise":
+        self._add_report = add_report
+        return self
+
+    @override
+    def get_output(self) -> ModelRunnerOutput:
+        return self._add_report(super().get_output())

@@ -1,0 +1,109 @@
+"""Starts the plugin in a worker, if every rank of the engine can serve."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, TypeVar
+
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
+
+from ascend_spec.backends import Choice, choose_backend
+from ascend_spec.hosts import patches
+from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve
+from ascend_spec.hosts.attach.host_check import HOSTS, check_host
+from ascend_spec.hosts.attach.patching import Stock, adopt
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.attach.releases import adapter_name
+from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall
+from ascend_spec.hosts.log import logger, muted
+from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks
+from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.options import KEY, CannotServe
+from ascend_spec.warmup import WarmupSpec
+
+Result = TypeVar("Result")
+
+
+def start_worker(stock: Stock, wrapper: Any) -> None:
+    """Wraps `init_device`, which builds the model runner. No weights are loaded yet."""
+    config = wrapper.vllm_config
+    plan: Plan | None = recall(config, PLAN)
+    if plan is None:
+        stock(wrapper)
+        return
+    # Building a V1 runner warns that min_p and logit_bias do not work with speculation.
+    outdated_warning = muted("vllm.v1.sample.logits_processor", "build_logitsprocs")
+    with outdated_warning if Plan.of(config) and plan.serves_sampling else nullcontext():
+        stock(wrapper)
+    worker = wrapper.worker
+    with set_current_vllm_config(config):
+        try:
+            runner_mixin, has_nan = _on_all_ranks(lambda: _check(worker, plan))
+            choice = _on_all_ranks(lambda: _choose_backend(worker, plan, runner_mixin, has_nan))
+        except CannotServe as error:
+            step_aside(config, error)  # The engine core asks for the cause, and logs it.
+            return
+        settled = replace(plan, backend=choice.backend.name, backend_because=choice.because)
+        if not has_nan:
+            settled = settled.warning("the NaN guard is off, because this device produces no NaN.")
+        if choice.warning:
+            settled = settled.warning(choice.warning)
+        worker_mixin = import_module(f"{HOSTS}.worker.worker").SpecWorker
+        adopt(worker, worker_mixin).attach(settled, choice.backend, runner_mixin)
+
+
+def _on_all_ranks(attempt: Callable[[], Result]) -> Result:
+    """Returns the result, or raises `CannotServe` on every rank if any rank could not serve."""
+    cause = None
+    try:
+        with trying_to_serve():
+            result = attempt()
+    except CannotServe as error:
+        cause = error.cause
+    if cause := first_among_ranks(cause, all_stages=True):
+        raise CannotServe(cause)
+    return result
+
+
+def _check(worker: Any, plan: Plan) -> tuple[type, bool]:
+    """Checks the host, and returns the runner's mixin and whether the device has NaN."""
+    # A worker whose engine core has stepped aside still takes part, to tell those of other nodes.
+    if cause := recall(worker.vllm_config, OFF_BECAUSE):
+        raise CannotServe(cause)
+    runner, ours = worker.model_runner, f"{adapter_name()}.runner"
+    drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+    live = [worker, runner, drafter if plan.extends_drafter else None]
+    check_host(["worker.worker", ours, *patches.modules_in("worker", plan.patches)], live)
+    mixin = import_module(f"{HOSTS}.{ours}").SpecRunner
+    if not isinstance(runner, mixin.HOST):
+        raise CannotServe(f"the model runner {type(runner).__name__} is not the one it extends")
+    return mixin, device_has_nan()
+
+
+def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -> Choice:
+    if not plan.serves_sampling:
+        return Choice(TorchBackend(), "nothing uses it")
+    model = worker.vllm_config.model_config
+    return choose_backend(
+        plan.wanted_backend,
+        model.get_vocab_size(),
+        model.head_dtype,
+        worker.model_runner.device,
+        has_nan=has_nan,
+        warmup=WarmupSpec(
+            method=plan.rule,
+            draft_mode=plan.draft_mode,
+            draft_dtype=model.dtype,
+            grammar_masks=runner_mixin.MASKS_GRAMMARS,
+            token_dtype=runner_mixin.TOKEN_DTYPE,
+        ),
+        log=_log_once_a_replica,
+        on_any_rank=first_among_ranks,
+    )
+
+
+def _log_once_a_replica(message: str) -> None:
+    if get_pp_group().is_last_rank and get_tp_group().is_first_rank:
+        logger.info("%s: %s", KEY, message)

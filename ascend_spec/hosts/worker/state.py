@@ -1,0 +1,90 @@
+"""Holds the parts of a step that both model runners share."""
+
+from dataclasses import replace
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.messages import SpecStepConfig
+from ascend_spec.hosts.worker.reports import StepReporter
+from ascend_spec.hosts.worker.requests import SeedSource
+from ascend_spec.ops.interface import Backend
+from ascend_spec.options import KEY
+from ascend_spec.step.drafts import DraftSampler
+from ascend_spec.step.verifier import Verifier
+
+_MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
+
+
+class SpecState:
+    """Owns a worker's plan, verifier, draft sampler, seeds and reports."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        vllm_config: VllmConfig,
+        *,
+        max_num_reqs: int,
+        device: torch.device,
+        token_dtype: torch.dtype,  # That in which the host takes a step's tokens.
+        entropy: int,
+    ) -> None:
+        model: ModelConfig = vllm_config.model_config
+        self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
+        self.plan, self._dtype, self._device = plan, model.dtype, device
+        self.verifier = Verifier(backend, None, token_dtype, plan.draft_mode is DraftMode.ADAPTIVE)
+        self.seed_source = SeedSource(entropy)
+        self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
+        self.step_config = SpecStepConfig()
+
+    @property
+    def draft_sampler(self) -> DraftSampler | None:
+        return self.verifier.draft_sampler
+
+    @property
+    def drafts_shape_a_seeded_text(self) -> bool:
+        return self.draft_sampler is not None and self.draft_sampler.shapes_a_seeded_text
+
+    def revise(self, plan: Plan) -> None:
+        """Changes the plan, for what shows only once the model is loaded."""
+        self.plan = plan
+
+    def begin_step(self, config: SpecStepConfig) -> None:
+        self.step_config = config
+        if (draft_sampler := self.draft_sampler) is not None:
+            if config.rule is not None:
+                self.verifier.use_rule(config.rule)
+            if config.draft_len is not None:
+                draft_sampler.want(config.sampled_drafts)
+
+    def sample_drafts(self, slots: int | None = None) -> int:
+        """Starts the draft sampler, and returns the bytes of its cache."""
+        plan, backend = self.plan, self.verifier.backend
+        sampler = DraftSampler(
+            backend, plan.rule, self._shape, self._dtype, self._device, plan.draft_mode, slots
+        )
+        self.verifier.sample_drafts_with(sampler)
+        if (cache := sampler.cache) is None:
+            return 0
+        size = f"{cache.logits.nbytes / 2**20:.1f} MiB"
+        layout = f"{' x '.join(map(str, cache.logits.shape))}, {self._dtype}"
+        logger.info("%s: the draft-logit cache takes %s (%s).", KEY, size, layout)
+        return cache.logits.nbytes
+
+    def sample_drafts_within(self, free_bytes: int) -> None:
+        """Starts the draft sampler with as many slots as fit, or settles for argmax drafts."""
+        max_num_reqs, depth, vocab = self._shape
+        row = vocab * self._dtype.itemsize
+        # Most of what is free is for activations, and a draw has temporaries of its own.
+        room = min(free_bytes // 4 - 4 * max_num_reqs * row, _MOST_CACHE_BYTES)
+        # The cache has one slot more, for padding.
+        if (slots := min(room // (depth * row) - 1, max_num_reqs)) > 0:
+            self.sample_drafts(slots)
+            return
+        cause = "too little free device memory"
+        plan = replace(self.plan, draft_mode=DraftMode.ARGMAX, argmax_because=cause)
+        self.plan = plan.warning(f"drafts are argmax, because of {cause}.")

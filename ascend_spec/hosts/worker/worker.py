@@ -1,0 +1,46 @@
+"""Extends whichever worker the host or the user chose, and through it the model runner."""
+
+import secrets
+from typing import Any
+
+from vllm.distributed import get_pp_group
+from vllm_ascend.worker.worker import NPUWorker
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts import patches
+from ascend_spec.hosts.attach.patching import Mixin, adopt, override
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.worker.device import first_among_ranks, free_memory
+from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.ops.interface import Backend
+
+
+class SpecWorker(Mixin):
+    HOST = NPUWorker
+
+    def attach(self, plan: Plan, backend: Backend, runner_mixin: Any) -> None:
+        """Builds the plugin's state, and extends the runner with `runner_mixin`."""
+        runner = self.model_runner
+        self.spec_state = SpecState(
+            plan,
+            backend,
+            self.vllm_config,
+            max_num_reqs=runner.max_num_reqs,
+            device=runner.device,
+            token_dtype=runner_mixin.TOKEN_DTYPE,
+            # Not from --seed: replicas share their command, and would repeat each other's replies.
+            entropy=first_among_ranks(secrets.randbits(128)) or 0,
+        )
+        self._spec_runner = adopt(runner, runner_mixin)
+        self._spec_runner.attach(self.spec_state, self)
+
+    @override
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        """Finishes the start once the KV cache exists, and stores the settled plan."""
+        super().initialize_from_config(*args, **kwargs)
+        state = self.spec_state
+        # Only now, so that the KV cache is as large as on the stock host.
+        if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
+            state.sample_drafts_within(free_memory())
+        targets = self._spec_runner.patch_targets()
+        patches.apply(state.plan, "worker", targets, state).store_in(self.vllm_config)

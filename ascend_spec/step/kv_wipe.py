@@ -1,0 +1,34 @@
+"""Zeroes KV blocks. Attention reads whole blocks, and its mask does not stop a NaN left in one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_spec.batch import upload
+
+
+@torch.inference_mode()
+def wipe(
+    caches: Sequence[object], block_ids: Sequence[int], num_blocks: int, device: torch.device
+) -> None:
+    """Zeroes blocks of caches that count them in the first or second dimension, maybe in pieces."""
+    distinct = {
+        (cache.data_ptr(), cache.shape, cache.stride()): cache
+        for cache in caches
+        if isinstance(cache, Tensor) and cache.device.type == device.type and cache.numel()
+    }
+    ids = np.unique(block_ids)
+    index, runs = upload(ids, device), np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
+    for cache in distinct.values():
+        for part in cache.unbind() if len(cache) % num_blocks and len(cache) == 2 else [cache]:
+            if len(part) % num_blocks:
+                continue  # It is indexed by something else.
+            blocks = part.unflatten(0, (num_blocks, -1))
+            if blocks.is_contiguous():
+                as_bytes = blocks.view(torch.int8)  # Not every dtype can be indexed on a device.
+                as_bytes[index] = as_bytes.new_zeros(())
+            else:  # An indexed store would copy the whole view out and back, over newer KV.
+                for run in runs:
+                    blocks[run[0] : run[-1] + 1].zero_()

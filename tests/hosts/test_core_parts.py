@@ -1,0 +1,141 @@
+"""The parts behind the scheduler's mixin."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.core.draft_controller import DraftController
+from ascend_spec.hosts.core.faults import FaultHandler
+from ascend_spec.hosts.core.outbox import Outbox
+from ascend_spec.hosts.core.quarantine import Quarantine
+from ascend_spec.hosts.core.seed_keeper import SeedKeeper
+from ascend_spec.hosts.core.summary import summary_of
+from ascend_spec.hosts.messages import FrontendReport, OutputWithReport, StepReport, step_config_of
+from ascend_spec.ops.interface import Fault
+from ascend_spec.schedule import DraftLenSchedule
+from ascend_spec.step.policy import Choice
+
+
+def step_of(**scheduled):
+    step = SchedulerOutput.make_empty()
+    step.num_scheduled_tokens = scheduled
+    return step
+
+
+def output_of(report=None, **tokens):
+    indices = {name: index for index, name in enumerate(tokens)}
+    output = ModelRunnerOutput([*tokens], indices, sampled_token_ids=[*tokens.values()])
+    return OutputWithReport(output, report) if report else output
+
+
+def request_of(name, *output, **params):
+    request = Request(name, [1, 2], SamplingParams(**params), None)
+    request.append_output_token_ids([*output])
+    return request
+
+
+def test_the_controller_follows_a_schedule_from_before_the_first_step(plan_with):
+    plan = plan_with(schedule=DraftLenSchedule(((1, 2), (2, 1))), lengths=(0, 1, 2))
+    controller = DraftController(plan, longest=3)
+    assert controller.status()["draft_len"] == 2
+    steps = [step_of(a=1), step_of(a=1, b=1), step_of(a=1, b=1, c=1)]
+    assert [controller.configure(step) for step in steps] == [2, 1, 0]
+    assert [step_config_of(step).sampled_drafts for step in steps] == [True, True, False]
+
+
+def test_the_controller_orders_the_ranks_length_and_proposes_its_own(plan_with):
+    controller = DraftController(plan_with(ranks_share_a_length=True), longest=3)
+    controller.force_drafts(Choice(2, True), "block")
+    controller.configure(first := step_of(a=1))
+    status = controller.observe(first, output_of(StepReport(agreed_len=1), a=[5]))
+    controller.configure(second := step_of(a=1))
+    config = step_config_of(second)
+    assert (config.draft_len, config.proposed_len, config.rule) == (1, 2, "block")
+    assert status["draft_len"] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "keeps"),
+    [({}, True), ({"method": "coupled"}, False), ({"draft_mode": DraftMode.ADAPTIVE}, False)],
+)
+def test_a_preempted_seeded_request_gets_its_last_token_again_unseen(plan_with, changes, keeps):
+    keeper, request = SeedKeeper(plan_with(**changes), 1), request_of("a", 7, 8, seed=1)
+    request.status = RequestStatus.PREEMPTED
+    keeper.take_back_if_preempted(request)
+    request.num_computed_tokens = request.num_tokens
+    keeper.give_tokens_again(step := step_of(a=request.num_tokens), {"a": request})
+    keeper.note_repeats(step, output_of(a=[8]))
+    assert list(request.output_token_ids) == ([7] if keeps else [7, 8])
+    assert step_config_of(step).given_tokens == ({"a": 8} if keeps else {})
+    assert keeper.before_output(request) == keeps
+
+
+def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
+    pool = BlockPool(num_gpu_blocks=4, enable_caching=True, hash_block_size=16)
+    blocks, finished = pool.get_new_blocks(1), []
+
+    def finish_requests(request_id, status):
+        finished.append(request_id)
+        pool.free_blocks(blocks)
+
+    held = SimpleNamespace(blocks=[blocks])
+    quarantine = Quarantine(SimpleNamespace(block_pool=pool, get_blocks=lambda request_id: held))
+    requests = {name: request_of(name) for name in ("healthy", "failed", "prefilling")}
+    scheduler = SimpleNamespace(requests=requests, finish_requests=finish_requests)
+    handler = FaultHandler(scheduler, quarantine, outbox := Outbox(), "fail_request")
+
+    report = StepReport(faults={"failed": Fault.NAN, "prefilling": Fault.NAN})
+    handler.fail_reported(output_of(report, healthy=[5], failed=[0], prefilling=[]))
+    outbox.deliver_with(outputs := {})
+    (error,) = outputs[0].outputs
+    assert (finished, error.finish_reason) == (["failed"], FinishReason.ERROR)
+    assert FrontendReport.take_from(error).fault == Fault.NAN
+
+    quarantine.order_wipe(step := step_of())
+    assert (step_config_of(step).blocks_to_wipe, blocks[0].ref_cnt) == ([blocks[0].block_id], 1)
+    quarantine.release_wiped_by(step)
+    assert blocks[0].ref_cnt == 0
+
+
+def test_news_waits_for_an_output_to_carry_it_and_is_sent_once(plan_with):
+    def delivered():
+        carrier = EngineCoreOutput("a", [5], trace_headers={"theirs": "kept"})
+        outbox.deliver_with({0: EngineCoreOutputs(outputs=[carrier])})
+        report = FrontendReport.take_from(carrier)
+        assert carrier.trace_headers == {"theirs": "kept"}
+        return report
+
+    outbox, status = Outbox(), DraftController(plan_with(), longest=3).status()
+    outbox.show(status)
+    outbox.count_nan_drafts(2)
+    outbox.deliver_with({})
+    assert [delivered(), delivered()] == [FrontendReport(nan_drafts=2, status=status), None]
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({}, "K: 3|drafts: mtp, sampled|rule: standard|back end: torch, because Triton is not"),
+        ({"lengths": (0, 1, 3), "auto_length": True}, "K: 0 to 3, whichever is fastest"),
+        ({"lengths": (1, 2)}, "K: 1 to 2, by batch size"),
+        ({"draft_mode": DraftMode.ARGMAX, "argmax_because": "x"}, "argmax because of x|as coupled"),
+        (
+            {"serves_sampling": False},
+            "as the host makes them|rule: the host's|back end: the host's",
+        ),
+        ({"patches": ("a", "b")}, "patches: a, b"),
+    ],
+)
+def test_the_summary_says_what_runs(plan_with, changes, said):
+    speculative = SimpleNamespace(method="mtp", num_speculative_tokens_per_batch_size=None)
+    config = SimpleNamespace(speculative_config=speculative, num_speculative_tokens=3)
+    summary = summary_of(plan_with(**changes), config)
+    assert [part for part in said.split("|") if part not in summary] == []
+    assert len(summary.splitlines()) == 6

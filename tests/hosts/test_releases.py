@@ -1,0 +1,43 @@
+"""Which adapter serves the installed versions."""
+
+import pytest
+
+from ascend_spec.doctor.installation import check_versions
+from ascend_spec.hosts.attach import releases
+from ascend_spec.hosts.attach.releases import Releases
+
+
+@pytest.mark.parametrize(
+    ("ascend", "vllm", "stated", "adapter"),
+    [
+        ("0.23.0.post1", "0.23.0+empty", "", "v1"),
+        ("0.19.1rc2.dev900+g1234", "0.1.dev1+g5678", "0.35.0", "v2"),
+        ("0.23.0", "0.1.dev1+g5678", "0.23.0", "v1"),
+        ("0.19.1rc2.dev900+g1234", "0.1.dev1+g5678", "0.27.1", "v1"),
+        ("0.30.0rc2", "0.30.0", "", "v1"),
+        ("0.19.1rc2.dev900+g1234", "0.35.0", "", None),
+        ("0.22.1rc1", "0.22.1", "", None),
+        ("0.31.0rc1", "0.31.0", "", None),
+        ("0.30.0rc2", "0.30.0", "0.23.0", None),
+    ],
+)
+def test_a_build_from_source_is_known_by_the_hosts_variable(
+    monkeypatch, ascend, vllm, stated, adapter
+):
+    monkeypatch.setattr(releases, "version", {"vllm-ascend": ascend, "vllm": vllm}.get)
+    monkeypatch.setenv("VLLM_VERSION", stated)
+    if adapter:
+        assert (releases.adapter_name(), check_versions().outcome) == (adapter, "ok")
+    else:
+        assert "runs as the stock host" in check_versions().detail
+
+
+@pytest.mark.parametrize(
+    ("minor", "holding"),
+    [(24, []), (25, [0, 1, 2]), (27, [1, 2]), (31, [1, 2]), (35, [1]), (36, [])],
+)
+def test_a_new_release_needs_one_row_to_join_the_open_ranges(monkeypatch, minor, holding):
+    monkeypatch.setitem(releases.ADAPTERS, (0, 31), "v1")
+    monkeypatch.setattr(releases, "host_series", lambda: (0, minor))
+    ranges = [Releases(25, 26), Releases(25), Releases(25, runner="v1")]
+    assert [index for index, found in enumerate(ranges) if found.holds()] == holding

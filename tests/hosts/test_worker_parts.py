@@ -1,0 +1,49 @@
+"""The parts behind the runners' mixins."""
+
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.messages import StepReport, report_in
+from ascend_spec.hosts.worker.reports import StepReporter
+from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.ops.interface import Fault
+from ascend_spec.ops.torch_backend import TorchBackend
+
+CPU = torch.device("cpu")
+OUTPUT = ModelRunnerOutput(["a", "b"], {"a": 0, "b": 1})
+
+
+class Promise(AsyncModelRunnerOutput):
+    def get_output(self):
+        return OUTPUT
+
+
+def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
+    reporter = StepReporter(2, CPU, watches_drafter=True)
+    reporter.queue(torch.tensor([0, Fault.NAN]))
+    promise = reporter.send_with(Promise())
+    reporter.queue(torch.tensor([0, 0]))
+    assert reporter.send_with(OUTPUT) is OUTPUT
+    assert isinstance(promise, Promise)
+    sent = pickle.loads(pickle.dumps(promise.get_output()))
+    assert (sent.req_ids, report_in(sent)) == (["a", "b"], StepReport({"b": Fault.NAN}))
+
+    reporter.nan_drafts.watch(torch.tensor([[torch.nan], [0.0]]))
+    reporter.queue(torch.tensor([0, 0]))
+    assert report_in(reporter.send_with(OUTPUT)) == StepReport(nan_drafts=1)
+
+
+@pytest.mark.parametrize(("free", "slots"), [(1 << 30, 8), (60_000, 1), (0, 0)])
+def test_the_draft_cache_fits_the_free_memory_or_the_plan_says_argmax(plan_with, free, slots):
+    model = SimpleNamespace(dtype=torch.float32, get_vocab_size=lambda: 100)
+    config = SimpleNamespace(model_config=model, num_speculative_tokens=2)
+    settings = {"max_num_reqs": 8, "device": CPU, "token_dtype": torch.int32, "entropy": 0}
+    state = SpecState(plan_with(draft_mode=DraftMode.ADAPTIVE), TorchBackend(), config, **settings)
+    state.sample_drafts_within(free)
+    assert (state.draft_sampler.cache.spare_slot if state.draft_sampler else 0) == slots
+    assert state.plan.draft_mode is (DraftMode.ADAPTIVE if slots else DraftMode.ARGMAX)
