@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -52,15 +52,15 @@ def choose_backend(
     def warmup_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
         return [call(backend).tolist() for call in warmup_calls(vocab, dtype, on, has_nan, warmup)]
 
-    expected = warmup_tokens(TorchBackend(), torch.device("cpu"))
+    expected = cache(lambda: warmup_tokens(TorchBackend(), torch.device("cpu")))
 
     def failure_of(make: Callable[[], Backend]) -> str | None:
         """Runs the warm-up, which compiles the kernels, and returns what went wrong or None."""
         try:
-            found = warmup_tokens(make(), device)
+            on_cpu, found = expected(), warmup_tokens(make(), device)
         except Exception as error:  # A compiler or a device can fail in any way.
             return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-        for tokens, right in zip(found, expected, strict=True):
+        for tokens, right in zip(found, on_cpu, strict=True):
             if tokens != right:
                 return f"tokens {tokens}, where the CPU gives {right}"
         return None

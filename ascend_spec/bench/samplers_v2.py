@@ -16,9 +16,9 @@ from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
 from ascend_spec.bench.workload import Workload
-from ascend_spec.hosts.worker.requests import SeedSource
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.faults import nan_rows
+from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = True

@@ -25,6 +25,17 @@ from ascend_spec.step.requests import Request, RequestBatch
 # What a row holds when it belongs to no request: a greedy draft, with every filter off.
 _IDLE = {"temperature": 0.0, "top_p": 1.0, "min_p": 0.0, "top_k": 0, "seeds": 0, "positions": 0}
 _FILTERS = ("top_p", "min_p", "top_k")
+_MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
+
+
+def slots_within(free_bytes: int, shape: tuple[int, int, int], dtype: torch.dtype) -> int:
+    """Returns how many requests an ADAPTIVE sampler's cache may hold, beside the KV cache."""
+    max_num_reqs, depth, vocab = shape
+    row = vocab * dtype.itemsize
+    # Most of what is free is for activations, and a draw has temporaries of its own.
+    room = min(free_bytes // 4 - 4 * max_num_reqs * row, _MOST_CACHE_BYTES)
+    # The cache has one slot more, for padding.
+    return max(min(room // (depth * row) - 1, max_num_reqs), 0)
 
 
 def draft_mode_of(

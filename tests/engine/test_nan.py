@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes
-from tests.support.engine import Engine, EngineError, speculating
+from tests.support.engine import Engine, EngineError, sampling_params, speculating
 from tests.support.host import IS_V1
 
 SETUPS = {
@@ -59,16 +59,19 @@ def test_on_nan_raise_stops_the_engine():
 
 def test_a_passing_nan_poisons_no_later_request(oracle):
     prompt = "ponm" * 70  # The prefix cache holds its start, although a drafter costs it a block.
+
+    def tokens_and_cache_hit(llm):
+        (result,) = llm.generate(prompt, sampling_params(temperature=0), use_tqdm=False)
+        return list(result.outputs[0].token_ids), result.num_cached_tokens
+
     with Engine(**speculating("eagle3"), enable_prefix_caching=True, max_model_len=512) as engine:
         (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
         assert engine.generate([prompt])[0].finish_reason == "error"
         assert engine.on_workers(probes.cache_holds_nan) == [True], "there is nothing to wipe"
         engine.on_workers(probes.set_embedding, ord("p"), healthy)
-        assert engine.tokens([prompt], temperature=0) == [oracle.greedy(prompt)]
+        assert engine.call(tokens_and_cache_hit) == (oracle.greedy(prompt), 0)
         assert engine.on_workers(probes.cache_holds_nan) == [False]
-        assert engine.metric("prefix_cache_hits") == 0
-        engine.generate([prompt], max_tokens=1)
-        assert engine.metric("prefix_cache_hits") > 0, "this prompt would never have hit the cache"
+        assert engine.call(tokens_and_cache_hit)[1], "this prompt would never have hit the cache"
 
 
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])

@@ -142,6 +142,6 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
     # A captured drafter leaves its graph only where the length changes. A sparse one has none.
     if IS_V1 and not drafter and model != "deepseek_v32":
         assert sum(step["drafter_passes"] > 0 for step in decoding) <= len(steps) / 4 + 1
-    in_eager_mode, _, eager_acceptance, _ = run()
+    in_eager_mode, _, eager_acceptance, _ = run(async_scheduling=args.get("async_scheduling"))
     shapes.assert_same(replies, in_eager_mode, model, shapes.MLA_PREFILL)
     assert acceptance == eager_acceptance

@@ -179,12 +179,30 @@ def test_a_limit_of_the_plugins_stops_no_server():
 
 
 @on_v1
-@pytest.mark.parametrize("plant", [in_the_frontend, in_the_core])
-def test_the_stock_host_does_not_take_over_where_it_would_die_later(tmp_path, plant):
+def test_the_stock_host_does_not_take_over_where_it_would_die_later(tmp_path):
     if traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds():
         pytest.skip("this release stops drafting instead")
     with pytest.raises(EngineError, match="does not take over, because without the patch short_dr"):
-        Engine(**with_32_positions("eagle3", tmp_path), before=plant)
+        Engine(**with_32_positions("eagle3", tmp_path), before=in_the_frontend)
+
+
+@on_v1
+def test_a_patch_that_is_in_the_config_already_stays_and_is_named(tmp_path, oracle):
+    with Engine(**with_32_positions("eagle3", tmp_path), before=in_the_core) as engine:
+        assert "Its config keeps the patch short_drafter" in engine.log
+        assert engine.tokens(["ponm" * 6], temperature=0) == [oracle.greedy("ponm" * 6)]
+
+
+@on_v1
+def test_a_patchs_own_question_to_an_unfit_host_stops_no_server(oracle):
+    def plant():
+        from ascend_spec.hosts.patches import short_drafter
+
+        del short_drafter._positions
+
+    with Engine(**speculating("eagle3"), before=plant) as engine:
+        assert f"{OFF}: starting it raised NameError" in engine.log
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
 
 
 def with_a_sampler_of_the_models():

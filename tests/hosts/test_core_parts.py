@@ -125,7 +125,10 @@ def test_news_waits_for_an_output_to_carry_it_and_is_sent_once(plan_with):
         ({}, "K: 3|drafts: mtp, sampled|rule: standard|back end: torch, because Triton is not"),
         ({"lengths": (0, 1, 3), "auto_length": True}, "K: 0 to 3, whichever is fastest"),
         ({"lengths": (1, 2)}, "K: 1 to 2, by batch size"),
-        ({"draft_mode": DraftMode.ARGMAX, "argmax_because": "x"}, "argmax because of x|as coupled"),
+        (
+            {"draft_mode": DraftMode.ARGMAX, "argmax_because": "x"},
+            "argmax because of x|and coupled",
+        ),
         (
             {"serves_sampling": False},
             "as the host makes them|rule: the host's|back end: the host's",

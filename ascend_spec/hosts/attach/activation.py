@@ -84,9 +84,8 @@ def _checked_plan(vllm_config: VllmConfig) -> Plan:
         raise CannotServe(
             "on this release it extends the V1 runner alone, and VLLM_USE_V2_MODEL_RUNNER is 1"
         )
-    refuse_drift(
-        f"lacks {platform.__name__}.{n}" for n in PLATFORM_HOOKS if not hasattr(platform, n)
-    )
+    missing = [name for name in PLATFORM_HOOKS if not hasattr(platform, name)]
+    refuse_drift(f"lacks {platform.__name__}.{name}" for name in missing)
     check_host([f"attach.plan_{adapter}", "frontend.hooks"])
     plan = import_module(f"{HOSTS}.attach.plan_{adapter}").make_plan(vllm_config)
     plan = patches.choose(plan, vllm_config)

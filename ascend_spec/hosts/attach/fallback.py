@@ -1,6 +1,6 @@
 """Steps aside for the stock host where the plugin cannot serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from vllm.config import VllmConfig
@@ -41,5 +41,7 @@ def step_aside(vllm_config: VllmConfig, error: CannotServe) -> None:
         write(vllm_config, additional_config={k: v for k, v in additional.items() if k != PLAN})
 
 
-def warn_of_stepping_aside(cause: str) -> None:
-    logger.warning("%s is off, and this is the stock host: %s.", KEY, cause)
+def warn_of_stepping_aside(cause: str, kept: Sequence[str] = ()) -> None:
+    """Logs the one warning. The config's patches are `kept`, as a runner is built by them."""
+    notes = "".join(f" Its config keeps the patch {name}." for name in kept)
+    logger.warning("%s is off, and this is the stock host: %s.%s", KEY, cause, notes)

@@ -33,13 +33,11 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
     speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
     host_only = _host_only_feature(vllm_config)
     block = additional.get("rejection_sampler_config", {}).get("enable_block_verify")
-    asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
-    block_by = 'rejection_sample_method="block"' if asks_for_block else None
     plan = plan_for(
         vllm_config,
         extends_drafter=_extends_drafter(speculative),
         host_only=host_only,
-        block_by="enable_block_verify" if block else block_by,
+        block_by="enable_block_verify" if block else None,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
     )
     plan = replace(plan, drafter_sp=_drafter_uses_sp(vllm_config))

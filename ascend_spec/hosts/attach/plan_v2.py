@@ -29,12 +29,10 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
             "use --enable-batch-sharded-sampling."
         )
     speculative = vllm_config.speculative_config
-    asks_for_block = speculative is not None and speculative.rejection_sample_method == "block"
     return plan_for(
         vllm_config,
         extends_drafter=_extends_drafter(speculative),
         host_only=_host_only_feature(vllm_config),
-        block_by='rejection_sample_method="block"' if asks_for_block else None,
         obstacle=_sampled_draft_obstacle(vllm_config),
     )
 

@@ -46,8 +46,8 @@ def plan_for(
     *,
     extends_drafter: bool,
     host_only: str | None,  # A feature in use that only the host's sampler has.
-    block_by: str | None,  # The host's option that asks for block verification.
     obstacle: str | None,  # What keeps the plugin from sampling the drafts.
+    block_by: str | None = None,  # An option of vllm-ascend's that asks for block verification.
 ) -> Plan:
     options, given = options_of(vllm_config), given_options(vllm_config)
     speculative, schedule = vllm_config.speculative_config, options.draft_len_schedule
@@ -72,6 +72,8 @@ def plan_for(
     )
     if host_only:
         return plan.keeping_host_sampler(host_only)
+    if speculative and speculative.rejection_sample_method == "block":
+        block_by = block_by or 'rejection_sample_method="block"'
     if block_by:
         if given.get("verification", "block") != "block":
             raise ConfigError(

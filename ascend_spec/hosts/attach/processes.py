@@ -6,14 +6,10 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
-_STARTS = {
-    ("vllm.v1.engine.core", "EngineCore", "__init__"): "core.startup:start_engine_core",
-    (
-        "vllm.v1.worker.worker_base",
-        "WorkerWrapperBase",
-        "init_device",
-    ): "worker.startup:start_worker",
-}
+_STARTS = (
+    ("vllm.v1.engine.core", "EngineCore", "__init__", "core"),
+    ("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device", "worker"),
+)
 
 
 def hook_process_starts() -> None:
@@ -22,16 +18,16 @@ def hook_process_starts() -> None:
     The plugin's part is imported when the wrapped method runs. So each process imports its own part
     alone, and after the host has imported and patched the same.
     """
-    for (module, class_name, method), ours in _STARTS.items():
+    for module, class_name, method, process in _STARTS:
         cls = getattr(sys.modules.get(module), class_name, None)
-        if hasattr(cls, method) and not hasattr(cls, "hooked_by_ascend_spec"):
+        if cls and hasattr(cls, method) and not hasattr(cls, "hooked_by_ascend_spec"):
             setattr(cls, "hooked_by_ascend_spec", True)  # noqa: B010
-            setattr(cls, method, _through(ours, getattr(cls, method)))
+            setattr(cls, method, _through(process, getattr(cls, method)))
 
 
-def _through(ours: str, stock: Callable[..., None]) -> Callable[..., None]:
+def _through(process: str, stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def start(*args: Any, **kwargs: Any) -> None:
-        resolve_name(f"ascend_spec.hosts.{ours}")(stock, *args, **kwargs)
+        resolve_name(f"ascend_spec.hosts.{process}.startup:start")(stock, *args, **kwargs)
 
     return start

@@ -32,7 +32,7 @@ class DraftController:
         engine: str = "0",
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._plan, self.longest, self._host_lengths = plan, longest, host_lengths
+        self.plan, self.longest, self._host_lengths = plan, longest, host_lengths
         self._engine, self._clock = engine, clock
         samples = plan.draft_mode is not DraftMode.ARGMAX
         self._kinds = (True, False) if plan.draft_mode is DraftMode.ADAPTIVE else (samples,)
@@ -51,7 +51,7 @@ class DraftController:
     def configure(self, step: SchedulerOutput) -> int:
         """Tells the workers which drafts to make at the end of this step, and returns how many."""
         wish, rule = self._forced or (self._policy.choose(len(step.num_scheduled_tokens)), None)
-        choice = wish._replace(length=self._agreed_len) if self._plan.ranks_share_a_length else wish
+        choice = wish._replace(length=self._agreed_len) if self.plan.ranks_share_a_length else wish
         self._num_steps += 1
         self._under_way[id(step)] = self._num_steps, self.choice
         if choice != self.choice:
@@ -74,7 +74,7 @@ class DraftController:
         return self.status()
 
     def status(self) -> EngineStatus:
-        plan, (length, sampled) = self._plan, self._policy.settled
+        plan, (length, sampled) = self.plan, self._policy.settled
         if not self._num_steps:
             length = self._lengths_at(1)[-1]
         elif plan.ranks_share_a_length:
@@ -89,11 +89,11 @@ class DraftController:
 
     def _lengths_at(self, batch_size: int) -> Sequence[int]:
         """Returns the draft lengths among which the policy may choose at this batch size."""
-        if self._plan.auto_length:
-            return self._plan.lengths
+        if self.plan.auto_length:
+            return self.plan.lengths
         if self._host_lengths:
             return [int(self._host_lengths[batch_size])]
-        return [self._plan.schedule.draft_len(batch_size) if self._plan.schedule else self.longest]
+        return [self.plan.schedule.draft_len(batch_size) if self.plan.schedule else self.longest]
 
     def _learn(
         self, step: SchedulerOutput, output: ModelRunnerOutput, number: int, verified: Choice
@@ -114,7 +114,7 @@ class DraftController:
         # Steps overlap, so a step's time is its own only if those around it draft alike.
         is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2
         self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
-        if not (self._plan.auto_length or self._forced):
+        if not (self.plan.auto_length or self._forced):
             drafted = len(accepted.keys() & drafts.keys())
             if finding := self._alarm.add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

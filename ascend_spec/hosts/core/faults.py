@@ -7,10 +7,11 @@ from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.hosts.core.outbox import Outbox
 from ascend_spec.hosts.core.quarantine import Quarantine
-from ascend_spec.hosts.log import RateLimit, logger
+from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import CAUSES, FrontendReport, report_in
 from ascend_spec.ops.interface import Fault
 from ascend_spec.options import KEY
+from ascend_spec.rate_limit import RateLimit
 
 
 class FaultHandler:

@@ -17,9 +17,7 @@ from ascend_spec.hosts.messages import HANDSHAKE, settled_plan
 from ascend_spec.options import KEY, CannotServe
 
 
-def start_engine_core(
-    stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any
-) -> None:
+def start(stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
     """Wraps `EngineCore.__init__`, which starts the workers and then builds the scheduler.
 
     The check comes before the workers start, so that they can step aside too. The scheduler is
@@ -29,16 +27,18 @@ def start_engine_core(
         stock(core, vllm_config, *args, **kwargs)
         return
     load_general_plugins()  # The host's own plugins patch the scheduler that the check imports.
-    cause = _cause_not_to_serve(vllm_config, plan)
-    if cause:
-        step_aside(vllm_config, CannotServe(cause))
+    try:
+        with trying_to_serve():
+            _check(vllm_config, plan)
+    except CannotServe as error:
+        step_aside(vllm_config, error)
     stock(core, vllm_config, *args, **kwargs)
 
     # The last rank is of the last pipeline stage, which samples.
-    settled = cause or core.collective_rpc(settled_plan)[-1]
+    settled = core.collective_rpc(settled_plan)[-1]
     if isinstance(settled, str):
         step_aside(vllm_config, CannotServe(settled))
-        warn_of_stepping_aside(settled)
+        warn_of_stepping_aside(settled, patches.in_the_config(plan))
         setattr(core, HANDSHAKE, lambda client_index: None)
     else:
         _extend_scheduler(core, settled, vllm_config)
@@ -55,13 +55,8 @@ def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None
     logger.info("%s", summary_of(plan, vllm_config))
 
 
-def _cause_not_to_serve(vllm_config: VllmConfig, plan: Plan) -> str | None:
+def _check(vllm_config: VllmConfig, plan: Plan) -> None:
     chosen = vllm_config.scheduler_config.get_scheduler_cls()
     if "Scheduler" not in [cls.__name__ for cls in chosen.__mro__]:
-        return f"the scheduler {chosen.__name__} does not derive from vLLM's"
-    try:
-        with trying_to_serve():
-            check_host(["core.scheduler", *patches.modules_in("core", plan.patches)], [chosen])
-    except CannotServe as error:
-        return error.cause
-    return None
+        raise CannotServe(f"the scheduler {chosen.__name__} does not derive from vLLM's")
+    check_host(["core.scheduler", *patches.modules_in("core", plan.patches)], [chosen])

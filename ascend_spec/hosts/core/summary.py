@@ -45,8 +45,6 @@ def _kind_of_draft(plan: Plan) -> str:
 
 def _rule(plan: Plan, has_drafts: bool) -> str:
     rule: str = plan.method
-    if plan.rule != plan.method and has_drafts:
-        rule += ", which runs as coupled on argmax drafts"
-    elif plan.draft_mode is DraftMode.ADAPTIVE and rule != "coupled":
+    if has_drafts and plan.draft_mode is not DraftMode.SAMPLED and rule != "coupled":
         rule += ", and coupled for requests with a seed"
     return rule + "; sharded among the TP ranks" * plan.sharded

@@ -21,7 +21,7 @@ from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.storage import OFF_BECAUSE, store
-from ascend_spec.hosts.frontend.metrics import metrics
+from ascend_spec.hosts.frontend.metrics import Metrics
 from ascend_spec.hosts.frontend.validation import RequestValidator
 from ascend_spec.hosts.messages import HANDSHAKE, FrontendReport
 
@@ -31,6 +31,7 @@ else:
     from vllm.entrypoints.openai.engine.protocol import GenerationError
 
 _HAS_HANDSHAKE = "ascend_spec_has_handshake"
+_metrics = functools.cache(Metrics)  # Prometheus lets a process register each series once.
 
 
 class FailureReason(str):
@@ -130,7 +131,7 @@ def _follow_engines(frontend: AsyncLLM, answers: Sequence[Any]) -> None:
     if sum(status["backend"] != "host" for status in statuses) < len(answers):
         replace(plan, serves_sampling=False).store_in(config)
     for status in statuses:
-        metrics().show(status)
+        _metrics().show(status)
     _ReportReader(frontend.output_processor).attach()
     patches.apply(plan, "frontend", [frontend.output_processor])
 
@@ -145,7 +146,7 @@ class _ReportReader(Wrapper):
         output: EngineCoreOutput
         for output in engine_core_outputs:
             if report := FrontendReport.take_from(output):
-                metrics().record(report)
+                _metrics().record(report)
                 if report.fault:
                     write(output, stop_reason=FailureReason(output.stop_reason))
         return stock(engine_core_outputs, *args, **kwargs)

@@ -1,7 +1,5 @@
 """Keeps the plugin's series on `/metrics`."""
 
-from functools import cache
-
 from prometheus_client import Counter, Gauge
 
 from ascend_spec.hosts.attach.releases import installed
@@ -32,12 +30,6 @@ class Metrics:
         self._info.labels(engine, self._version, status["rule"], status["backend"]).set(1)
         self._draft_len.labels(engine).set(status["draft_len"])
         self._sampled.labels(engine).set(status["sampled_drafts"])
-
-
-@cache
-def metrics() -> Metrics:
-    """Returns this process's series. Prometheus lets each be registered once."""
-    return Metrics()
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> Gauge:

@@ -6,6 +6,7 @@ in its own process, on its own releases.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Literal
@@ -83,13 +84,23 @@ PATCHES = (
 
 def choose(plan: Plan, vllm_config: VllmConfig) -> Plan:
     """Returns the plan with the patches that this release and config may need."""
-    return replace(plan, patches=tuple(patch.name for patch in _candidates(vllm_config)))
+    chosen = (patch for patch in PATCHES if patch.releases.holds() and patch.when(vllm_config))
+    return replace(plan, patches=tuple(patch.name for patch in chosen))
 
 
 def essential_patch(vllm_config: VllmConfig, plan: Plan | None) -> str | None:
-    """Returns the name of a patch without which this config must not be served, if there is one."""
-    chosen = _candidates(vllm_config) if plan is None else _rows(plan.patches)
-    return next((patch.name for patch in chosen if patch.essential(vllm_config)), None)
+    """Returns a patch without which this config must not be served, and which it does not have."""
+    for patch in PATCHES:
+        if patch.releases.holds() and not (plan and patch.name in in_the_config(plan)):
+            with suppress(Exception):  # On a host that does not fit, nothing is known of a fault.
+                is_needed = patch.essential(vllm_config) and patch.when(vllm_config)
+                if is_needed and vllm_config.use_v2_model_runner == V2_RUNNER.holds():
+                    return patch.name
+    return None
+
+
+def in_the_config(plan: Plan) -> list[str]:
+    return [patch.name for patch in _rows(plan.patches, "config")]
 
 
 def modules_in(process: Process, names: Iterable[str]) -> list[str]:
@@ -98,8 +109,8 @@ def modules_in(process: Process, names: Iterable[str]) -> list[str]:
 
 def apply_to_config(plan: Plan, vllm_config: VllmConfig) -> Plan:
     """Changes the config, and returns the plan with a warning for each change."""
-    for patch in _rows(plan.patches, "config"):
-        plan = plan.warning(import_module(f"{__name__}.{patch.name}").apply(vllm_config))
+    for name in in_the_config(plan):
+        plan = plan.warning(import_module(f"{__name__}.{name}").apply(vllm_config))
     return plan
 
 
@@ -128,10 +139,6 @@ def wrapper_of(patch: Patch) -> type[Wrapper]:
 def _wrap_class(patch: Patch) -> None:
     wrapper = wrapper_of(patch)
     wrapper(wrapper.HOST).attach()
-
-
-def _candidates(vllm_config: VllmConfig) -> list[Patch]:
-    return [patch for patch in PATCHES if patch.releases.holds() and patch.when(vllm_config)]
 
 
 def _rows(names: Iterable[str], process: Process | None = None) -> list[Patch]:

@@ -10,9 +10,9 @@ from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
 from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.worker.requests import SeedSource, describe
+from ascend_spec.hosts.worker.requests import describe
 from ascend_spec.ops.interface import Method
-from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.step.requests import Request, RequestBatch, SeedSource
 from ascend_spec.step.thinking import ThinkingBudget
 
 
@@ -55,7 +55,7 @@ class RequestTracker:
             known = self._described[state.req_id] = describe(
                 state.req_id,
                 state.sampling_params,
-                self._seeds.seed_for(state.sampling_params),
+                self._seeds.seed_for(state.sampling_params.seed),
                 num_prompt_tokens=state.num_prompt_tokens,
                 prompt_token_ids=state.prompt_token_ids or (),
                 output_token_ids=state.output_token_ids,

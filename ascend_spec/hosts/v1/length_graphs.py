@@ -7,8 +7,7 @@ A step swaps them in, and between steps the runner is as the host made it.
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.config import CUDAGraphMode
@@ -26,8 +25,7 @@ from ascend_spec.options import KEY
 MOST_FURTHER_GRAPHS = 32  # Each takes streams of the device, which has few.
 
 
-@dataclass(frozen=True)
-class _Graphs:
+class _Graphs(NamedTuple):
     dispatcher: Any
     of_target: Any
     of_drafter: Any

@@ -20,8 +20,6 @@ from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.worker.state import SpecState
 
-_IS_TOLD_ITS_LENGTH = traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds()
-
 
 class SpecProposer(Mixin):
     HOST = AscendSpecDecodeBaseProposer
@@ -76,7 +74,7 @@ class SpecProposer(Mixin):
     ) -> Tensor:
         longest, batch = self.num_speculative_tokens, target_model_batch_desc
         with self._at_the_steps_length() as has_full_graph:
-            if _IS_TOLD_ITS_LENGTH and self._draft_len < longest:
+            if self._draft_len < longest and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
                 kwargs["num_speculative_tokens"] = self.num_speculative_tokens
             batch = batch if has_full_graph else replace(batch, uniform=False)
             drafts: Tensor = super()._propose(

@@ -23,7 +23,6 @@ from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.rank_lengths import SharedLength
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedSampling
-from ascend_spec.hosts.worker.kv_wipe import wipe_blocks
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
@@ -78,9 +77,8 @@ class SpecRunner(Mixin):
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self._spec.begin_step(config := step_config_of(scheduler_output))
-        if ids := config.blocks_to_wipe:
-            num_blocks = self.kv_cache_config.num_blocks
-            wipe_blocks(ids, self.vllm_config, self.kv_caches, num_blocks, self.device)
+        if config.blocks_to_wipe:
+            self._spec.wipe_blocks(self.kv_caches, self.kv_cache_config.num_blocks)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     @override

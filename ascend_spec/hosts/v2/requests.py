@@ -6,9 +6,9 @@ from functools import lru_cache
 import torch
 from vllm.sampling_params import SamplingParams
 
-from ascend_spec.hosts.worker.requests import SeedSource, describe
+from ascend_spec.hosts.worker.requests import describe
 from ascend_spec.ops.interface import Method
-from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.step.requests import Request, RequestBatch, SeedSource
 
 
 class RequestSlots:
@@ -22,7 +22,7 @@ class RequestSlots:
     def replace(self, slot: int, params: SamplingParams) -> Request:
         """Puts a new request in the slot, and returns the one that had it."""
         gone = self._by_slot[slot]
-        self._by_slot[slot] = describe(next(self._ids), params, self._seeds.seed_for(params))
+        self._by_slot[slot] = describe(next(self._ids), params, self._seeds.seed_for(params.seed))
         return gone
 
     def batch_of(self, slots: list[int], vocab: int, device: torch.device) -> RequestBatch:

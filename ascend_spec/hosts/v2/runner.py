@@ -20,7 +20,6 @@ from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.v2.nan_guard import GuardedSampler, NanBeforeGrammar, faults_in
 from ascend_spec.hosts.v2.proposer import SpecProposer
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
-from ascend_spec.hosts.worker.kv_wipe import wipe_blocks
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 
@@ -58,10 +57,9 @@ class SpecRunner(Mixin):
         if plan.extends_drafter:
             SpecProposer(self.speculator, state).attach()
         if plan.serves_sampling:
-            settings = (plan.rule, self.num_speculative_steps, state.seed_source)
-            self._spec_sampler = SpecRejectionSampler(
-                self.sampler, state.verifier, *settings, grammar.take_nan_rows, plan.sharded
-            )
+            settings = (state.verifier, plan.rule, self.num_speculative_steps, state.seed_source)
+            hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)
+            self._spec_sampler = SpecRejectionSampler(self.sampler, *settings, *hooks)
             write(self, rejection_sampler=self._spec_sampler)
         else:
             for kept in filter(None, (self.sampler, self.rejection_sampler)):
@@ -72,11 +70,8 @@ class SpecRunner(Mixin):
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self._spec.begin_step(config := step_config_of(scheduler_output))
-        if self._spec_sampler is not None:
-            self._spec_sampler.begin_step(config)
-        if ids := config.blocks_to_wipe:
-            num_blocks = self.kv_cache_config.num_blocks
-            wipe_blocks(ids, self.vllm_config, self.kv_caches, num_blocks, self.device)
+        if config.blocks_to_wipe:
+            self._spec.wipe_blocks(self.kv_caches, self.kv_cache_config.num_blocks)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     @override

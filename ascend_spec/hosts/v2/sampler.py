@@ -18,10 +18,10 @@ from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
-from ascend_spec.hosts.worker.requests import SeedSource
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
+from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
 
 
@@ -42,17 +42,15 @@ class SpecRejectionSampler(RejectionSampler):
         seeds: SeedSource,
         take_nan_rows: Callable[[], Tensor | None],
         sharded: bool = False,  # If so, it is called with this rank's share of the requests.
+        step_config: Callable[[], SpecStepConfig] = SpecStepConfig,
     ) -> None:
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
         self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
-        self._take_nan_rows, self._step_config = take_nan_rows, SpecStepConfig()
+        self._take_nan_rows, self._step_config = take_nan_rows, step_config
         self._sharded, self._editor = sharded, HostEditor(sampler)
         adopt(sampler.sampling_states, _UnfilteredStates)
         adopt(sampler, _DelegatingSampler).delegate_to(self)
-
-    def begin_step(self, config: SpecStepConfig) -> None:
-        self._step_config = config
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
         gone = self._slots.replace(slot, params)
@@ -86,7 +84,7 @@ class SpecRejectionSampler(RejectionSampler):
                 positions=layout.by_request(positions)[:, 0] + 1,
                 nan_rows=self._take_nan_rows(),
                 editor=partial(self._editor.edits, batch, inputs, positions),
-                given_tokens=self._step_config.given_tokens_by_index(batch.req_ids),
+                given_tokens=self._step_config().given_tokens_by_index(batch.req_ids),
                 logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
             )
         )

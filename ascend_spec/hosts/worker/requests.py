@@ -1,21 +1,10 @@
 """Turns vLLM's sampling parameters into the step's requests."""
 
-import random
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
 
 from ascend_spec.step.requests import Request
-
-
-class SeedSource:
-    """Draws seeds for requests that have none. Ranks that share `entropy` draw the same ones."""
-
-    def __init__(self, entropy: int) -> None:
-        self._random = random.Random(entropy)
-
-    def seed_for(self, params: SamplingParams) -> int:
-        return self._random.getrandbits(63) if params.seed is None else params.seed
 
 
 def describe(request_id: str, params: SamplingParams, seed: int, **history: Any) -> Request:

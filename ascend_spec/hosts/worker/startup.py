@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
@@ -23,10 +23,8 @@ from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, CannotServe
 from ascend_spec.warmup import WarmupSpec
 
-Result = TypeVar("Result")
 
-
-def start_worker(stock: Stock, wrapper: Any) -> None:
+def start(stock: Stock, wrapper: Any) -> None:
     """Wraps `init_device`, which builds the model runner. No weights are loaded yet."""
     config = wrapper.vllm_config
     plan: Plan | None = recall(config, PLAN)
@@ -54,7 +52,7 @@ def start_worker(stock: Stock, wrapper: Any) -> None:
         adopt(worker, worker_mixin).attach(settled, choice.backend, runner_mixin)
 
 
-def _on_all_ranks(attempt: Callable[[], Result]) -> Result:
+def _on_all_ranks(attempt: Callable[[], Any]) -> Any:
     """Returns the result, or raises `CannotServe` on every rank if any rank could not serve."""
     cause = None
     try:

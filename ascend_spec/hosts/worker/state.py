@@ -3,20 +3,21 @@
 from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
+from ascend_spec.hosts.worker.device import synchronize
 from ascend_spec.hosts.worker.reports import StepReporter
-from ascend_spec.hosts.worker.requests import SeedSource
 from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
-from ascend_spec.step.drafts import DraftSampler
+from ascend_spec.step.drafts import DraftSampler, slots_within
+from ascend_spec.step.kv_wipe import wipe
+from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
-
-_MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
 
 
 class SpecState:
@@ -35,7 +36,7 @@ class SpecState:
     ) -> None:
         model: ModelConfig = vllm_config.model_config
         self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
-        self.plan, self._dtype, self._device = plan, model.dtype, device
+        self.plan, self._config, self._dtype, self._device = plan, vllm_config, model.dtype, device
         self.verifier = Verifier(backend, None, token_dtype, plan.draft_mode is DraftMode.ADAPTIVE)
         self.seed_source = SeedSource(entropy)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
@@ -61,6 +62,14 @@ class SpecState:
             if config.draft_len is not None:
                 draft_sampler.want(config.sampled_drafts)
 
+    def wipe_blocks(self, kv_caches: object, num_blocks: int) -> None:
+        """Zeroes the step's blocks in every layer, and waits: the scheduler then frees them."""
+        # The runner's list lacks a layer that shares its index with another, as MTP's may.
+        layers = self._config.compilation_config.static_forward_context.values()
+        caches = [kv_caches, [getattr(layer, "kv_cache", ()) for layer in layers]]
+        wipe(tree_leaves(caches), self.step_config.blocks_to_wipe, num_blocks, self._device)
+        synchronize()
+
     def sample_drafts(self, slots: int | None = None) -> int:
         """Starts the draft sampler, and returns the bytes of its cache."""
         plan, backend = self.plan, self.verifier.backend
@@ -77,12 +86,7 @@ class SpecState:
 
     def sample_drafts_within(self, free_bytes: int) -> None:
         """Starts the draft sampler with as many slots as fit, or settles for argmax drafts."""
-        max_num_reqs, depth, vocab = self._shape
-        row = vocab * self._dtype.itemsize
-        # Most of what is free is for activations, and a draw has temporaries of its own.
-        room = min(free_bytes // 4 - 4 * max_num_reqs * row, _MOST_CACHE_BYTES)
-        # The cache has one slot more, for padding.
-        if (slots := min(room // (depth * row) - 1, max_num_reqs)) > 0:
+        if slots := slots_within(free_bytes, self._shape, self._dtype):
             self.sample_drafts(slots)
             return
         cause = "too little free device memory"
