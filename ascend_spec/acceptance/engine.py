@@ -8,7 +8,7 @@ from typing import Any
 
 from prometheus_client import generate_latest
 from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.entrypoints.chat_utils import parse_chat_messages
+from vllm.renderers.hf import parse_chat_messages  # Its own module differs by release.
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ascend_spec.acceptance.measure import Reply

@@ -21,7 +21,7 @@ EXTENDED = pytest.mark.extended
 TEXTS = ["abc", "p", "dd", "ponm", "hello", "jb", "n", "lmo"]
 
 
-def command(*words):
+def command(*words, before=None):
     """In a process that has imported the host."""
 
     def run(llm):
@@ -30,7 +30,7 @@ def command(*words):
         with redirect_stdout(io.StringIO()) as out:
             return main([*map(str, words)]), out.getvalue()
 
-    with Engine(start=False, env={"VLLM_LOGGING_LEVEL": "ERROR"}) as process:
+    with Engine(start=False, before=before, env={"VLLM_LOGGING_LEVEL": "ERROR"}) as process:
         code, out = process.call(run)
         assert out, process.log[-4000:]
     return code, json.loads(out)
@@ -59,13 +59,34 @@ def useless(tmp_path_factory):
     return speculating("eagle3", model=str(folder))
 
 
+def test_acceptance_starts_an_engine_for_a_conversation_with_a_tool_call(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "abc"},
+        {"role": "assistant", "content": "dd", "tool_calls": [call]},
+        {"role": "tool", "content": "p", "tool_call_id": "1"},
+    ]
+    (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = ["--prompts", prompts, "--max-tokens", 8, "--json"]
+    code, report = command("acceptance", *flags_of(**speculating("eagle3")), *flags)
+    assert (code, report["total_num_output_tokens"]) == (0, 8)
+
+
+def with_the_right_lengths_in_every_draft_step():
+    """Otherwise the next turn's drafts attend to the tokens that an argmax turn has rejected."""
+    from ascend_spec.hosts.worker.state import SpecState
+
+    SpecState.drafts_shape_a_seeded_text = True
+
+
 @extended_on_v2
 def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path):
     """The target drafts for itself: only argmax drafts and a mismatch of noise can be rejected."""
     args = speculating("draft_model", drafts=2, model=checkpoint("target"))
     flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 30 if IS_V1 else 90]
+    flags += ["--json", "--plot", tmp_path / "p.png"]
     code, report = command(
-        "tune", *flags_of(**args), *flags, "--json", "--plot", tmp_path / "p.png"
+        "tune", *flags_of(**args), *flags, before=with_the_right_lengths_in_every_draft_step
     )
     lengths = {tuple(row["setting"].values()): row["mean_length"][0] for row in report["rows"]}
     assert code == 0
