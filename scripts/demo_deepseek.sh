@@ -8,6 +8,8 @@ export OMP_NUM_THREADS=1
 folder=$(.venv/bin/ascend-spec emulate python -m tests.checkpoints deepseek | tail -n 1)
 port=$(.venv/bin/python -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
 log=.cache/demo_deepseek.log
+: >"$log"
+SECONDS=0
 
 echo "Starting vllm serve on port $port. Its log is $log." >&2
 .venv/bin/ascend-spec emulate vllm serve "$folder/deepseek" --port "$port" \

@@ -10,8 +10,7 @@ from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
-# 0.35 runs its own kernels in an interpreter, which is far slower.
-TRIALS, LENGTH = (64 if IS_V1 else 32), 36
+TRIALS, LENGTH = 64, 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
@@ -56,7 +55,6 @@ def test_joint_distribution(oracle, drafter, drafts, verification):
 
         engine.on_workers(probes.bias_the_sampler)
         (biased,) = p_values(engine, oracle, [("ab", {}, {})])
-        print("BIASED", biased)
         assert biased < SIGNIFICANCE, "this test cannot see bias"
 
 

@@ -7,7 +7,6 @@ from vllm import SamplingParams
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.draft_mode import DraftMode
@@ -21,6 +20,7 @@ from ascend_spec.hosts.messages import FrontendReport, OutputWithReport, StepRep
 from ascend_spec.ops.interface import Fault
 from ascend_spec.schedule import DraftLenSchedule
 from ascend_spec.step.policy import Choice
+from tests.support.outputs import runner_output
 
 
 def step_of(**scheduled):
@@ -30,8 +30,7 @@ def step_of(**scheduled):
 
 
 def output_of(report=None, **tokens):
-    indices = {name: index for index, name in enumerate(tokens)}
-    output = ModelRunnerOutput([*tokens], indices, sampled_token_ids=[*tokens.values()])
+    output = runner_output(**tokens)
     return OutputWithReport(output, report) if report else output
 
 

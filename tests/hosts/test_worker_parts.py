@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.messages import StepReport, report_in
@@ -13,14 +13,18 @@ from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.torch_backend import TorchBackend
+from tests.support.outputs import runner_output
 
 CPU = torch.device("cpu")
-OUTPUT = ModelRunnerOutput(["a", "b"], {"a": 0, "b": 1})
+OUTPUT = runner_output(a=[5], b=[0])
 
 
 class Promise(AsyncModelRunnerOutput):
     def get_output(self):
         return OUTPUT
+
+    def get_kv_connector_output(self):
+        """0.35 demands it."""
 
 
 def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
