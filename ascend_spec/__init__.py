@@ -1,4 +1,4 @@
-"""Exact, fast speculative decoding for vllm-ascend."""
+"""Provides exact speculative decoding for vllm-ascend."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The plugin's options: `--additional-config '{"ascend_spec": {...}}'`."""
+"""Parses the plugin's options: `--additional-config '{"ascend_spec": {...}}'`."""
 
 import difflib
 import os
@@ -13,7 +13,7 @@ OFF_SWITCH = "ASCEND_SPEC"
 
 
 class ConfigError(ValueError):
-    """The plugin cannot run as configured. The message names the cause and the way out."""
+    """Signals that the plugin cannot run as configured, naming the cause and the way out."""
 
     def __init__(self, message: str) -> None:
         prefix = "" if message.startswith(f"{KEY}: ") else f"{KEY}: "
@@ -21,7 +21,10 @@ class ConfigError(ValueError):
 
 
 class CannotServe(ConfigError):
-    """The plugin does not fit this host, device or model. Without options, it steps aside."""
+    """Signals that the plugin does not fit this host, device or model.
+
+    Without options, the plugin steps aside.
+    """
 
     _WAY_OUT = f". Set {OFF_SWITCH}=0 to run the stock host."
 

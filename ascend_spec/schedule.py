@@ -1,4 +1,4 @@
-"""How many tokens to draft at each batch size."""
+"""Decides how many tokens to draft at each batch size."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ _AUTO_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
 
 
 def auto_lengths(longest: int) -> tuple[int, ...]:
-    """Those among which "auto" chooses."""
+    """Returns the draft lengths among which "auto" chooses."""
     return (*(length for length in _AUTO_LENGTHS if length < longest), longest)
 
 
 @dataclass(frozen=True)
 class DraftLenSchedule:
-    """Pairs of an inclusive upper batch size and K, in rising order. K is 0 above the last."""
+    """Holds pairs of an inclusive upper batch size and K, rising. K is 0 above the last."""
 
     steps: tuple[tuple[int, int], ...]
 
@@ -48,7 +48,10 @@ class DraftLenSchedule:
         return next((length for size, length in self.steps if batch_size <= size), 0)
 
     def ranges(self) -> list[tuple[int, int, int]]:
-        """As vLLM spells it. vLLM carries the last K forward, so a range with 0 closes the list."""
+        """Returns the schedule as vLLM spells it: (first batch size, last batch size, K).
+
+        vLLM carries the last K forward, so a range with 0 closes the list.
+        """
         steps = [*self.steps, (self.steps[-1][0] + 1, 0)]
         firsts = [1, *(size + 1 for size, _ in self.steps)]
         return [(first, last, length) for first, (last, length) in zip(firsts, steps, strict=True)]

@@ -1,1 +1,1 @@
-"""`ascend-spec acceptance`: how many drafts are accepted, and whether that pays."""
+"""Measures how many drafts are accepted, and whether that pays: `ascend-spec acceptance`."""

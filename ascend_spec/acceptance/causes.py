@@ -1,4 +1,4 @@
-"""Likely causes of low acceptance, from the shape of the counts, each with what to run next."""
+"""Infers likely causes of low acceptance from the counts, each with what to run next."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,7 +10,7 @@ _WEAK_SHARE = 0.6
 
 
 def likely_causes(report: Report, others: Sequence[Report] = ()) -> list[str]:
-    """Each rests on a difference that is beyond noise."""
+    """Returns the likely causes of low acceptance. Each rests on a difference beyond noise."""
     counts = report.counts
     if not counts.drafts:
         return []
@@ -47,7 +47,7 @@ def _outliers(report: Report) -> Iterator[str]:
 
 
 def _weak(parts: Mapping[str, Counts]) -> Iterator[tuple[str, float, float]]:
-    """Each part that gains far fewer tokens a draft than the rest; and both mean lengths."""
+    """Yields each part that gains far fewer tokens a draft than the rest, and both mean lengths."""
     for name, counts in parts.items():
         rest = sum((other for key, other in parts.items() if key != name), Counts())
         ours, others = counts.mean_length, rest.mean_length

@@ -1,4 +1,4 @@
-"""vLLM's acceptance counters, and the estimates that follow from them.
+"""Holds vLLM's acceptance counters, and computes the estimates that follow from them.
 
 Intervals are at 95% and treat drafts as independent.
 """
@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
 
 
 def proportion(hits: int, trials: int) -> Estimate:
-    """Wilson's interval, which stays sound at rates near 0 and 1."""
+    """Returns the rate with Wilson's interval, which stays sound at rates near 0 and 1."""
     if trials <= 0:
         return Estimate(0.0, 0.0, 1.0)
     rate, weight = min(hits / trials, 1.0), Z_95**2 / trials
@@ -40,14 +40,14 @@ class Counts:
         return self._combine(other, 1)
 
     def since(self, earlier: "Counts") -> "Counts | None":
-        """None if `earlier` cannot have grown into these, as after a reset."""
+        """Returns the change, or None if `earlier` cannot have grown into these (a reset, say)."""
         change = self._combine(earlier, -1)
         changes = (change.drafts, change.accepted, change.output_tokens or 0, *change.per_position)
         return None if min(changes) < 0 or change.flaw else change
 
     @property
     def flaw(self) -> str | None:
-        """Why no engine can have counted these."""
+        """Returns why no engine can have produced these counts, or None if one can."""
         reached = (self.drafts, *self.per_position, 0)
         if min(self.drafts, self.draft_tokens, self.accepted, self.output_tokens or 0) < 0:
             return "a count is negative"
@@ -64,7 +64,7 @@ class Counts:
 
     @property
     def conditional(self) -> list[Estimate]:
-        """The rate at each position among the drafts that were accepted up to it."""
+        """Returns the rate at each position among the drafts that were accepted up to it."""
         return list(map(proportion, self.per_position, (self.drafts, *self.per_position)))
 
     @property
@@ -75,7 +75,10 @@ class Counts:
 
     @property
     def mean_length_error(self) -> float:
-        """The standard error. A square n^2 is the sum of the first n odd numbers."""
+        """Returns the standard error of the mean length.
+
+        It uses that a square n^2 is the sum of the first n odd numbers.
+        """
         drafts = max(self.drafts, 1)
         squares = sum(
             (2 * position + 1) * count for position, count in enumerate(self.per_position)

@@ -1,4 +1,4 @@
-"""An engine in this process, built from vLLM's own flags."""
+"""Runs an engine in this process, built from vLLM's own flags."""
 
 import copy
 import itertools
@@ -24,7 +24,7 @@ def parse_flags(flags: Sequence[str]) -> Any:
 
 class EngineSource:
     def __init__(self, args: Any) -> None:
-        """`args` are vLLM's `EngineArgs`."""
+        """Starts the engine from `args`, which are vLLM's `EngineArgs`."""
         self.name, args = args.model, copy.copy(args)
         args.disable_log_stats = False
         args.speculative_config = copy.copy(args.speculative_config)  # vLLM adds to it.
@@ -58,7 +58,7 @@ class EngineSource:
                     yield Reply(tokens, now - started)
 
     def step(self) -> list[tuple[str, int, bool]]:
-        """For each request that got tokens: its id, how many it has now, and whether it is done."""
+        """Runs a step, and returns (id, tokens so far, done) for each request that got tokens."""
         progress = []
         for output in self.engine.step():
             (completion,) = output.outputs
@@ -68,7 +68,7 @@ class EngineSource:
         return progress
 
     def submit(self, prompt: Prompt) -> str | None:
-        """The request's id; None if the prompt leaves no room for a reply."""
+        """Submits a prompt, and returns its request id, or None if a reply has no room."""
         try:
             token_ids = self._token_ids(prompt)
             if len(token_ids) >= self.engine.model_config.max_model_len:

@@ -1,4 +1,7 @@
-"""`--expect` and `--at-least`. A fleet must pass as a whole, and no replica may surely fail."""
+"""Checks a report against `--expect` and `--at-least`.
+
+A fleet must pass as a whole, and no replica may surely fail.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

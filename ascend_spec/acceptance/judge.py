@@ -1,4 +1,4 @@
-"""Verdicts on reports: against another run, and against no speculation."""
+"""Judges a report against another run, and against no speculation."""
 
 import itertools
 import math
@@ -45,7 +45,10 @@ def compare(ours: Counts, other: Report) -> Comparison:
 
 
 def differences(report: Report, other: Report) -> list[str]:
-    """In what was asked. The plugin and the drafter are left out: they are what is compared."""
+    """Returns a sentence for each difference in what the two runs asked for.
+
+    The plugin and the drafter are left out: they are what is compared.
+    """
     asked = ("model", "prompts", "temperature", "top_p", "top_k", "max_tokens")
     both_sent = "prompts" in report.settings and "prompts" in other.settings
     pairs = {name: (report.settings.get(name), other.settings.get(name)) for name in asked}
@@ -70,13 +73,16 @@ def payoffs(report: Report, baseline: Report) -> list[Payoff]:
 
 
 def schedule(found: Sequence[Payoff]) -> dict[str, int]:
-    """The value for `draft_len_schedule`: each run of one K ends at its largest batch size."""
+    """Returns the value for `draft_len_schedule`: each run of one K ends at its largest batch."""
     runs = itertools.groupby(found, key=lambda payoff: payoff.best_k)
     return {str(list(run)[-1].batch_size): k for k, run in runs}
 
 
 def _payoff(timing: Timing, plain_step: float) -> Payoff:
-    """A step's time is taken to grow in a straight line from no drafts to the measured K."""
+    """Returns the measured speed-up at one batch size, and the best K with its estimated speed-up.
+
+    A step's time is taken to grow in a straight line from no drafts to the measured K.
+    """
     rates = [rate.value for rate in timing.counts.cumulative]
     step = timing.seconds_per_token * timing.counts.mean_length.value
     per_draft = (step - plain_step) / max(len(rates), 1)

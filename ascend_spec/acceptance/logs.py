@@ -1,4 +1,4 @@
-"""Figures in what a terminal showed: vLLM's log lines, and the summaries that scripts print."""
+"""Parses the figures in terminal output: vLLM's log lines, and the summaries that scripts print."""
 
 import re
 from collections import defaultdict
@@ -31,7 +31,7 @@ _SUMMARY_LINE = re.compile(
 
 
 class LogReader:
-    """It takes one line at a time, and keeps only sums."""
+    """Reads a log one line at a time, and keeps only sums."""
 
     def __init__(self) -> None:
         self.has_entries = False
@@ -58,7 +58,10 @@ class LogReader:
             self._summary[name].append(float(found[3]) / (100 if found[2] == "Position" else 1))
 
     def result(self) -> Report | None:
-        """A summary counts the same drafts as the log lines before it, and counts them exactly."""
+        """Returns the report of what was read, if any, preferring summaries to log lines.
+
+        A summary counts the same drafts as the log lines before it, and counts them exactly.
+        """
         self._end_entry()
         self._end_summary()
         if self._summed.counts.drafts or self._summed.timings:
@@ -110,7 +113,7 @@ def _counts(
 
 
 def _drafts_behind(accepted: int, drafted: int, rates: list[float]) -> int:
-    """Drafts of full length, where that fits the rates as they were rounded."""
+    """Estimates the number of drafts, as full-length ones where that fits the rounded rates."""
     full = -(-drafted // len(rates))
     if not sum(rates) or abs(accepted / max(full, 1) - sum(rates)) <= 0.0005 * len(rates):
         return full

@@ -39,7 +39,7 @@ def skipped_note(prompts: Sequence[Prompt]) -> str:
 
 @dataclass
 class Measurement:
-    """It adds to `report` as it goes, so that an interrupted run keeps its finished work."""
+    """Sends prompts and adds to `report` as it goes, so an interrupted run keeps finished work."""
 
     source: Source
     report: Report
@@ -108,7 +108,7 @@ class Measurement:
             yield reply
 
     def _changes(self, replies: list[Reply]) -> dict[str, Counts]:
-        """By engine."""
+        """Returns the change in the counters since the last snapshot, by engine."""
         earlier, self._last = self._last, self.source.snapshot()
         changes, reset = self._last.since(earlier)
         total, sent = sum(changes.values(), Counts()), sum(reply.tokens for reply in replies)

@@ -1,4 +1,4 @@
-"""The counters in Prometheus text."""
+"""Parses the counters in Prometheus text."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,12 +30,12 @@ class Snapshot:
 
     @classmethod
     def parse(cls, text: str) -> "Snapshot":
-        """Lines of other metrics are passed over, so a pasted excerpt will do."""
+        """Parses `/metrics` text. Other metrics are skipped, so a pasted excerpt will do."""
         return cls.of_lines(enumerate(map(str.strip, text.split("\n")), start=1))
 
     @classmethod
     def of_lines(cls, lines: Iterable[tuple[int, str]]) -> "Snapshot":
-        """Each comes with its number."""
+        """Parses lines of `/metrics` text, each given with its line number."""
         values: dict[_Labels, dict[str, int]] = defaultdict(dict)
         positions: dict[_Labels, dict[int, int]] = defaultdict(dict)
         created, settings, started = {}, {}, None
@@ -82,7 +82,7 @@ class Snapshot:
         return sum(self.engines.values(), Counts())
 
     def precedes(self, later: "Snapshot") -> bool:
-        """Whether both can be of one process, this one first."""
+        """Returns whether both snapshots can be of one process, this one first."""
         return any(
             self.created.get(engine) == later.created.get(engine)
             and later.engines[engine].since(self.engines[engine]) is not None
@@ -90,7 +90,7 @@ class Snapshot:
         )
 
     def since(self, earlier: "Snapshot") -> tuple[dict[str, Counts], bool]:
-        """Each engine's change, and whether any of them started again from zero."""
+        """Returns each engine's change, and whether any of them started again from zero."""
         changes, reset = defaultdict[str, Counts](Counts), False
         for engine, counts in self.engines.items():
             change = counts.since(earlier.engines.get(engine, Counts()))

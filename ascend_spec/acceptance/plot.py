@@ -1,4 +1,4 @@
-"""A report as a picture."""
+"""Draws a report as a picture."""
 
 import textwrap
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
+"""Reads prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
 
 import hashlib
 import itertools
@@ -41,7 +41,7 @@ class Prompt:
 
     @property
     def start(self) -> str:
-        """To name it by."""
+        """Returns the start of the last message, quoted, to name the prompt by."""
         return repr(self.messages[-1]["content"][:40])
 
 
@@ -73,7 +73,10 @@ def read_prompts(
 
 
 def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
-    """In a seeded order in which categories take turns, so that any first part is a fair sample."""
+    """Returns the prompts in a seeded order in which categories take turns.
+
+    Any first part is then a fair sample.
+    """
     groups, draw = defaultdict(list), random.Random(seed)
     for prompt in draw.sample(prompts, len(prompts)):
         groups[prompt.category].append(prompt)
@@ -82,7 +85,7 @@ def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
 
 
 def digest(prompts: Sequence[Prompt]) -> str:
-    """The same for the same prompts, in any order and file format."""
+    """Returns a digest that is the same for the same prompts, in any order and file format."""
     distinct = sorted({json.dumps(astuple(prompt), sort_keys=True) for prompt in prompts})
     return f"{len(distinct)}, sha256 {hashlib.sha256(str(distinct).encode()).hexdigest()[:12]}"
 
@@ -101,7 +104,7 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _flattened(record: Any) -> dict[str, Any]:
-    """A line of an OpenAI batch has its request under "body"."""
+    """Returns a record as one dict, merging in "body", where an OpenAI batch has its request."""
     record = folded(record) if isinstance(record, dict) else {"prompt": record}
     return record | folded(record["body"]) if isinstance(record.get("body"), dict) else record
 

@@ -1,4 +1,4 @@
-"""JSON and CSV text as records, each with the line that it starts on.
+"""Parses JSON and CSV text into records, each with the line that it starts on.
 
 A fault raises `BadLine`; the caller knows the file's name.
 """
@@ -23,7 +23,7 @@ def folded(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_records(text: str) -> Iterator[tuple[int, Any]]:
-    """The values of JSON Lines, of indented objects in a row, or of one array."""
+    """Yields the values of JSON Lines, of indented objects in a row, or of one array."""
     decoder, start, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
     text = text.rstrip()
     if _is_one_array(text):
@@ -40,7 +40,7 @@ def json_records(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def csv_records(text: str, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows under the first line that names one of `columns`; a title above it is skipped."""
+    """Yields the rows under the first line that names one of `columns`, skipping any title."""
     lines = text.split("\n")
     for above, line in enumerate(lines):
         for delimiter in ",;\t|":
@@ -72,7 +72,7 @@ def _rows(
 
 
 def _is_one_array(text: str) -> bool:
-    """As opposed to JSON Lines that hold an array each."""
+    """Returns whether the text is one array, as opposed to JSON Lines that hold an array each."""
     bracketed = text.lstrip().startswith("[") and text.endswith("]")
     return bracketed and not re.search(r"\][ \t]*\n\s*\[", text)
 

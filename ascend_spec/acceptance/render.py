@@ -1,4 +1,4 @@
-"""A report and its verdicts as text."""
+"""Renders a report and its verdicts as text."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -81,7 +81,7 @@ def with_interval(estimate: Estimate, digits: int = 3) -> str:
 
 
 def _familiar_lines(counts: Counts) -> str:
-    """Spelled as in vLLM's example script, because users' own scripts parse them."""
+    """Returns the counts as vLLM's example script spells them, since users' scripts parse that."""
     outputs = "unknown" if counts.output_tokens is None else counts.output_tokens
     return "\n".join(
         [

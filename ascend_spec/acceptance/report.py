@@ -1,4 +1,4 @@
-"""A run's findings, and their JSON form, which later releases must keep reading."""
+"""Holds a run's findings, and defines their JSON form, which later releases must keep reading."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,13 +30,13 @@ class Report:
 
     @property
     def fleet(self) -> dict[str, Counts]:
-        """The replicas, if there are several."""
+        """Returns the replicas if there are several, and otherwise an empty dict."""
         return self.replicas if len(self.replicas) > 1 else {}
 
     def add_engines(
         self, process: str, engines: Mapping[str, Counts], category: str | None = None
     ) -> None:
-        """Each data-parallel engine of a process counts as a replica."""
+        """Adds a process's counts. Each of its data-parallel engines counts as a replica."""
         for engine, counts in engines.items():
             name = f"{process}, {engine}" if len(engines) > 1 else process
             self.replicas[name] = self.replicas.get(name, Counts()) + counts

@@ -1,4 +1,4 @@
-"""What users save: our report, `/metrics` text, logs, and the results of vLLM's own scripts."""
+"""Reads what users save: our report, `/metrics` text, logs, and results of vLLM's own scripts."""
 
 import itertools
 import re
@@ -18,7 +18,10 @@ from ascend_spec.tools.files import decoded, read_lines
 
 
 def read_saved(paths: Sequence[Path], encoding: str | None = None, apart: bool = False) -> Report:
-    """Files add up, but `/metrics` snapshots of one process give their change, unless `apart`."""
+    """Reads saved files into one report.
+
+    Files add up, but `/metrics` snapshots of one process give their change, unless `apart`.
+    """
     report, processes = Report(", ".join(map(str, paths))), list[list[tuple[Path, Snapshot]]]()
     for path in paths:
         with _naming(path):

@@ -1,4 +1,4 @@
-"""A running server as the source of replies and counters."""
+"""Gets replies and counters from a running server."""
 
 import time
 from collections.abc import Iterator, Sequence

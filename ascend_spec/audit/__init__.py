@@ -1,1 +1,1 @@
-"""`ascend-spec audit`: is the output distributed as the target model's?"""
+"""Tests whether the output is distributed as the target model's: `ascend-spec audit`."""

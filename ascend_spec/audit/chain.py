@@ -1,4 +1,4 @@
-"""A real checkpoint whose next token depends on the last alone, by a known table."""
+"""Builds a real checkpoint whose next token depends on the last alone, by a known table."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,7 @@ def distributions(
     top_p: float = 1.0,
     allowed_token_ids: object = TOKEN_IDS,
 ) -> np.ndarray:
-    """[state, next state] under a request's parameters."""
+    """Returns the probabilities [state, next state] under a request's parameters."""
     weights = np.exp(TARGET / temperature) * np.isin(TOKEN_IDS, np.array(allowed_token_ids))
     larger = weights[:, None, :] > weights[:, :, None]
     weights *= larger.sum(2) < top_k
@@ -33,7 +33,10 @@ def distributions(
 
 
 def save_model(folder: Path, logits: np.ndarray, poisoned: bool) -> str:
-    """Its one layer adds nothing, so the LM head sees the token's own embedding, normalised."""
+    """Saves a checkpoint in `folder` that has `logits` as its table.
+
+    Its one layer adds nothing, so the LM head sees the token's own embedding, normalised.
+    """
     scale = _WIDTH**0.5
     embeddings, head = torch.zeros(2, _VOCAB, _WIDTH)
     embeddings[:, 0], head[:, : len(NAMES)] = scale, _NEVER / scale

@@ -1,4 +1,4 @@
-"""A test for bias that holds at any sample size, and however tokens depend on one another.
+"""Tests for bias, validly at any sample size and however tokens depend on one another.
 
 An event has a stated probability at each token. The likelihood ratio of "its odds are off by a
 factor" against "they are right" is a martingale for an exact sampler, and so is the mean over
@@ -48,7 +48,10 @@ class Event:
 
 @dataclass
 class Evidence:
-    """`num_events` is fixed beforehand; an event that never comes up has a ratio of 1."""
+    """Accumulates the evidence of bias over a set of events.
+
+    `num_events` is fixed beforehand; an event that never comes up has a ratio of 1.
+    """
 
     num_events: int
     false_alarm_rate: float = FALSE_ALARM_RATE
@@ -61,7 +64,7 @@ class Evidence:
         return bool(mean * self.false_alarm_rate >= 1)
 
     def smallest_visible_bias(self, name: str) -> float:
-        """The shift in an event's frequency that would be caught about nine times in ten."""
+        """Returns the shift in an event's frequency that is caught about nine times in ten."""
         event = self.events[name]
         variance = sum(p * (1 - p) * count for p, count in event.probabilities.items())
         needed = math.log(self.num_events * len(_LOG_ODDS) / self.false_alarm_rate)

@@ -1,4 +1,4 @@
-"""An audit's result, as JSON and as text."""
+"""Holds an audit's result, and renders it as JSON and as text."""
 
 import math
 from dataclasses import asdict, dataclass, field

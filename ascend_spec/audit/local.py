@@ -102,7 +102,10 @@ def _complete(llm: LLM, starts: list[int], params: list[dict[str, Any]]) -> list
 
 
 def _gather(llm: LLM, params: dict[str, Any], share: float, seconds: float) -> tuple[Evidence, int]:
-    """Rounds are sized to the time left, because devices differ a thousandfold in speed."""
+    """Samples the chain in rounds, and returns the evidence and the number of tokens.
+
+    Rounds are sized to the time left, because devices differ a thousandfold in speed.
+    """
     evidence = Evidence(_NUM_EVENTS, FALSE_ALARM_RATE / len(_DISTRIBUTIONS))
     intended, deadline = chain.distributions(**params).tolist(), time.monotonic() + seconds * share
     tokens, least = 0, _MIN_TOKENS * share
@@ -121,7 +124,7 @@ def _gather(llm: LLM, params: dict[str, Any], share: float, seconds: float) -> t
 
 
 def _record(evidence: Evidence, intended: list[list[float]], token_ids: list[int]) -> None:
-    """Each token under the last one, two and three before it, which tests them jointly."""
+    """Records each token under the last one, two and three before it, which tests them jointly."""
     if not set(token_ids) <= set(chain.TOKEN_IDS):
         evidence.events["a token outside the chain"].record(0.0, True)
         return
@@ -169,7 +172,7 @@ def _check_seeds(llm: LLM) -> Check:
 
 
 def _check_nan(llm: LLM) -> Check:
-    """Last, because it may stop the engine."""
+    """Checks that NaN fails only its own request. It runs last, as it may stop the engine."""
     try:
         starts = [chain.POISON, chain.TOKEN_IDS[0]]
         poisoned, healthy = _complete(llm, starts, [{"max_tokens": 4}] * 2)

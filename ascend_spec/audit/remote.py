@@ -60,7 +60,10 @@ def audit_server(findings: Findings, client: Client, tokens: int, concurrency: i
 
 
 def record(evidence: Evidence, chosen: float, top: Iterable[float]) -> None:
-    """Tokens of one logprob form one event, so that the order of ties does not matter."""
+    """Records a sampled token's logprob against the top logprobs at its position.
+
+    Tokens of one logprob form one event, so that the order of ties does not matter.
+    """
     ranked = sorted(top, reverse=True)[:_TOP]
     # The last level may go on beyond the list.
     for name, level in zip(RANKS, sorted(set(ranked), reverse=True)[:-1], strict=False):

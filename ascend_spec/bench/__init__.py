@@ -1,1 +1,1 @@
-"""`ascend-spec bench`: the cost of verification, beside the installed host's sampler."""
+"""Measures the cost of verification beside the installed host's sampler: `ascend-spec bench`."""

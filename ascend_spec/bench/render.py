@@ -1,4 +1,4 @@
-"""The benchmark's tables, a line at a time."""
+"""Renders the benchmark's tables, a line at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def heading(report: dict[str, Any]) -> str:
 
 
 class Tables:
-    """A table begins with the first result of its kind."""
+    """Writes results as table rows. A table begins with the first result of its kind."""
 
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write, self._kind = write, ""

@@ -1,4 +1,4 @@
-"""The contenders on one workload, and their timing."""
+"""Builds the contenders on one workload, and times them."""
 
 import time
 from collections.abc import Callable
@@ -24,7 +24,10 @@ _TURNS, _SECONDS_PER_TURN = 3, 0.1
 def contenders(
     work: Workload, needs_the_step: bool, backends: list[Backend], standalone: Any
 ) -> dict[str, Callable[[], Call]]:
-    """What makes each one's call. `standalone` is the adapter's module, if there is a host."""
+    """Returns, for each contender, a function that makes its call.
+
+    `standalone` is the adapter's module, if there is a host.
+    """
     makers: dict[str, Callable[[], Call]] = {"floor": partial(_one_read, work.logits)}
     if standalone is not None:
         makers["host"] = partial(standalone.host_sampler, work)
@@ -45,7 +48,7 @@ def _back_end(work: Workload, backend: Backend) -> Call:
 
 
 def _step(work: Workload, backend: Backend) -> Call:
-    """Without a host, and so without logprobs."""
+    """Returns a call that drafts and verifies one step without a host, and so without logprobs."""
     (size, depth), logits, drafter = work.drafts.shape, work.logits, work.draft_sampler(backend)
     verifier = Verifier(backend, drafter)
     inputs = StepInputs(
@@ -67,7 +70,7 @@ def _step(work: Workload, backend: Backend) -> Call:
 
 
 def milliseconds(calls: dict[str, Call], device: torch.device) -> dict[str, float]:
-    """Each contender's best run: page faults and a busy machine only ever add time.
+    """Returns each contender's best time: page faults and a busy machine only ever add time.
 
     They take turns, and a turn is a run of calls, since the first one pays for the memory that its
     predecessor freed.

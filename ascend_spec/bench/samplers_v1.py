@@ -1,4 +1,4 @@
-"""The host's sampler class and the plugin's, called as the runner calls them, with no engine."""
+"""Calls the host's sampler class and the plugin's as the V1 runner does, with no engine."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +28,10 @@ HOST_NEEDS_TRITON = False
 
 
 def host_sampler(work: Workload) -> Callable[[], Tensor]:
-    """It drafts by argmax, and has one exact rule, which stands in for the others."""
+    """Returns a call that runs one step on the host's sampler.
+
+    The host drafts by argmax, and has one exact rule, which stands in for the others.
+    """
     plain, logits, drafts = _plain_sampler(), work.logits, work.drafts.clone()
     from vllm.v1.sample.rejection_sampler import RejectionSampler
     from vllm_ascend.sample.rejection_sampler import HAS_TRITON, AscendRejectionSampler
@@ -104,7 +107,7 @@ def spec_metadata(drafts: Tensor) -> SpecDecodeMetadata:
 
 
 def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingMetadata:
-    """For requests that all set the same filters, and have no history."""
+    """Builds the metadata for requests that all set the same filters, and have no history."""
     device, greedy = logits.device, params[0]["temperature"] == 0
 
     def column(name: str, dtype: torch.dtype = torch.float32) -> Tensor | None:
@@ -141,7 +144,7 @@ def sampling_metadata(params: list[dict[str, Any]], logits: Tensor) -> SamplingM
 
 @cache
 def _plain_sampler() -> Any:
-    """After the part of a worker's start-up that the samplers rely on."""
+    """Returns the host's sampler, after the part of a worker's start-up that samplers rely on."""
     adapt_patch(is_global_patch=True)
     import_module("vllm_ascend.worker.worker")
     adapt_patch()

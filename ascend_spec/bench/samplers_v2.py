@@ -1,4 +1,4 @@
-"""The host's sampler class and the plugin's, called as the runner calls them, with no engine."""
+"""Calls the host's sampler class and the plugin's as the V2 runner does, with no engine."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +27,10 @@ _PAST_ANY_PREFILL = 1 << 20  # Within one, the host takes drafts for placeholder
 
 
 def host_sampler(work: Workload) -> Callable[[], Tensor]:
-    """It has no `coupled`, for which its `standard` stands in."""
+    """Returns a call that runs one step on the host's sampler.
+
+    The host has no `coupled`, for which its `standard` stands in.
+    """
     plain, batch, logits = _plain_sampler(work), _input_batch(work.drafts), work.logits
     (size, depth), states = work.drafts.shape, plain.sampling_states
     settings = SimpleNamespace(
@@ -147,7 +150,10 @@ def _input_batch(drafts: Tensor) -> Any:
 
 @cache
 def _start_host() -> VllmConfig:
-    """The part of a worker's start-up that the samplers rely on; it patches what they import."""
+    """Runs the part of a worker's start-up that the samplers rely on, and returns the config.
+
+    That part patches what they import.
+    """
     adapt_patch(is_global_patch=True)
     import_module("vllm_ascend.worker.worker")
     adapt_patch()

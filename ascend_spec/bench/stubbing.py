@@ -13,7 +13,10 @@ from unittest.mock import patch
 
 @contextmanager
 def kernels_stubbed(run: Callable[..., None] = lambda *args: None) -> Iterator[None]:
-    """For a process whose kernels are interpreted. `run` takes the binary and what it is given."""
+    """Sends kernel launches to stub binaries, in a process whose kernels are interpreted.
+
+    `run` takes the binary and what it is given.
+    """
     from triton.backends.compiler import GPUTarget
     from triton.compiler import CompiledKernel
     from triton.runtime import JITFunction, driver
@@ -33,7 +36,7 @@ def kernels_stubbed(run: Callable[..., None] = lambda *args: None) -> Iterator[N
         return JITFunction(kernel.fn, **kernel.kwargs)
 
     def launch(kernel: InterpretedFunction, *args: Any, grid: Any, **kwargs: Any) -> Any:
-        """Without options for the compiler, as the host gives some that only Ascend's knows."""
+        """Launches without compiler options, as the host gives some that only Ascend's knows."""
         named = {name: kwargs[name] for name in kwargs.keys() & kernel.arg_names}
         return compiled(kernel).run(*args, grid=grid, warmup=False, **named)
 

@@ -73,7 +73,10 @@ class Suite:
             return run.milliseconds(calls, self.device) if len(calls) > 1 else {}
 
     def _cpu_microseconds(self, case: Case, size: int) -> dict[str, float]:
-        """On rows so short that an operator's time is that of its launch."""
+        """Returns the CPU time of each interpreted contender, with its kernels stubbed.
+
+        The rows are so short that an operator's time is that of its launch.
+        """
         if case.logprobs:  # It would index by the tokens that no kernel has written.
             return {}
         # A back end remembers its binaries, so these are apart from the ones that are counted.

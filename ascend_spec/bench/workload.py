@@ -1,4 +1,4 @@
-"""One step's inputs, for a sampler class that is called with no engine."""
+"""Holds one step's inputs, for a sampler class that is called with no engine."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""The benchmark's cases, and the seeded inputs that they run on."""
+"""Defines the benchmark's cases, and the seeded inputs that they run on."""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -33,7 +33,7 @@ class Case:
 
     @property
     def needs_the_step(self) -> bool:
-        """A back end alone would leave part of the work out."""
+        """Returns whether a back end alone would leave part of the work out."""
         return any([*self.history, self.grammar, self.logprobs, self.drafting])
 
 
@@ -114,13 +114,16 @@ def _distinct_rows(flat: bool, rows: int, vocab: int, dtype: torch.dtype) -> Ten
 
 
 def _history(length: int, vocab: int, generator: torch.Generator) -> tuple[list[int], list[int]]:
-    """Half prompt and half output. Random tokens rarely repeat, which is the costly case."""
+    """Returns random tokens, half prompt and half output. They rarely repeat: the costly case."""
     prompt, output = torch.randint(vocab, (2, length // 2), generator=generator).tolist()
     return prompt, output
 
 
 def _zipf_rows(rows: int, vocab: int, generator: torch.Generator) -> Tensor:
-    """The median row's top token has a probability of 0.7; some rows are far flatter."""
+    """Returns rows of logits that follow Zipf's law.
+
+    The median row's top token has a probability of 0.7; some rows are far flatter.
+    """
     exponents = 1 + 1.3 * (0.6 * torch.randn(rows, 1, generator=generator)).exp()
     ranks = torch.stack([torch.randperm(vocab, generator=generator) for _ in range(rows)]) + 1
     return 20 - exponents * ranks.log()

@@ -1,4 +1,4 @@
-"""The `ascend-spec` command. Each subcommand imports torch and vLLM only once it runs."""
+"""Implements the `ascend-spec` command. A subcommand imports torch and vLLM only once it runs."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""`ascend-spec acceptance`: is speculation paying?"""
+"""Defines `ascend-spec acceptance`, which measures whether speculation pays."""
 
 import argparse
 import json
@@ -181,7 +181,7 @@ def _prompts(args: argparse.Namespace, report: Report) -> list[Prompt]:
 
 
 def _expected_gain(args: argparse.Namespace) -> float | None:
-    """In accepted tokens for each draft."""
+    """Returns what `--expect` or `--at-least` asks for, in accepted tokens per draft, or None."""
     if not (wanted := args.expect or args.at_least):
         return None
     return float(wanted[0] - 1 if wanted[0] > 1 else sum(wanted))

@@ -1,4 +1,4 @@
-"""`ascend-spec audit`: is speculation lossless?"""
+"""Defines `ascend-spec audit`, which tests whether speculation is lossless."""
 
 import argparse
 import os

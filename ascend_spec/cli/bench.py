@@ -1,4 +1,4 @@
-"""`ascend-spec bench`: what does verification cost here?"""
+"""Defines `ascend-spec bench`, which measures what verification costs on this machine."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What the subcommands share: exit codes, argument types, output and the choice of device."""
+"""Holds what the subcommands share: exit codes, argument types, output and the choice of device."""
 
 import argparse
 import json
@@ -61,7 +61,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def check_plot(path: Path | None) -> None:
-    """Before the run, whose time would be lost."""
+    """Raises if the plot cannot be made. It is called before the run, whose time would be lost."""
     if path and (path.suffix.lower() not in (".png", ".svg") or not path.parent.is_dir()):
         raise ToolError(f"--plot takes a .png or .svg file in a folder that exists: {path}")
     if path and find_spec("matplotlib") is None:
@@ -78,7 +78,7 @@ def print_json(value: Any) -> None:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """vLLM and its children log to stdout, which belongs to the report."""
+    """Redirects stdout to stderr: vLLM and its children log to stdout, which is for the report."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     sys.stdout.flush()
     kept = os.dup(1)
@@ -100,7 +100,10 @@ def has_npu() -> bool:
 
 
 def missing_device() -> str | None:
-    """Where torch_npu is installed a device is meant, and the emulator would hide its absence."""
+    """Returns a message if torch_npu is installed but there is no device, and otherwise None.
+
+    Where torch_npu is installed a device is meant, and the emulator would hide its absence.
+    """
     if emulator.is_active() or has_npu() or find_spec("torch_npu") is None:
         return None
     return (

@@ -1,4 +1,4 @@
-"""`ascend-spec doctor`: is the set-up right?"""
+"""Defines `ascend-spec doctor`, which checks the set-up."""
 
 import argparse
 import json

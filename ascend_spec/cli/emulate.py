@@ -1,4 +1,4 @@
-"""`ascend-spec emulate`: run a command on the emulated device."""
+"""Defines `ascend-spec emulate`, which runs a command on the emulated device."""
 
 import argparse
 from typing import Any

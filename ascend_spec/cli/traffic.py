@@ -1,4 +1,4 @@
-"""The flags that say what to send, which `acceptance` and `tune` share."""
+"""Defines the flags that say what to send, which `acceptance` and `tune` share."""
 
 import argparse
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def add_traffic_flags(add: Callable[..., Any], temperature: float) -> None:
 def prompts_of(
     args: argparse.Namespace, temperature: float, note: Callable[[str], None]
 ) -> tuple[list[Prompt], dict[str, Any]]:
-    """Each with all its sampling parameters; and the settings to record."""
+    """Returns the prompts, each with all its sampling parameters, and the settings to record."""
     found = read_prompts(args.prompts or BUILT_IN, args.encoding, note)
     sample = mixed(found, args.seed or 0)[: args.num_prompts]
     given = {name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None}

@@ -1,4 +1,4 @@
-"""`ascend-spec tune`: which K, kind of draft and rule are fastest for this traffic?"""
+"""Defines `ascend-spec tune`, which finds the fastest K, kind of draft and rule for the traffic."""
 
 import argparse
 import os

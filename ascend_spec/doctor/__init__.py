@@ -1,4 +1,4 @@
-"""`ascend-spec doctor`: is the set-up right?"""
+"""Checks whether the set-up is right: `ascend-spec doctor`."""
 
 from dataclasses import dataclass
 from typing import Literal

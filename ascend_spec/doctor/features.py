@@ -1,4 +1,4 @@
-"""The features of an engine's config, and which of them the tests have run on each release."""
+"""Lists the features of an engine's config, and which of them are tested on each release."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -97,7 +97,7 @@ def _attention(model: Any) -> str:
 
 
 def _weights(config: Any) -> list[str]:
-    """ModelSlim names the scheme of each tensor."""
+    """Returns the quantisation schemes of the weights. ModelSlim names one for each tensor."""
     if not (method := config.model_config.quantization):
         return []
     described = getattr(config.quant_config, "quant_description", None) or {}

@@ -1,4 +1,4 @@
-"""Versions, the device, the hooks and the back end."""
+"""Checks the versions, the device, the hooks and the back end."""
 
 import os
 from collections.abc import Iterator

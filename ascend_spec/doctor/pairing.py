@@ -1,4 +1,4 @@
-"""Whether a drafter fits its target, from their configs and tokenizers alone."""
+"""Checks whether a drafter fits its target, from their configs and tokenizers alone."""
 
 from collections.abc import Iterator
 from typing import Any

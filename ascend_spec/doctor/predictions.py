@@ -1,4 +1,4 @@
-"""Whether a drafter, with its weights, predicts its target at all."""
+"""Checks whether a drafter, with its weights, predicts its target at all."""
 
 from contextlib import closing
 from dataclasses import replace

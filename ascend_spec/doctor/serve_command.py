@@ -1,4 +1,4 @@
-"""What the plugin would do with a whole `vllm serve` command. No weights are loaded."""
+"""Reports what the plugin would do with a whole `vllm serve` command. No weights are loaded."""
 
 import io
 import os
@@ -23,7 +23,7 @@ class ServeCommand:
 
     @classmethod
     def parse(cls, given: Sequence[str]) -> "ServeCommand":
-        """From a shell's words, or from one string as it stands in a script."""
+        """Parses a command from a shell's words, or from one string as it stands in a script."""
         words = list(given[1:] if given[0] == "--" else given)
         variables: dict[str, str] = {}
         if len(words) == 1:
@@ -100,6 +100,6 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
 
 
 def _first_cause(error: Exception) -> Exception:
-    """pydantic wraps what a config's constructor raises."""
+    """Returns the error that a config's constructor raised, which pydantic wraps."""
     details = error.errors() if hasattr(error, "errors") else [{}]
     return details[0].get("ctx", {}).get("error", error)

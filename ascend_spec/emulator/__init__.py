@@ -1,4 +1,4 @@
-"""A CPU stand-in for the NPU, under which the unedited vLLM and vllm-ascend run.
+"""Emulates the NPU on a CPU, so that the unedited vLLM and vllm-ascend run.
 
 Importing this package changes nothing. A process is emulated when it starts with `environment()`.
 """
@@ -43,7 +43,7 @@ _DEFAULTS = {
 
 
 def environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """`base`, changed so that a process and its children run on the emulated device."""
+    """Returns `base`, changed so that a process and its children run on the emulated device."""
     variables = {**_DEFAULTS, **base, **_LOOPBACK, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     paths = [path for path in base.get("PYTHONPATH", "").split(os.pathsep) if path]
     variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([SITE, *paths]))
@@ -57,7 +57,10 @@ def is_active() -> bool:
 
 
 def execute(command: Sequence[str]) -> NoReturn:
-    """Replace this process, so that signals and the exit code are the command's own."""
+    """Runs `command` on the emulated device.
+
+    It replaces this process, so that signals and the exit code are the command's own.
+    """
     variables = environment()
     # `vllm` and `python` then mean this installation's, also when it is not activated.
     variables["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

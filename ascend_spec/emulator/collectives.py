@@ -1,4 +1,4 @@
-"""HCCL, served by gloo on loopback."""
+"""Emulates HCCL with gloo on loopback."""
 
 import os
 import tempfile
@@ -41,7 +41,10 @@ def install() -> None:
 
 @edits.after("vllm.distributed.utils")
 def _engines_meet_in_a_file(module: Any) -> None:
-    """The data-parallel engines of a MoE model form a group apart from their workers'."""
+    """Makes the data-parallel engines of a MoE model meet in a file.
+
+    They form a group apart from their workers'.
+    """
     rendezvous, create_tcp_store = module.rendezvous, module.create_tcp_store
 
     def in_a_file(url: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -57,12 +60,15 @@ def _engines_meet_in_a_file(module: Any) -> None:
 
 
 def _file_store(port: str) -> str:
-    """Torch's TCP store listens on every interface, so ranks meet in a file instead."""
+    """Returns the URI of the file where ranks meet: torch's TCP store listens on all interfaces."""
     return Path(os.environ[RENDEZVOUS_DIR], port).as_uri()
 
 
 def reserve_rendezvous_dir() -> "tempfile.TemporaryDirectory[str] | None":
-    """The first emulated process makes the folder, which its children inherit."""
+    """Makes and returns the folder where ranks meet, or returns None if there is one already.
+
+    The first emulated process makes the folder, which its children inherit.
+    """
     if os.path.isdir(os.environ.get(RENDEZVOUS_DIR, "")):
         return None
     folder = tempfile.TemporaryDirectory(prefix="ascend-spec-", ignore_cleanup_errors=True)

@@ -1,4 +1,4 @@
-"""Engine settings that suit a CPU. Each applies only where the user gave none."""
+"""Sets engine defaults that suit a CPU. Each applies only where the user gave none."""
 
 import functools
 import os
@@ -66,7 +66,7 @@ def _suit_a_cpu(args: Any) -> None:
 
 
 def _avoid_device_operators(args: Any) -> None:
-    """These fusions and the graph compiler emit operators that exist on the device alone."""
+    """Turns off, by default, the fusions and the graph compiler that emit device-only operators."""
     fusions = ("fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add", "enable_npugraph_ex")
     additional = {"enable_cpu_binding": False, **(args.additional_config or {})}
     additional["ascend_compilation_config"] = {

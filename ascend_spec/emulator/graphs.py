@@ -1,4 +1,4 @@
-"""Graph capture as a device has it.
+"""Emulates graph capture as a device has it.
 
 A replay runs the recorded operators again, on the recorded tensors and with the Python values
 that they had. No Python code in between runs again, and a sync during capture raises.
@@ -77,7 +77,7 @@ class NPUGraph:
 
 
 class ExternalEvent:
-    """A replay stops at one until the host has updated the task behind it."""
+    """Stops a replay until the host has updated the task behind this event."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -185,7 +185,10 @@ class _Recorder(TorchDispatchMode):
 
 
 def _frozen(*values: Any) -> Any:
-    """A graph keeps addresses: neither a changed list nor a tensor's new storage reaches it."""
+    """Returns a snapshot of the values that shares their tensors' present storage.
+
+    A graph keeps addresses: neither a changed list nor a tensor's new storage reaches it.
+    """
     with _disable_current_modes():
         return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, values)
 
@@ -204,7 +207,10 @@ def _unless_capturing(name: str, method: Callable[..., Any]) -> Callable[..., An
 
 
 def _refuse(name: str) -> None:
-    """The host is let off: it reads tensors that are in host memory, which here all tensors are."""
+    """Raises for a sync during graph capture, unless the caller is vLLM or vllm-ascend.
+
+    They are let off: they read tensors that are in host memory, which here all tensors are.
+    """
     modules = (
         frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_stack(inspect.currentframe())

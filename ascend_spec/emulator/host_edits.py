@@ -1,4 +1,4 @@
-"""In-memory edits that point the host at the CPU. No file of the host changes."""
+"""Points the host at the CPU by edits in memory. No file of the host changes."""
 
 import os
 import sys
@@ -48,7 +48,10 @@ def _install_for_v2() -> None:
 
 @edits.after("torchvision.extension")
 def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
-    """Its operators do not load beside a CPU torch, and it then fails on importing these two."""
+    """Defines the schemas of torchvision's `nms` and `qnms` if its operators did not load.
+
+    They do not load beside a CPU torch, and it then fails on importing these two.
+    """
     if not module._has_ops():
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
@@ -56,7 +59,7 @@ def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
 
 @edits_v1.after("vllm.triton_utils.importing")
 def _without_triton(module: Any) -> None:
-    """The host then takes its PyTorch paths, also on a machine with a GPU."""
+    """Hides Triton, so that the host takes its PyTorch paths, also on a machine with a GPU."""
     module.HAS_TRITON = False
 
     def jit(function: Any = None, **options: Any) -> Any:
@@ -93,13 +96,16 @@ def _custom_ops_on_cpu(module: Any) -> None:
 
 @edits.after("vllm.model_executor.models.registry")
 def _inspect_models_in_this_process(module: Any) -> None:
-    """vLLM starts another, at the cost of all its imports, only to leave the device untouched."""
+    """Makes vLLM inspect models in this process.
+
+    It would start another, at the cost of all its imports, only to leave the device untouched.
+    """
     module._run_in_subprocess = lambda inspect: inspect()
 
 
 @edits.after("vllm_ascend.utils")
 def _without_compiled_extension(module: Any) -> None:
-    """Otherwise Dynamo traces the extension's failing import."""
+    """Turns off the host's compiled extension, or Dynamo would trace its failing import."""
     module._CUSTOM_OP_ENABLED = False
     add_module("vllm_ascend.vllm_ascend_C")  # Some layers import it whatever that switch says.
 
@@ -122,13 +128,13 @@ def _layers_on_cpu(module: Any) -> None:
 
 @edits_v1.after("vllm_ascend.sample.sampler")
 def _filters_by_sorting(module: Any) -> None:
-    """The host's own path for chips that lack the CANN operator."""
+    """Applies top-k and top-p by the host's own path for chips that lack the CANN operator."""
     module.apply_top_k_top_p = module._apply_top_k_top_p_pytorch
 
 
 @edits_v1.after("vllm_ascend.attention.attention_v1")
 def _with_an_fp32_cache(module: Any) -> None:
-    """0.29 takes any cache that is not of 16 bits for a quantised one."""
+    """Reports an "auto" cache as bf16: 0.29 takes any that is not of 16 bits as quantised."""
     if dtype_of := vars(module).get("kv_cache_dtype_str_to_dtype"):
         module.kv_cache_dtype_str_to_dtype = lambda name, model: (
             torch.bfloat16 if name == "auto" else dtype_of(name, model)
@@ -171,7 +177,10 @@ def _gated_attention_inputs_in_torch(module: Any) -> None:
 
 @edits_v2.after("vllm_ascend.patch.worker.patch_mamba_utils")
 def _state_indices_as_on_the_npu(module: Any) -> None:
-    """The host would leave a CPU's tensors to vLLM, which takes CUDA's alone."""
+    """Makes the host compute the aligned state indices itself, as on the NPU.
+
+    It would leave a CPU's tensors to vLLM, which takes CUDA's alone.
+    """
     module._upstream_aligned_state_indices = module.compute_aligned_state_indices
 
 

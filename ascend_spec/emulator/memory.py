@@ -1,4 +1,4 @@
-"""The allocator behind sleep mode. Memory that is given up comes back as rubbish."""
+"""Emulates the allocator behind sleep mode. Memory that is given up comes back as rubbish."""
 
 import ctypes
 import weakref

@@ -1,4 +1,4 @@
-"""Made-up modules, and edits to real ones at the moment they are imported."""
+"""Makes up modules, and edits real ones at the moment they are imported."""
 
 import sys
 from collections import defaultdict
@@ -16,7 +16,7 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def lacking(owner: str) -> Callable[[str], Any]:
-    """A module `__getattr__`: any name can be imported, and raises by name when called."""
+    """Returns a module `__getattr__`: any name can be imported, and raises by name when called."""
 
     def find(name: str) -> Any:
         if name.startswith("__"):
@@ -43,7 +43,7 @@ def add_module(name: str, **members: Any) -> ModuleType:
 
 
 class ImportEdits:
-    """Edits to run right after a module's own code, once they are installed."""
+    """Holds edits that, once they are installed, run right after a module's own code."""
 
     def __init__(self) -> None:
         self._edits: list[tuple[str, Edit]] = []

@@ -1,4 +1,4 @@
-"""`torch.npu`: streams, events and memory for a device whose work is done when its call returns."""
+"""Emulates `torch.npu`: streams, events and memory. All work is done when its call returns."""
 
 import functools
 import sys
@@ -38,7 +38,7 @@ def returning(value: Any) -> Callable[..., Any]:
 
 
 def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo refuses to find one function under two of the names that it knows."""
+    """Returns a new wrapper of `function`: Dynamo refuses one function under two names it knows."""
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
@@ -110,7 +110,10 @@ def install() -> None:
 
 
 def stand_in_for_the_accelerator() -> None:
-    """Later hosts reach the device through `torch.accelerator`, and rely on real copies."""
+    """Points `torch.accelerator` at the emulated device, and makes non-blocking moves copy.
+
+    Later hosts reach the device through `torch.accelerator`, and rely on real copies.
+    """
     npu = sys.modules["torch_npu.npu"]
     move: Callable[..., torch.Tensor] = torch.Tensor.to
     for name in dir(torch.accelerator):
@@ -143,7 +146,7 @@ def stand_in_for_the_accelerator() -> None:
 
 
 def keep_new_tensors_on_cpu() -> None:
-    """Make the factory functions take `device="npu"` and `pin_memory=True`."""
+    """Makes the factory functions take `device="npu"` and `pin_memory=True`."""
 
     def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)

@@ -1,4 +1,4 @@
-"""What the host's kernels expect of triton-ascend, on stock Triton's interpreter."""
+"""Provides what the host's kernels expect of triton-ascend, on stock Triton's interpreter."""
 
 import importlib
 from types import SimpleNamespace
@@ -36,7 +36,7 @@ def _with_blocks_of_any_size(triton: Any) -> None:
 
 @edits.after("triton.runtime.interpreter")
 def _with_boolean_comparisons(module: Any) -> None:
-    """The interpreter labels a comparison's result with the type of its operands."""
+    """Types a comparison's result as boolean; the interpreter gives it the type of its operands."""
     operate = module.InterpreterBuilder.binary_op
 
     def binary_op(*args: Any) -> Any:

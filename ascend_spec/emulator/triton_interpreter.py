@@ -1,4 +1,4 @@
-"""Changes to Triton's interpreter, mostly short cuts. None changes a result."""
+"""Patches Triton's interpreter, mostly with short cuts. None changes a result."""
 
 import functools
 from dataclasses import replace
@@ -15,7 +15,10 @@ edits = ImportEdits()
 
 @edits.after("triton.runtime.interpreter")
 def _patch_the_language_once(module: Any) -> None:
-    """It would do so for every call of a function, at a hundred times the call's cost."""
+    """Makes the interpreter patch the language only once.
+
+    It would do so for every call of a function, at a hundred times the call's cost.
+    """
     patch, patched = module._patch_lang, set()
 
     @functools.cache
@@ -31,7 +34,10 @@ def _patch_the_language_once(module: Any) -> None:
 
 @edits.after("triton.runtime.interpreter")
 def _launch_as_a_device(module: Any) -> None:
-    """It neither warns of infinities nor looks for overflow, and graphs record its launches."""
+    """Makes the interpreter launch kernels as a device does.
+
+    It neither warns of infinities nor looks for overflow, and graphs record its launches.
+    """
     builder, launch = module.interpreter_builder, module.GridExecutor.__call__
     builder.options = replace(builder.options, sanitize_overflow=False)
     module.GridExecutor.__call__ = graphs.kernel(np.errstate(all="ignore")(launch))
@@ -51,7 +57,7 @@ def _widen_bfloat16_by_a_shift(module: Any) -> None:
 
 @edits.after("triton.runtime.interpreter")
 def _remember_numpy_types(module: Any) -> None:
-    """It would build a table of all types for every operation."""
+    """Caches the NumPy types: the interpreter would build a table of all for every operation."""
     look_up = module._get_np_dtype
     by_name = functools.cache(lambda name: look_up(module.tl.dtype(name)))
 

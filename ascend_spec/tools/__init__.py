@@ -1,8 +1,8 @@
-"""What the operator tools share."""
+"""Holds what the operator tools share."""
 
 
 class ToolError(Exception):
-    """A tool cannot run. The message is one line that names the cause and the way out."""
+    """Signals that a tool cannot run, in one line that names the cause and the way out."""
 
 
 def one_line(error: BaseException) -> str:

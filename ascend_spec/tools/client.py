@@ -1,4 +1,4 @@
-"""A running vLLM server. Every failure becomes a `ToolError`."""
+"""Talks to a running vLLM server. Every failure becomes a `ToolError`."""
 
 import ipaddress
 import json
@@ -19,7 +19,7 @@ _TOO_LONG = re.compile(r"context length|max_model_len|maximum model length")
 
 
 class PromptTooLong(ToolError):
-    """With its reply, it would not fit the server's context."""
+    """Signals that a prompt, with its reply, would not fit the server's context."""
 
 
 class Client:

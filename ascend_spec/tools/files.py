@@ -1,4 +1,4 @@
-"""Files as people save them. A name may end in .gz, and "-" is standard input."""
+"""Reads files as people save them. A name may end in .gz, and "-" is standard input."""
 
 import gzip
 import io
@@ -25,7 +25,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
 
 
 def decoded(path: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
-    """The file's text with "\\n" for every line ending, and its encoding."""
+    """Returns the file's text with "\\n" for every line ending, and its encoding."""
     best = None if encoding else from_bytes(data, cp_isolation=_ENCODINGS).best()
     if (encoding := encoding if best is None else best.encoding) is None:
         raise ToolError(
@@ -46,7 +46,7 @@ def decoded(path: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
-    """For a file of any size. Lines keep their endings, and a very long one comes in pieces."""
+    """Yields the lines of a file of any size, with their endings, and very long ones in pieces."""
     with _opened(path) as stream:
         text = io.TextIOWrapper(stream, "latin-1", newline="")  # It also ends a line at "\r".
         while line := text.readline(_LONGEST_LINE):

@@ -1,11 +1,11 @@
-"""Text as a terminal may safely show it."""
+"""Formats text so that a terminal can safely show it."""
 
 import unicodedata
 from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """Control characters become their escapes, so that no input can steer a terminal."""
+    """Returns the text with control characters escaped, so that no input can steer a terminal."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character)[0] == "C" else character
         for character in text
@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left and the others right."""
+    """Formats rows as a table, with the first column aligned left and the others right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
 

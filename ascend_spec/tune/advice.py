@@ -1,4 +1,4 @@
-"""From the measured settings to flags. A default stands unless something surely beats it."""
+"""Turns the measured settings into flags. A default stands unless something surely beats it."""
 
 import itertools
 import json
@@ -66,7 +66,10 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
 
 
 def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
-    """A server has one rule. Another than the default must win somewhere, and lose nowhere."""
+    """Returns the one kind of draft or rule to recommend, since a server has one rule.
+
+    Another than the default must win somewhere, and lose nowhere.
+    """
     bests = [
         {row.setting.drafts: row for row in reversed(rows) if row.setting.length} for rows in tables
     ]
@@ -89,7 +92,10 @@ def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
 
 
 def _best_lengths(tables: dict[int, list[Row]], drafts: str, reasons: list[str]) -> dict[int, int]:
-    """By concurrency, rising. They differ only if no one length is near the best at all."""
+    """Returns the draft length to recommend for each concurrency, in rising order of concurrency.
+
+    The lengths differ only if no one length is near the best at every concurrency.
+    """
     near: dict[int, dict[int, float]] = {}  # The share of the best speed, by length, falling.
     for concurrency, table in sorted(tables.items()):
         rows = [row for row in table if row.setting.drafts == drafts or not row.setting.length]

@@ -1,4 +1,4 @@
-"""An engine in this process that can draft in every way that is to be measured."""
+"""Runs an engine in this process that can draft in every way that is to be measured."""
 
 import copy
 from typing import Any
@@ -15,7 +15,10 @@ from ascend_spec.tune.results import ARGMAX, Results, Setting
 
 class TunableEngine(EngineSource):
     def __init__(self, given: Any, results: Results, has_temperature: bool) -> None:
-        """`given` are vLLM's `EngineArgs`. It lists in `results` the settings to try."""
+        """Starts the engine, and lists in `results` the settings to try.
+
+        `given` are vLLM's `EngineArgs`.
+        """
         if given.data_parallel_size > 1:
             raise ToolError("tune measures one replica. Remove --data-parallel-size.")
         args = _opened_up(given, {"draft_len_schedule": "auto"})

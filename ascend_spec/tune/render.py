@@ -1,4 +1,4 @@
-"""The results as one table, as JSON and as a picture."""
+"""Renders the results as one table, as JSON and as a picture."""
 
 from dataclasses import asdict
 from pathlib import Path

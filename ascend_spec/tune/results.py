@@ -1,4 +1,4 @@
-"""What was measured of each setting, and the estimates that follow. Intervals are at 95%."""
+"""Holds each setting's measurements, and the estimates that follow. Intervals are at 95%."""
 
 import math
 import statistics
@@ -55,7 +55,7 @@ class Results:
     waits: dict[tuple[int, int], list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def ranked(self, concurrency: int) -> list[Row]:
-        """The fastest first. A setting with too few turns has no row."""
+        """Returns the settings' rows, fastest first. A setting with too few turns has no row."""
         tried = self.turns[concurrency].items()
         measured = {setting: turns for setting, turns in tried if len(turns) >= FEWEST_TURNS}
         if not measured:
@@ -86,7 +86,10 @@ class Results:
 
 
 def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
-    """In the log of its speed, pooled over settings: a turn's steps share the machine's state."""
+    """Returns the margin of error in the log of one turn's speed, pooled over settings.
+
+    The unit is a turn because its steps share the machine's state.
+    """
     squares, freedom = 0.0, 0
     for turns in turns_by_setting:
         speeds = [
@@ -99,7 +102,7 @@ def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
 
 
 def _ratio(amounts: Sequence[float], bases: Sequence[float]) -> Estimate:
-    """Of their sums, taking the pairs as independent."""
+    """Estimates the ratio of the two sums, taking the pairs as independent."""
     count, value = len(amounts), sum(amounts) / sum(bases)
     squares = sum((amount - value * base) ** 2 for amount, base in zip(amounts, bases, strict=True))
     margin = _students_t(count - 1) * math.sqrt(squares * count / (count - 1)) / sum(bases)
@@ -107,7 +110,10 @@ def _ratio(amounts: Sequence[float], bases: Sequence[float]) -> Estimate:
 
 
 def _students_t(freedom: int) -> float:
-    """Its 97.5% point, by Fisher's expansion: within 4% from two degrees of freedom on."""
+    """Returns the 97.5% point of Student's t, by Fisher's expansion.
+
+    It is within 4% from two degrees of freedom on.
+    """
     z = Z_95
     terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5) / 384
     return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))

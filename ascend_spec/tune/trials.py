@@ -32,7 +32,7 @@ class Engine(Protocol):
 
 
 class Trials:
-    """It adds to `results` as it goes, so that an interrupted run keeps its finished work."""
+    """Runs trials and adds to `results` as it goes, so an interrupted run keeps finished work."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Trials:
                 turns[setting].append(turn)
 
     def _contenders(self, concurrency: int) -> list[Setting]:
-        """Of one round. The time goes to those that may yet be the fastest, and to K=0."""
+        """Returns one round's settings, shuffled: those that may yet be the fastest, and K=0."""
         rows = self._results.ranked(concurrency)
         beaten = {
             row.setting
@@ -95,7 +95,7 @@ class Trials:
         return self._draw.sample(contenders, len(contenders))
 
     def _start_new_requests(self, concurrency: int, setting: Setting) -> Iterator[None]:
-        """All at once, until each has its first token."""
+        """Starts new requests all at once, and steps until each has its first token."""
         self._stop_the_requests()
         start = self._clock()
         while len(self._running) < concurrency:
@@ -115,7 +115,7 @@ class Trials:
         self._results.waits[concurrency, setting.length].append(sum(waits) / len(waits))
 
     def _step(self) -> Step | None:
-        """None for one that a prefill slowed, or that the end of a reply cut short."""
+        """Times one step. Returns None if a prefill slowed it, or a reply's end cut it short."""
         start, progress = self._clock(), self._engine.step()
         seconds, before = self._clock() - start, dict(self._running)
         for request_id, tokens, finished in progress:

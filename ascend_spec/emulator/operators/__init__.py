@@ -1,4 +1,4 @@
-"""Stand-ins for the device's operators, one module for each family, with its argument names."""
+"""Provides stand-ins for the device's operators, with their argument names, one module a family."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -24,7 +24,10 @@ from ascend_spec.emulator.operators.registry import ATB, CUSTOM, FLA, STAND_INS,
 
 
 class MissingOperatorError(NotImplementedError, AttributeError):
-    """The host looks for some of its custom operators with `hasattr`."""
+    """Signals a missing operator.
+
+    It is an `AttributeError` too, as the host looks for some custom operators with `hasattr`.
+    """
 
 
 def install(torch_npu: ModuleType) -> None:
@@ -41,7 +44,10 @@ def install(torch_npu: ModuleType) -> None:
 
 
 def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., None]:
-    """The form that the host captures, and whose arguments it updates before each replay."""
+    """Returns a form of `operator` that writes into `out`.
+
+    The host captures this form, and updates its arguments before each replay.
+    """
 
     @graphs.kernel
     def into(*args: Any, out: list[Tensor], workspace: Tensor | None = None, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Fused attention, and the paged cache of keys and values."""
+"""Emulates fused attention, and the paged cache of keys and values."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -13,18 +13,18 @@ NO_MASK, CAUSAL = 0, 3
 
 
 def segments(ends: Iterable[int] | Tensor) -> Iterator[slice]:
-    """Each request's tokens, from their cumulative counts."""
+    """Yields the slice of each request's tokens, from their cumulative counts."""
     return (slice(*bounds) for bounds in pairwise([0, *map(int, ends)]))
 
 
 def read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
-    """One request's first `length` entries, as [length, heads, width]."""
+    """Returns one request's first `length` entries, as [length, heads, width]."""
     per_block = cache[0].numel() // (heads * width)
     return cache[blocks[: -(-length // per_block)].long()].view(-1, heads, width)[:length]
 
 
 def write_pages(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
-    """A negative slot marks padding."""
+    """Writes entries to their slots in the cache. A negative slot marks padding."""
     tokens = (slots.flatten() >= 0).nonzero()[:, 0]
     places = slots.flatten()[tokens].long()
     values = entries[tokens].view(len(tokens), *cache.shape[2:]).to(cache.dtype)
@@ -32,7 +32,7 @@ def write_pages(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
 
 
 def visible_keys(num_queries: int, num_keys: int, sparse_mode: int) -> Tensor | None:
-    """The queries are the last tokens of the keys."""
+    """Returns the causal mask, or None for no mask. The queries are the last tokens of the keys."""
     if sparse_mode not in (NO_MASK, CAUSAL):
         raise NotImplementedError(f"the NPU emulator has no attention with {sparse_mode=}")
     if sparse_mode == NO_MASK:
@@ -41,7 +41,7 @@ def visible_keys(num_queries: int, num_keys: int, sparse_mode: int) -> Tensor | 
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
-    """All are [tokens, heads, width]."""
+    """Computes attention. The query, key, value and result are [tokens, heads, width]."""
     q, k, v = (tensor.transpose(0, 1)[None].float() for tensor in (query, key, value))
     output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1).to(query.dtype)
@@ -83,7 +83,10 @@ def npu_fused_infer_attention_score(
     key_rope: Tensor | None = None,
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Query lengths are cumulative. Key lengths are too, unless the keys are paged."""
+    """Returns each request's attention output, and its log-sum-exp if asked for.
+
+    Query lengths are cumulative. Key lengths are too, unless the keys are paged.
+    """
     width = query.shape[-1] if block_table is not None else value.shape[-1]
     if query_rope is not None and key_rope is not None:
         query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)

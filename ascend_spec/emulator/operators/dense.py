@@ -1,4 +1,4 @@
-"""Norms, activations, rotary embeddings and matrix products."""
+"""Emulates norms, activations, rotary embeddings and matrix products."""
 
 from collections.abc import Sequence
 
@@ -45,7 +45,7 @@ def npu_swiglu(x: Tensor, dim: int = -1) -> Tensor:
 
 @stands_for(TORCH_NPU, ignores="customize_dtype input_dtype")
 def npu_format_cast(x: Tensor, acl_format: int) -> Tensor:
-    """A format changes the layout in device memory and no value."""
+    """Returns `x` as it is: a format changes the layout in device memory and no value."""
     return x
 
 
@@ -117,7 +117,10 @@ def npu_mrope(
     *,
     rotary_mode: str = "half",
 ) -> tuple[Tensor, Tensor]:
-    """In place, like the Triton kernel that a device runs in its stead: DFlash relies on that."""
+    """Applies the rotary embedding to the query and the key, in place.
+
+    So does the Triton kernel that a device runs in its stead, and DFlash relies on that.
+    """
     width = cos_sin_cache.shape[-1]  # A head's further dimensions are not rotated.
     q, k = (heads.view(len(heads), -1, head_size)[..., :width] for heads in (query, key))
     _npu_rotary_embedding(positions, q, k, width, cos_sin_cache, rotary_mode == "half")
@@ -133,7 +136,7 @@ def npu_rotary_mul(x: Tensor, r1: Tensor, r2: Tensor) -> Tensor:
 
 @stands_for(TORCH_NPU)
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Its input pairs neighbours; its output is in halves."""
+    """Applies the rotary embedding to an input that pairs neighbours. The output is in halves."""
     return npu_rotary_mul(x.unflatten(-1, (-1, 2)).mT.flatten(-2), cos, sin)
 
 

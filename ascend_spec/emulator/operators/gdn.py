@@ -1,4 +1,4 @@
-"""Gated delta networks, as in Qwen3.5: a short convolution, then a recurrent state a head."""
+"""Emulates gated delta networks (Qwen3.5): a short convolution, then a recurrent state a head."""
 
 from typing import Any
 
@@ -29,7 +29,10 @@ def npu_causal_conv1d_custom(
     pad_slot_id: int,
     run_mode: int,
 ) -> None:
-    """A step with drafts leaves all its inputs; the next one skips as many as were accepted."""
+    """Writes the causal convolution of `x` to `output`, and updates `conv_state`.
+
+    A step with drafts leaves all its inputs there; the next one skips as many as were accepted.
+    """
     memory, accepted = len(weight) - 1, num_accepted_tokens_opt
     output.zero_()
     for request, tokens in enumerate(segments(query_start_loc_opt[1:])):
@@ -97,7 +100,7 @@ def causal_conv1d_fn(
     null_block_id: int,
     head_num: int = 0,
 ) -> Tensor:
-    """With `head_num`, the output has heads first."""
+    """Returns the causal convolution of `x`. With `head_num`, the output has heads first."""
     output = causal_conv1d_update(
         x,
         conv_states,
@@ -117,7 +120,7 @@ def causal_conv1d_fn(
 def npu_fused_gdn_gating(
     a_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The logarithm of each head's decay, and its rate of learning."""
+    """Returns the logarithm of each head's decay, and its rate of learning."""
     log_decay = -softplus(a.float() + dt_bias) * a_log.float().exp()
     return log_decay.unsqueeze(0), b.sigmoid().unsqueeze(0)
 
@@ -125,7 +128,7 @@ def npu_fused_gdn_gating(
 def _scan(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """One request's outputs, and its state [heads, value width, key width] after each token."""
+    """Returns a request's outputs, and its state [heads, value width, key width] at each token."""
     group = value.shape[1] // key.shape[1]
     query, key = (x.float().repeat_interleave(group, dim=1) for x in (query, key))
     outputs, states, state = [], [], state.float()
@@ -218,7 +221,7 @@ def split_gated_attention(
     eps: float,
     **sections: Any,
 ) -> tuple[Tensor, ...]:
-    """The query, key, value and gate of the full-attention layers.
+    """Returns the query, key, value and gate of the full-attention layers.
 
     For text alone, where the three axes of a position are equal.
     """

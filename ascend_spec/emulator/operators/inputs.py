@@ -1,4 +1,4 @@
-"""Kernels that lay out a step's inputs, which are compiled or would take the interpreter long."""
+"""Replaces the kernels that lay out a step's inputs, which are compiled or slow to interpret."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,10 @@ def lay_out_dflash_inputs(
     parallel_drafting_token_id: int,
     **pointers: Any,
 ) -> None:
-    """The target's tokens become context. A request's queries are its next token and K masks."""
+    """Lays out DFlash's inputs.
+
+    The target's tokens become context. A request's queries are its next token and K masks.
+    """
     given = {name.removesuffix("_ptr"): value for name, value in pointers.items()}
     context, size, width = slice(total_input_tokens), batch_size, num_query_per_req
     given["out_context_positions"][context] = given["target_positions"][context]
@@ -82,7 +85,7 @@ def copy_and_expand_eagle_inputs(
     shift: bool,
     total: int,
 ) -> tuple[Tensor, ...]:
-    """Lay out each request as: kept tokens, the next token, parallel slots, rejected padding."""
+    """Lays out each request as: kept tokens, the next token, parallel slots, rejected padding."""
     out_ids = torch.full((total,), padding_token_id, dtype=torch.int32)
     out_positions, rejected, masked = (torch.zeros_like(out_ids) for _ in range(3))
     sampled: list[int] = []
@@ -130,7 +133,7 @@ def compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Without context parallelism."""
+    """Returns each token's cache slot, without context parallelism."""
     mappings = tables.slot_mappings if out is None else out
     owners = idx_mapping.long().repeat_interleave(
         query_start_loc[: len(idx_mapping) + 1].diff().long()

@@ -1,4 +1,4 @@
-"""LoRA: each token's adapter, or that of each run of tokens. Adapter -1 is none."""
+"""Emulates LoRA, with an adapter for each token or each run of tokens. Adapter -1 is none."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from ascend_spec.emulator.operators.registry import CUSTOM, stands_for
 
 
 def _project(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
-    """`weights` is [adapters, 1, outputs, inputs]."""
+    """Applies each token's adapter matrix. `weights` is [adapters, 1, outputs, inputs]."""
     matrices = weights.flatten(0, -3)[adapters.clamp(min=0)].float()
     product = (matrices @ x[: len(adapters), :, None].float())[..., 0]
     return product.where(adapters[:, None] >= 0, 0)

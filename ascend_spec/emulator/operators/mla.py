@@ -1,4 +1,4 @@
-"""Multi-head latent attention, whose cache holds a latent and a rotary part for each token."""
+"""Emulates multi-head latent attention, whose cache holds a latent and a rotary part a token."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from ascend_spec.emulator.operators.registry import ATB, TORCH_NPU, stands_for
 def read_context(
     latent_cache: Tensor, rope_cache: Tensor, blocks: Tensor, length: int
 ) -> tuple[Tensor, Tensor]:
-    """A request's keys, and its values, which are their latent part."""
+    """Returns a request's keys, and its values, which are their latent part."""
     latent = read_pages(latent_cache, blocks, length, 1, latent_cache.shape[-1])
     rope = read_pages(rope_cache, blocks, length, 1, rope_cache.shape[-1])
     return torch.cat([latent, rope], dim=-1), latent
@@ -98,7 +98,10 @@ def npu_fused_infer_attention_score_v2(
     actual_seq_qlen: Sequence[int] | None = None,
     sparse_mode: int = 0,
 ) -> tuple[Tensor, None]:
-    """Decoding. The output has heads first. Without `actual_seq_qlen` a request has one token."""
+    """Computes latent attention for decoding.
+
+    The output has heads first. Without `actual_seq_qlen` a request has one token.
+    """
     if input_layout not in ("TND_NTD", "BNSD_NBSD"):
         raise NotImplementedError(f"the NPU emulator has no latent attention with {input_layout=}")
     queries = torch.cat([query, query_rope], dim=-1).flatten(1, -2)

@@ -1,4 +1,4 @@
-"""Mixtures of experts: routing, and the matrix product of each expert with its tokens."""
+"""Emulates mixtures of experts: routing, and the matrix product of each expert with its tokens."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,10 @@ def npu_moe_gating_top_k(
     eps: float,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The bias takes part in the choice alone. A group is ranked by its two best experts."""
+    """Picks each token's `k` experts, and returns their weights, their ids and all scores.
+
+    The bias takes part in the choice alone. A group is ranked by its two best experts.
+    """
     scores = x.float().sigmoid() if norm_type == _SIGMOID else x.float().softmax(-1)
     merit = scores if bias is None else scores + bias
     if group_count > 1:
@@ -85,7 +88,11 @@ def npu_moe_init_routing_v2(
     scale: Tensor | None = None,
     quant_mode: int = -1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """A row for each choice, by expert; each choice's row, or -1; local counts; row scales."""
+    """Sorts the tokens by their chosen experts.
+
+    Returns a row for each choice, by expert; each choice's row, or -1; the local counts; and the
+    row scales.
+    """
     if quant_mode == _QUANTISE:
         x, scale = npu_dynamic_quant(x)
     first, end = active_expert_range
@@ -109,7 +116,10 @@ def npu_grouped_matmul(
     bias: Sequence[Tensor] | None = None,
     output_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """With 4-bit weights the device takes 8 off each input, and `bias` must make up for that."""
+    """Multiplies each expert's rows by its matrix.
+
+    With 4-bit weights the device takes 8 off each input, and `bias` must make up for that.
+    """
     inputs, matrices = x[0].float(), unpacked(weight[0])
     if weight[0].dtype == torch.int32:
         inputs = inputs - 8
@@ -172,7 +182,10 @@ def grouped_matmul_swiglu_quant_v2(
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor
 ) -> Tensor:
-    """A choice with no weight has no row of its own, and must not bring in another's NaN."""
+    """Returns the weighted sum of each token's expert outputs.
+
+    A choice with no weight has no row of its own, and must not bring in another's NaN.
+    """
     chosen = permuted_tokens[sorted_indices.long()].view(*probs.shape, -1)
     weights = probs[..., None]
     return (chosen.where(weights != 0, 0) * weights).sum(1).to(permuted_tokens.dtype)

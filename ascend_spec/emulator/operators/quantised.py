@@ -1,4 +1,4 @@
-"""8-bit activations with a scale for each token, against 8-bit or 4-bit weights."""
+"""Emulates 8-bit activations with a scale for each token, against 8-bit or 4-bit weights."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_fo
 
 
 def unpacked(weight: Tensor) -> Tensor:
-    """An int32 holds eight signed 4-bit weights, lowest first."""
+    """Unpacks each int32 into its eight signed 4-bit weights, lowest first."""
     if weight.dtype != torch.int32:
         return weight
     octets = weight.view(torch.int8)
@@ -16,13 +16,13 @@ def unpacked(weight: Tensor) -> Tensor:
 
 
 def as_floats(scale: Tensor) -> Tensor:
-    """An int64 scale holds the bits of an fp32."""
+    """Returns the scale as fp32. An int64 scale holds the bits of an fp32."""
     return scale.int().view(torch.float32) if scale.dtype == torch.int64 else scale.float()
 
 
 @stands_for(TORCH_NPU, only={"dst_type": [None, torch.int8]})
 def npu_dynamic_quant(input: Tensor) -> tuple[Tensor, Tensor]:
-    """A token with NaN keeps it, in its scale."""
+    """Quantises each token to int8 with its own scale. A token with NaN keeps it, in its scale."""
     scale = input.float().abs().amax(-1) / 127
     return (input / scale[..., None]).nan_to_num().round().to(torch.int8), scale
 
@@ -60,6 +60,6 @@ def npu_quant_matmul(
 def npu_dequant_swiglu_quant(
     *, x: Tensor, weight_scale: Tensor, activation_scale: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For one expert, so that all rows are of one group."""
+    """Dequantises, applies SwiGLU and quantises again, for one expert: all rows are one group."""
     scaled = x * activation_scale[:, None] * weight_scale.view(x.shape[1])
     return npu_dynamic_quant(npu_swiglu(scaled))

@@ -35,7 +35,7 @@ def stands_for(
     only: Fixed | None = None,
     ignores: str = "",
 ) -> Callable[[Function], Function]:
-    """Register a function, which is returned as it is.
+    """Returns a decorator that registers a function as a stand-in, and leaves it as it is.
 
     Args:
         reads_values: it reads tensors in Python, so a graph must record it whole.

@@ -1,4 +1,4 @@
-"""Latent attention over the keys that an indexer picks, as in DeepSeek-V3.2 and GLM-5."""
+"""Emulates latent attention over the keys that an indexer picks, as in DeepSeek-V3.2 and GLM-5."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _PAGED: Fixed = {"layout_query": ["TND"], "sparse_mode": [CAUSAL]}
 
 
 def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, Tensor]]:
-    """Each one's index, tokens, length of context and causal mask; padding is left out."""
+    """Yields each request's index, tokens, context length and causal mask, leaving out padding."""
     for request, (tokens, length) in enumerate(zip(segments(ends), lengths.tolist(), strict=False)):
         if 0 < (count := tokens.stop - tokens.start) <= length:
             mask = visible_keys(count, length, CAUSAL)
@@ -29,7 +29,7 @@ def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, 
 
 @stands_for(TORCH_NPU, reads_values=True)
 def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Rows with a negative index are padding."""
+    """Writes `updates` into `x` at `indices`. Rows with a negative index are padding."""
     rows = (indices >= 0).all(1).nonzero()[:, 0]
     return x.index_put_(tuple(indices[rows].long().T), updates[rows])
 
@@ -46,7 +46,7 @@ def npu_lightning_indexer(
     block_table: Tensor,
     sparse_count: int,
 ) -> tuple[Tensor, None]:
-    """[tokens, 1, sparse_count]: the places of each token's best keys, then -1."""
+    """Returns [tokens, 1, sparse_count]: the places of each token's best keys, then -1."""
     picks = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
     lengths = (actual_seq_lengths_query, actual_seq_lengths_key)
     for request, tokens, length, causal in _requests(*lengths):

@@ -4,7 +4,7 @@ import sys
 
 
 def _autoload() -> None:
-    """Torch's entry point. It stands first because importing torch below may call it."""
+    """Serves as torch's entry point. It stands first because importing torch below may call it."""
 
 
 from ascend_spec.emulator.install import install  # noqa: E402
