@@ -63,7 +63,7 @@ def after(method, change):
 
 def drop_a_read_attribute(runner):
     if IS_V1:
-        del runner.drafter.arange
+        del runner.drafter.use_compress
     else:
         del runner.speculator.current_draft_step
 
@@ -92,7 +92,7 @@ def by_host(on_v1, on_v2):
         (without_a_field, "SamplingParams.all_stop_token_ids"),
         (after("__init__", take_a_name_of_ours), "_spec_sampler"),
         (after("__init__", drop_a_written_attribute), by_host("_runnable", "use_draft_logits")),
-        (after("__init__", drop_a_read_attribute), by_host("arange", "current_draft_step")),
+        (after("__init__", drop_a_read_attribute), by_host("use_compress", "current_draft_step")),
     ],
     ids=["method", "argument", "new argument", "field", "clash", "written", "read"],
 )

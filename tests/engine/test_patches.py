@@ -345,13 +345,9 @@ def test_a_batch_keeps_its_drafts_beside_a_request_that_outgrows_the_drafter(tmp
 
 
 @on_v1
-def test_a_short_context_that_cannot_be_extended_stops_only_a_host_that_would_die(oracle, tmp_path):
+def test_a_short_context_that_cannot_be_extended_is_refused_as_the_stock_host_dies(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     args = with_32_positions("draft_model", tmp_path, rope_parameters=rope)
-    said, prompt = "has 64 positions, but max_model_len is 256", "ponm" * 14
-    if traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds():
-        tokens, log = outcome(False, **args, prompt=prompt, fields={"max_tokens": 16})
-        assert (tokens, said in log) == (oracle.greedy(prompt, 16), True)
-    else:
-        with pytest.raises(EngineError, match=said):
-            Engine(**args)
+    with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256"):
+        Engine(**args)
+    assert outcome(True, **args, prompt="ponm" * 14, fields={"max_tokens": 16})[0] is None

@@ -8,7 +8,6 @@ import openai
 import pytest
 import requests
 
-from ascend_spec.hosts.attach import traits
 from tests.checkpoints import checkpoint
 from tests.engine.test_patches import with_32_positions
 from tests.engine.test_start_up import plugin_parts, refuses_min_p
@@ -180,8 +179,6 @@ def test_a_limit_of_the_plugins_stops_no_server():
 
 @on_v1
 def test_the_stock_host_does_not_take_over_where_it_would_die_later(tmp_path):
-    if traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds():
-        pytest.skip("this release stops drafting instead")
     with pytest.raises(EngineError, match="does not take over, because without the patch short_dr"):
         Engine(**with_32_positions("eagle3", tmp_path), before=in_the_frontend)
 

@@ -54,7 +54,7 @@ def _replays_several_lengths(config: Any) -> bool:
 # fmt: off
 PATCHES = (
     Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
-          when=short_drafter.is_needed, essential=lambda _: not SKIPS_DRAFTS_AT_THE_LIMIT.holds()),
+          when=short_drafter.is_needed, essential=lambda _: True),
     Patch("hybrid_draft_length", "config", "SpeculativeConfig", Releases(24, runner="v1"),
           "vllm#39273", when=hybrid_draft_length.is_needed, essential=lambda _: True),
 

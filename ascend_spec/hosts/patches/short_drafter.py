@@ -1,7 +1,7 @@
 """Lengthens the rotary table of a drafter that has fewer positions than the target's context.
 
 That changes none of the table's entries. On the stock host a request that outgrows the drafter
-stops the engine, or on later releases the whole batch's drafting.
+stops the engine or the whole batch's drafting. A table that cannot be lengthened is refused.
 """
 
 from typing import Any
@@ -29,10 +29,7 @@ def apply(vllm_config: VllmConfig) -> str:
     draft, positions = speculative.draft_model_config, _positions(speculative, needed)
     lengths = f"the drafter has {positions:,} positions, but max_model_len is {needed:,}"
     if not _is_stretchable(config := draft.hf_config.get_text_config()):
-        remedy = f"Set --max-model-len {positions}, or use another drafter."
-        if not traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds():
-            raise ConfigError(f"{lengths}. {remedy}")
-        return f"{lengths}. A batch with a longer request gets no drafts. {remedy}"
+        raise ConfigError(f"{lengths}. Set --max-model-len {positions}, or use another drafter.")
     if _goes_by_the_drafts_length(speculative):
         write(draft, max_model_len=needed)
     write(config, max_position_embeddings=max(needed, config.max_position_embeddings))
