@@ -10,7 +10,8 @@ from tests.support.reference import SIGNIFICANCE
 
 # It ends just short of a KV block, so that running requests outgrow the cache.
 LONG = ("ponm" * 31)[:123] + "ab"
-TRIALS, LENGTH = 64, 36
+# 0.35 runs its own kernels in an interpreter, which is far slower.
+TRIALS, LENGTH = (64 if IS_V1 else 32), 36
 GRAMMAR = "abcdefghij"
 FILTERS = {"temperature": 1.3, "top_k": 4, "top_p": 0.9, "min_p": 0.05}
 # A prompt, what the request asks for, and what that means to the oracle.
