@@ -1,5 +1,6 @@
 """Points the host at the CPU by edits in memory. No file of the host changes."""
 
+import copy
 import os
 import sys
 from importlib.metadata import PackageNotFoundError, distribution
@@ -173,6 +174,23 @@ def _gating_in_torch(module: Any) -> None:
 @edits_v2.after("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope")
 def _gated_attention_inputs_in_torch(module: Any) -> None:
     module._triton_split_qkv_rmsnorm_mrope = gdn.split_gated_attention
+
+
+@edits_v1.after("vllm_ascend.patch.worker.patch_mamba_utils")
+def _state_copies_in_torch(module: Any) -> None:
+    """Saves states to the prefix cache by the host's own path for chips without Triton."""
+
+    def save_states(*, num_accepted_tokens_cpu_tensor: Any, input_batch: Any, **rest: Any) -> None:
+        # The kernel reads this step's counts, where some releases' torch path reads the batch's.
+        batch = copy.copy(input_batch)
+        batch.num_accepted_tokens_cpu = num_accepted_tokens_cpu_tensor.numpy()
+        module._postprocess_mamba_align_gpu_cpu_fallback(
+            num_accepted_tokens_cpu_tensor=num_accepted_tokens_cpu_tensor, input_batch=batch, **rest
+        )
+
+    module.mamba_utils.collect_mamba_copy_meta = module._collect_mamba_copy_meta_torch
+    module.mamba_utils.do_mamba_copy_block = module._do_mamba_copy_block_torch
+    module.mamba_utils.postprocess_mamba_align_gpu = save_states
 
 
 @edits_v2.after("vllm_ascend.patch.worker.patch_mamba_utils")

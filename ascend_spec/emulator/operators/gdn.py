@@ -11,6 +11,7 @@ from ascend_spec.emulator.operators.dense import npu_rms_norm, npu_rotary_mul
 from ascend_spec.emulator.operators.registry import CUSTOM, FLA, TORCH_NPU, stands_for
 
 _PREFILL = 0
+_MOST_TOKENS = 16  # Of one request, in the recurrent kernel.
 
 
 @stands_for(CUSTOM, reads_values=True)
@@ -157,6 +158,10 @@ def npu_recurrent_gated_delta_rule(
     ssm_state_indices: Tensor,  # Where each token leaves its state: by flat index, or by request.
     num_accepted_tokens: Tensor | None = None,
 ) -> Tensor:
+    """Returns each token's output, and stores its state.
+
+    As in the host's AscendC source, a request that does not fit ends the work with no error.
+    """
     output = torch.zeros_like(value)
     _, *spans = segments(actual_seq_lengths.cumsum(0))
     for request, tokens in enumerate(spans):
@@ -166,6 +171,8 @@ def npu_recurrent_gated_delta_rule(
                 ssm_state_indices[tokens.start :] if flat else ssm_state_indices[request]
             ).long()
             last = 0 if num_accepted_tokens is None else int(num_accepted_tokens[request]) - 1
+            if flat and not 0 <= last < tokens.stop - tokens.start <= _MOST_TOKENS:
+                break
             inputs = (query[tokens] * scale, key[tokens], value[tokens], g[tokens], beta[tokens])
             output[tokens], states = _scan(state[slots[last]], *inputs)
             state[slots[: len(states)]] = torch.stack(states).to(state.dtype)

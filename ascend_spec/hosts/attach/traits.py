@@ -14,6 +14,7 @@ SAMPLES_DRAFTS = Releases(27, runner="v1")  # Under draft_sample_method="probabi
 TELLS_THE_PROPOSER_ITS_LENGTH = Releases(27, runner="v1")
 SKIPS_DRAFTS_AT_THE_LIMIT = Releases(27, runner="v1")  # Of the target's context, or the drafter's.
 HONOURS_THINKING_BUDGETS = Releases(27)
+KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous scheduling.
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)
 DISCOUNTS_REJECTED_TOKENS_ON_DEVICE = Releases(30, runner="v1")  # In later draft steps' lengths.

@@ -18,8 +18,13 @@ from ascend_spec.hosts.attach.patching import Wrapper
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import host_varies_length
 from ascend_spec.hosts.attach.releases import Releases
-from ascend_spec.hosts.attach.traits import SKIPS_DRAFTS_AT_THE_LIMIT, V1_RUNNER, V2_RUNNER
-from ascend_spec.hosts.patches import hybrid_draft_length, short_drafter
+from ascend_spec.hosts.attach.traits import (
+    KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
+    SKIPS_DRAFTS_AT_THE_LIMIT,
+    V1_RUNNER,
+    V2_RUNNER,
+)
+from ascend_spec.hosts.patches import short_drafter
 
 Process = Literal["config", "frontend", "core", "worker"]
 Condition = Callable[[Any], object]  # Of a `VllmConfig`.
@@ -29,7 +34,7 @@ Condition = Callable[[Any], object]  # Of a `VllmConfig`.
 class Patch:
     name: str
     process: Process
-    target: str  # The name of the host's class. The patch wraps an instance, if offered one.
+    target: str  # The name of the host's class. The patch wraps each instance that is offered.
     releases: Releases
     upstream: str | None = None  # A public report of the fault, as repository#number.
     when: Condition = lambda config: True
@@ -47,6 +52,14 @@ def _recomputes_asynchronously(config: Any) -> bool:
     return "AsyncRecompute" in str(config.scheduler_config.scheduler_cls)
 
 
+def _drafts_for_a_hybrid(config: Any) -> bool:
+    return bool(config.speculative_config and config.model_config.is_hybrid)
+
+
+def _drafts_while_reasoning(config: Any) -> bool:
+    return bool(config.speculative_config and config.structured_outputs_config.reasoning_parser)
+
+
 def _replays_several_lengths(config: Any) -> bool:
     return host_varies_length(config) and not config.speculative_config.enable_adaptive_verification
 
@@ -55,14 +68,14 @@ def _replays_several_lengths(config: Any) -> bool:
 PATCHES = (
     Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
           when=short_drafter.is_needed, essential=lambda _: True),
-    Patch("hybrid_draft_length", "config", "SpeculativeConfig", Releases(24, runner="v1"),
-          "vllm#39273", when=hybrid_draft_length.is_needed, essential=lambda _: True),
 
     Patch("stop_string_in_draft", "frontend", "OutputProcessor", V1_RUNNER,
           "vllm#47616", when=lambda _: not envs.VLLM_USE_RUST_FRONTEND),
 
     Patch("cache_reset", "core", "Scheduler", Releases(23, 25), "vllm#49620"),
     Patch("broken_grammar", "core", "Scheduler", Releases(23, 25), "vllm#43920"),
+    Patch("grammar_after_reasoning", "core", "StructuredOutputManager", Releases(23, 26),
+          "vllm#44297", when=_drafts_while_reasoning),
     Patch("recompute_padding", "core", "RecomputeScheduler", Releases(23, 24),
           when=_is_a_decode_node, essential=_recomputes_asynchronously),
 
@@ -76,6 +89,14 @@ PATCHES = (
     Patch("stale_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_kv_v1", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_kv_v2", "worker", "AutoRegressiveSpeculator", V2_RUNNER),
+    Patch("hybrid_state_table", "worker", "AscendGDNAttentionMetadataBuilder", V1_RUNNER,
+          "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
+    Patch("hybrid_accepted_counts", "worker", "NPUModelRunner", KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
+          when=_drafts_for_a_hybrid, essential=lambda _: True),
+    Patch("hybrid_rewind", "worker", "NPUModelRunner", V1_RUNNER,
+          "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
+    Patch("hybrid_prompt_rows", "worker", "NPUModelRunner", V1_RUNNER,
+          when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
           when=_replays_several_lengths, on_class=True),
 )
@@ -120,12 +141,12 @@ def apply(plan: Plan, process: Process, offered: Sequence[object], plugin: objec
     for patch in _rows(plan.patches, process):
         # By name, since vllm-ascend replaces some of vLLM's classes in their modules.
         targets = [o for o in offered if patch.target in [c.__name__ for c in type(o).__mro__]]
-        wrapper = wrapper_of(patch)(targets[0], plugin) if targets else None
+        wrappers = [wrapper_of(patch)(target, plugin) for target in targets]
+        for wrapper in (fitting := [wrapper for wrapper in wrappers if wrapper.fits()]):
+            wrapper.attach()
         if patch.on_class:
             _wrap_class(patch)
-        elif wrapper and wrapper.fits():
-            wrapper.attach()
-        else:
+        elif not fitting:
             unused.add(patch.name)
     return replace(plan, patches=tuple(name for name in plan.patches if name not in unused))
 

@@ -1,0 +1,56 @@
+"""Reads and writes the states of a hybrid model's gated delta layers.
+
+A request has K + 1 blocks in a row. A step with drafts leaves the recurrent state after its i-th
+token in block i, and the convolution's inputs in the first block, from offset i.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
+
+from ascend_spec.batch import upload
+
+
+def delta_groups(runner: NPUModelRunner) -> list[Any]:
+    """Returns the runner's attention groups that are of gated delta layers."""
+    groups = [group for of_one_cache in runner.attn_groups for group in of_one_cache]
+    return [g for g in groups if isinstance(g.get_metadata_builder(), GDNAttentionMetadataBuilder)]
+
+
+def move_to_first_block(runner: NPUModelRunner, offsets: Mapping[str, int]) -> None:
+    """Moves each request's state from this offset to 0."""
+    shifts = upload(np.array([*offsets.values()]), runner.device)[:, None]
+    for (first, last), states in _blocks_and_states(runner, offsets):
+        for state in states:
+            if state.ndim == 3:  # Of a convolution: [blocks, taps - 1 + K, channels].
+                taps = state.shape[1] - runner.num_spec_tokens
+                window = shifts + torch.arange(taps, device=runner.device)
+                state[first, :taps] = state[first[:, None], window]
+            else:
+                state[first] = state[last]
+
+
+def zero_first_block(runner: NPUModelRunner, req_id: str) -> None:
+    for (first, _), states in _blocks_and_states(runner, {req_id: 0}):
+        for state in states:
+            state[first] = state.new_zeros(())
+
+
+def _blocks_and_states(
+    runner: NPUModelRunner, offsets: Mapping[str, int]
+) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Yields, by group, the requests' first blocks and those at their offsets, and the caches."""
+    layers = runner.compilation_config.static_forward_context
+    for group in delta_groups(runner):
+        pairs = []
+        for req_id, offset in offsets.items():
+            blocks = runner.requests[req_id].block_ids[group.kv_cache_group_id]
+            first = runner.mamba_state_idx.get(req_id, 0)  # It advances under prefix caching.
+            pairs.append((blocks[first], blocks[first + offset]))
+        states = [state for name in group.layer_names for state in layers[name].kv_cache]
+        yield upload(np.array(pairs).T.copy(), runner.device), states
