@@ -18,7 +18,6 @@ from vllm_ascend.utils import adapt_patch
 from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.faults import nan_rows
-from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
 
 HOST_NEEDS_TRITON = True
@@ -79,7 +78,7 @@ def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
     verifier = Verifier(backend, given if work.q else drafter)
     has_nan = _ignore if work.allowed is None else partial(nan_rows, work.logits)
     sampler = SpecRejectionSampler(
-        plain, verifier, work.batch.method, depth, SeedSource(0), has_nan
+        plain, verifier, work.batch.method, depth, has_nan
     )
     _add_requests(plain, work)
     drafts = batch.input_ids.view(size, -1)[:, 1:]

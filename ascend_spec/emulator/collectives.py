@@ -22,6 +22,8 @@ def install() -> None:
     def init_with_gloo(backend: Any = None, init_method: str | None = None, **kwargs: Any) -> None:
         if init_method and init_method.startswith("tcp://"):
             init_method = _file_store(port=init_method.rpartition(":")[2])
+        elif init_method == "env://":  # As under torchrun.
+            init_method = _file_store(port=os.environ["MASTER_PORT"])
         init_process_group("gloo", init_method=init_method, **kwargs)
 
     def new_gloo_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:

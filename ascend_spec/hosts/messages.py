@@ -4,11 +4,13 @@ Between scheduler and worker, messages ride beside the host's fields, as its out
 The frontend's wire format is fixed, so there a report is JSON in a trace header of one output.
 """
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypedDict
 
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import ModelRunnerOutput
@@ -27,6 +29,7 @@ CAUSES = {
 # It returns an `EngineStatus`, or None if the plugin has stepped aside.
 HANDSHAKE = "ascend_spec_handshake"
 _STEP_CONFIG, _HEADER = "ascend_spec_step_config", "ascend-spec-report"
+_DRAWN_SEED = "ascend_spec_seed"
 
 
 def settled_plan(worker: Any) -> Plan | str:
@@ -34,6 +37,18 @@ def settled_plan(worker: Any) -> Plan | str:
     config = worker.vllm_config
     plan: Plan = recall(config, PLAN)
     return recall(config, OFF_BECAUSE) or (plan if plan.backend else "no worker started the plugin")
+
+
+def with_drawn_seed(params: SamplingParams, seed: int) -> SamplingParams:
+    """Returns a copy that carries a seed to the workers. Its request still counts as unseeded."""
+    params = copy.copy(params)  # The `n` samples of one prompt share theirs.
+    write(params, extra_args={**(params.extra_args or {}), _DRAWN_SEED: seed})
+    return params
+
+
+def seed_of(params: SamplingParams) -> int:
+    """Returns the request's own seed, or the one drawn for it. The host's dummy runs have none."""
+    return (params.extra_args or {}).get(_DRAWN_SEED, 0) if params.seed is None else params.seed
 
 
 @dataclass(frozen=True)

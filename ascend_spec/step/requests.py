@@ -1,6 +1,5 @@
 """Holds the requests of a batch, and their sampling parameters on the device."""
 
-import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -46,16 +45,6 @@ class Request:
     @property
     def penalised(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
-
-
-class SeedSource:
-    """Draws seeds for requests that have none. Ranks that share `entropy` draw the same ones."""
-
-    def __init__(self, entropy: int) -> None:
-        self._random = random.Random(entropy)
-
-    def seed_for(self, given: int | None) -> int:
-        return self._random.getrandbits(63) if given is None else given
 
 
 class RequestBatch:

@@ -215,17 +215,6 @@ def test_the_compile_cache_tells_the_plugin_from_the_stock_host():
         Engine(before=hashes)
 
 
-@extended_on_v2
-def test_replicas_do_not_repeat_each_other():
-    def replies():
-        with Engine(**speculating("ngram"), seed=1024) as engine:
-            return engine.tokens(["abc"] * 2, [{}, {"seed": 1}], max_tokens=32, ignore_eos=True)
-
-    (unseeded, seeded), (other_unseeded, other_seeded) = replies(), replies()
-    assert unseeded != other_unseeded
-    assert seeded == other_seeded
-
-
 @on_v2
 @pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
 def test_triton_may_be_imported_before_torch():

@@ -36,8 +36,7 @@ def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
         assert "draft-logit cache" not in engine.log
         texts = engine.tokens(["abc"] * 3, SEEDS)
     with Engine(**speculating("eagle3"), **graphs) as engine:
-        assert "drafts: eagle3, sampled or argmax" in engine.log
-        engine.on_workers(steering.fix_the_entropy)
+        assert "drafts: eagle3, sampled, as this engine is offline" in engine.log
         assert engine.tokens(["abc"] * 6, [*SEEDS, {}, {"top_p": 0.5}, {}])[:3] == texts
         rates = []
         for sampled in (True, False):
@@ -59,7 +58,6 @@ def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
 def test_the_families_gain_under_full_graphs(model, method, args):
     args = args | shapes.model_args(model) | with_graphs("FULL_DECODE_ONLY", [16])
     with Engine(**args, **shapes.drafting(method, sampled=False)) as engine:
-        engine.on_workers(steering.fix_the_entropy)
         rates = []
         for sampled in (True, False):
             engine.call(steering.force, [(3, sampled)])

@@ -74,7 +74,6 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         num_gpu_blocks_override=32 if IS_V1 else 12,
         max_num_batched_tokens=2048,
     ) as engine:
-        engine.on_workers(steering.fix_the_entropy)
         engine.call(steering.force_by_what_was_accepted)
         # Without the grammar, whose compile in a thread would change the order of the seeds.
         assert min(p_values(engine, oracle, KINDS[:2], seeded=False)) > SIGNIFICANCE

@@ -1,6 +1,6 @@
 """An unchanged DeepSeek command, with all that a device uses, gives an eager engine's tokens."""
 
-from tests.support import probes, shapes, steering
+from tests.support import probes, shapes
 from tests.support.engine import Engine, with_graphs
 
 PROMPTS = ["abc", "ponm", "dd"]
@@ -30,9 +30,6 @@ def count_draws(worker):
 def run(**args):
     args |= shapes.model_args("deepseek") | shapes.drafting("deepseek_mtp", 2, sampled=False)
     with Engine(**args | {"dtype": "bfloat16", "max_num_seqs": 3}) as engine:
-        # Both engines then draw the same seed, and neither lets its clock choose the drafts.
-        engine.on_workers(steering.fix_the_entropy)
-        engine.call(steering.force, [(2, True)])
         engine.on_workers(probes.replays)
         engine.on_workers(count_draws)
         tokens = engine.tokens(PROMPTS, PARAMS, ignore_eos=True)
@@ -46,7 +43,7 @@ def test_deepseek_mtp_with_kernels_bf16_async_scheduling_and_full_graphs():
         before=as_on_an_accelerator, async_scheduling=True, **with_graphs("FULL_DECODE_ONLY", [9])
     )
     eager, no_replays, eager_draws, eager_log = run(async_scheduling=True)
-    assert "drafts: mtp, sampled or argmax" in log
+    assert "drafts: mtp, sampled" in log
     assert "back end: triton, because its kernels passed" in log
     assert "back end: torch" in eager_log
     assert served == eager

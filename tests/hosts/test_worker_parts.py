@@ -46,7 +46,7 @@ def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
 def test_the_draft_cache_fits_the_free_memory_or_the_plan_says_argmax(plan_with, free, slots):
     model = SimpleNamespace(dtype=torch.float32, get_vocab_size=lambda: 100)
     config = SimpleNamespace(model_config=model, num_speculative_tokens=2)
-    settings = {"max_num_reqs": 8, "device": CPU, "token_dtype": torch.int32, "entropy": 0}
+    settings = {"max_num_reqs": 8, "device": CPU, "token_dtype": torch.int32}
     state = SpecState(plan_with(draft_mode=DraftMode.ADAPTIVE), TorchBackend(), config, **settings)
     state.sample_drafts_within(free)
     assert (state.draft_sampler.cache.spare_slot if state.draft_sampler else 0) == slots

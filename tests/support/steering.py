@@ -1,4 +1,4 @@
-"""Takes the place of the policy's choices in an engine, and of the entropy behind its seeds."""
+"""Takes the place of the policy's choices in an engine."""
 
 import itertools
 import random
@@ -14,10 +14,6 @@ def scheduler_of(llm):
 
 def controller_of(llm):
     return scheduler_of(llm).draft_controller
-
-
-def fix_the_entropy(worker):
-    worker.spec_state.seed_source._random.seed(0)
 
 
 def force(llm, choices):

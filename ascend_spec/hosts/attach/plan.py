@@ -24,6 +24,7 @@ class Plan:
     auto_length: bool = False
     lengths: tuple[int, ...] = ()  # All that either of those can choose, rising.
     ranks_share_a_length: bool = False  # Data-parallel ranks of a MoE model draft in step.
+    is_offline: bool = False  # Its texts repeat for the same engine seed and requests.
     extends_drafter: bool
     drafter_sp: bool = False
     draft_mode: DraftMode
@@ -58,6 +59,14 @@ class Plan:
         All rules accept those equally often, and under `coupled` no draft can change a seeded text.
         """
         return "coupled" if self.draft_mode is DraftMode.ARGMAX else self.method
+
+    @property
+    def kinds_of_draft(self) -> tuple[bool, ...]:
+        """Returns whether drafts are sampled, for each kind that the policy may choose."""
+        # The policy chooses by the clock, which an offline engine does only if told to.
+        if self.draft_mode is DraftMode.ADAPTIVE and (self.auto_length or not self.is_offline):
+            return True, False
+        return (self.draft_mode is not DraftMode.ARGMAX,)
 
     def warning(self, message: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, message))

@@ -200,11 +200,7 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
         "310P": is_310p(),
     }
     obstacle = next((name for name, is_on in lays_out_graphs_itself.items() if is_on), None)
-    if model.is_hybrid:
-        # Its kernel finds a state by flat token index, in a table that is K + 1 wide.
-        cause = "a hybrid model, where a shorter draft would read another request's state"
-        remedy = "Use vllm-ascend 0.35"
-    elif host_varies_length(vllm_config):
+    if host_varies_length(vllm_config):
         cause, remedy = "num_speculative_tokens_per_batch_size", "Remove that"
     elif graphs == CUDAGraphMode.FULL:
         cause = "cudagraph_mode FULL, which captures the longest draft alone"

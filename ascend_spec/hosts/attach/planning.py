@@ -64,6 +64,8 @@ def plan_for(
         schedule=schedule if isinstance(schedule, DraftLenSchedule) else None,
         auto_length=schedule == AUTO,
         lengths=_lengths_of(schedule, vllm_config),
+        # The frontend marks other offline engines, once it is known that they are.
+        is_offline=vllm_config.parallel_config.distributed_executor_backend == "external_launcher",
         extends_drafter=extends_drafter,
         draft_mode=DraftMode.ARGMAX if obstacle else wanted,
         argmax_because=obstacle if wanted is DraftMode.ADAPTIVE else None,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
@@ -34,8 +33,7 @@ class DraftController:
     ) -> None:
         self.plan, self.longest, self._host_lengths = plan, longest, host_lengths
         self._engine, self._clock = engine, clock
-        samples = plan.draft_mode is not DraftMode.ARGMAX
-        self._kinds = (True, False) if plan.draft_mode is DraftMode.ADAPTIVE else (samples,)
+        self._kinds = plan.kinds_of_draft
         self._policy = DraftPolicy(self._lengths_at, longest, self._kinds)
         self._alarm = CollapseAlarm()
         self.choice = self._policy.settled  # That of the last step,

@@ -1,5 +1,6 @@
 """Extends whichever scheduler the host or the user chose."""
 
+import time
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -18,6 +19,8 @@ from ascend_spec.hosts.core.faults import FaultHandler
 from ascend_spec.hosts.core.outbox import Outbox
 from ascend_spec.hosts.core.quarantine import Quarantine
 from ascend_spec.hosts.core.seed_keeper import SeedKeeper
+from ascend_spec.hosts.core.seeds import SeedSource
+from ascend_spec.hosts.core.shared_clock import first_ranks_time
 from ascend_spec.hosts.frontend.validation import RequestValidator
 from ascend_spec.hosts.messages import EngineStatus
 
@@ -30,8 +33,15 @@ class SpecScheduler(Mixin):
         parallel, host_lengths = self.vllm_config.parallel_config, None
         if traits.HAS_LENGTH_BY_BATCH_SIZE.holds():
             host_lengths = self.dynamic_sd_lookup
-        engine = str(parallel.data_parallel_index)
-        self.draft_controller = DraftController(plan, self.num_spec_tokens, host_lengths, engine)
+        has_peers = parallel.distributed_executor_backend == "external_launcher"
+        self.draft_controller = DraftController(
+            plan,
+            self.num_spec_tokens,
+            host_lengths,
+            engine=str(parallel.data_parallel_index),
+            clock=first_ranks_time if has_peers and plan.auto_length else time.perf_counter,
+        )
+        self._seeds = SeedSource(self.vllm_config, plan.is_offline)
         self._outbox = Outbox()
         self._quarantine = Quarantine(self.kv_cache_manager)
         self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
@@ -49,6 +59,7 @@ class SpecScheduler(Mixin):
     @override
     def add_request(self, request: Request) -> None:
         """Validates the request if its frontend cannot, as vLLM's Rust one loads no plugin."""
+        self._seeds.give_seed_to(request)
         super().add_request(request)
         is_validated = request.client_index in self._validating_clients
         is_new = self.requests.get(request.request_id) is request

@@ -47,7 +47,7 @@ def start(stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs
 def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None:
     scheduler = adopt(core.scheduler, import_module(f"{HOSTS}.core.scheduler").SpecScheduler)
     scheduler.attach(settled)
-    plan = patches.apply(settled, "core", [scheduler], scheduler)
+    plan = patches.apply(settled, "core", [scheduler, core.structured_output_manager], scheduler)
     plan.store_in(vllm_config)
     setattr(core, HANDSHAKE, scheduler.greet_frontend)
     for warning in plan.warnings:

@@ -36,8 +36,10 @@ def _kind_of_draft(plan: Plan) -> str:
     kind = plan.draft_mode.value
     if not (plan.extends_drafter and plan.serves_sampling):
         kind = "as the host makes them"
-    elif plan.draft_mode is DraftMode.ADAPTIVE:
+    elif len(plan.kinds_of_draft) > 1:
         kind += ", whichever is faster"
+    elif plan.draft_mode is DraftMode.ADAPTIVE:
+        kind = "sampled, as this engine is offline"
     elif plan.argmax_because:
         kind += f" because of {plan.argmax_because}"
     return kind + ", with sequence parallelism" * plan.drafter_sp

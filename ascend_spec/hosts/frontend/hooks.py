@@ -7,11 +7,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import AsyncMPClient, InprocClient, SyncMPClient
+from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient, InprocClient, SyncMPClient
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import OutputProcessor
@@ -40,7 +41,7 @@ class FailureReason(str):
 
 @functools.cache
 def hook_frontend() -> None:
-    for wrapper in (_ValidatingInputs, _AsyncEngine, _OfflineEngine):
+    for wrapper in (_ValidatingInputs, _AsyncEngine, _OfflineClient, _OfflineEngine):
         wrapper(wrapper.HOST).attach()
 
 
@@ -97,6 +98,17 @@ class _AsyncEngine(Wrapper):
                     if isinstance(output.stop_reason, FailureReason):
                         raise GenerationError(str(output.stop_reason))
                 yield result
+
+
+class _OfflineClient(Wrapper):
+    HOST = EngineCoreClient
+
+    @override
+    def make_client(self, stock: Stock, *args: Any, vllm_config: VllmConfig, **kwargs: Any) -> Any:
+        """Marks the plan as offline. `LLMEngine` starts its core by this, and no server does."""
+        if plan := Plan.of(vllm_config):
+            replace(plan, is_offline=True).store_in(vllm_config)
+        return stock(*args, vllm_config=vllm_config, **kwargs)
 
 
 class _OfflineEngine(Wrapper):

@@ -12,15 +12,13 @@ from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.worker.requests import describe
 from ascend_spec.ops.interface import Method
-from ascend_spec.step.requests import Request, RequestBatch, SeedSource
+from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.thinking import ThinkingBudget
 
 
 class RequestTracker:
-    def __init__(
-        self, vllm_config: VllmConfig, rule: Method, seeds: SeedSource, device: torch.device
-    ) -> None:
-        self._rule, self._seeds, self._device = rule, seeds, device
+    def __init__(self, vllm_config: VllmConfig, rule: Method, device: torch.device) -> None:
+        self._rule, self._device = rule, device
         self._max_unconfirmed_tokens = 2 * (vllm_config.num_speculative_tokens + 1)
         # A budget reads each step's output, which only a host with budgets copies back in time.
         has_budgets = traits.HONOURS_THINKING_BUDGETS.holds()
@@ -55,7 +53,6 @@ class RequestTracker:
             known = self._described[state.req_id] = describe(
                 state.req_id,
                 state.sampling_params,
-                self._seeds.seed_for(state.sampling_params.seed),
                 num_prompt_tokens=state.num_prompt_tokens,
                 prompt_token_ids=state.prompt_token_ids or (),
                 output_token_ids=state.output_token_ids,

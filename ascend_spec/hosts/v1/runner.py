@@ -21,6 +21,7 @@ from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.rank_lengths import SharedLength
+from ascend_spec.hosts.v1.recurrent_states import delta_groups
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedSampling
 from ascend_spec.hosts.worker.state import SpecState
@@ -34,7 +35,7 @@ class SpecRunner(Mixin):
     def attach(self, state: SpecState, worker: Any) -> None:
         """Builds the parts. It stands for `__init__`, as the host has built this runner."""
         self._spec, plan = state, state.plan
-        self._tracker = RequestTracker(self.vllm_config, plan.rule, state.seed_source, self.device)
+        self._tracker = RequestTracker(self.vllm_config, plan.rule, self.device)
         self._spec_sampler: SpecRejectionSampler | None = None
         self._sharding: ShardedSampling | None = None
         if plan.serves_sampling and traits.DRAWS_NOISE_AHEAD.holds():
@@ -55,7 +56,9 @@ class SpecRunner(Mixin):
         is_left_alone = isinstance(self.drafter, SpecProposer.HOST) and not plan.extends_drafter
         # The host's sampler and its poolers read what a patch of the input batch leaves out.
         is_batch_ours = plan.serves_sampling and not self.is_pooling_model
-        return [self, None if is_left_alone else self.drafter, is_batch_ours and self.input_batch]
+        drafter, batch = not is_left_alone and self.drafter, is_batch_ours and self.input_batch
+        builders = [builder for group in delta_groups(self) for builder in group.metadata_builders]
+        return [self, drafter, batch, *builders]
 
     @override
     def load_model(self) -> None:

@@ -8,12 +8,12 @@ from vllm.sampling_params import SamplingParams
 
 from ascend_spec.hosts.worker.requests import describe
 from ascend_spec.ops.interface import Method
-from ascend_spec.step.requests import Request, RequestBatch, SeedSource
+from ascend_spec.step.requests import Request, RequestBatch
 
 
 class RequestSlots:
-    def __init__(self, count: int, method: Method, seeds: SeedSource) -> None:
-        self._method, self._seeds, self._ids = method, seeds, map(str, itertools.count())
+    def __init__(self, count: int, method: Method) -> None:
+        self._method, self._ids = method, map(str, itertools.count())
         # The host's dummy runs sample for slots that hold no request.
         self._by_slot = [Request(id="idle", seed=0)] * count
         # Under sharded sampling a step has two batches: this rank's share, and all.
@@ -22,7 +22,7 @@ class RequestSlots:
     def replace(self, slot: int, params: SamplingParams) -> Request:
         """Puts a new request in the slot, and returns the one that had it."""
         gone = self._by_slot[slot]
-        self._by_slot[slot] = describe(next(self._ids), params, self._seeds.seed_for(params.seed))
+        self._by_slot[slot] = describe(next(self._ids), params)
         return gone
 
     def batch_of(self, slots: list[int], vocab: int, device: torch.device) -> RequestBatch:

@@ -57,7 +57,7 @@ class SpecRunner(Mixin):
         if plan.extends_drafter:
             SpecProposer(self.speculator, state).attach()
         if plan.serves_sampling:
-            settings = (state.verifier, plan.rule, self.num_speculative_steps, state.seed_source)
+            settings = (state.verifier, plan.rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)
             self._spec_sampler = SpecRejectionSampler(self.sampler, *settings, *hooks)
             write(self, rejection_sampler=self._spec_sampler)

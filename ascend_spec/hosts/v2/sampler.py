@@ -21,7 +21,6 @@ from ascend_spec.hosts.v2.requests import RequestSlots
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
-from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
 
 
@@ -39,14 +38,13 @@ class SpecRejectionSampler(RejectionSampler):
         verifier: Verifier,
         method: Method,
         max_drafts: int,
-        seeds: SeedSource,
         take_nan_rows: Callable[[], Tensor | None],
         sharded: bool = False,  # If so, it is called with this rank's share of the requests.
         step_config: Callable[[], SpecStepConfig] = SpecStepConfig,
     ) -> None:
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
-        self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method, seeds)
+        self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method)
         self._take_nan_rows, self._step_config = take_nan_rows, step_config
         self._sharded, self._editor = sharded, HostEditor(sampler)
         adopt(sampler.sampling_states, _UnfilteredStates)

@@ -4,13 +4,14 @@ from typing import Any
 
 from vllm.sampling_params import SamplingParams
 
+from ascend_spec.hosts.messages import seed_of
 from ascend_spec.step.requests import Request
 
 
-def describe(request_id: str, params: SamplingParams, seed: int, **history: Any) -> Request:
+def describe(request_id: str, params: SamplingParams, **history: Any) -> Request:
     return Request(
         id=request_id,
-        seed=seed,
+        seed=seed_of(params),
         seeded=params.seed is not None,
         temperature=params.temperature,
         top_k=params.top_k,

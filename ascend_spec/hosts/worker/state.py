@@ -16,12 +16,11 @@ from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
 from ascend_spec.step.drafts import DraftSampler, slots_within
 from ascend_spec.step.kv_wipe import wipe
-from ascend_spec.step.requests import SeedSource
 from ascend_spec.step.verifier import Verifier
 
 
 class SpecState:
-    """Owns a worker's plan, verifier, draft sampler, seeds and reports."""
+    """Owns a worker's plan, verifier, draft sampler and reports."""
 
     def __init__(
         self,
@@ -32,13 +31,11 @@ class SpecState:
         max_num_reqs: int,
         device: torch.device,
         token_dtype: torch.dtype,  # That in which the host takes a step's tokens.
-        entropy: int,
     ) -> None:
         model: ModelConfig = vllm_config.model_config
         self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
         self.plan, self._config, self._dtype, self._device = plan, vllm_config, model.dtype, device
         self.verifier = Verifier(backend, None, token_dtype, plan.draft_mode is DraftMode.ADAPTIVE)
-        self.seed_source = SeedSource(entropy)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
         self.step_config = SpecStepConfig()
 

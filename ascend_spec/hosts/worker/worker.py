@@ -1,6 +1,5 @@
 """Extends whichever worker the host or the user chose, and through it the model runner."""
 
-import secrets
 from typing import Any
 
 from vllm.distributed import get_pp_group
@@ -10,7 +9,7 @@ from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.worker.device import first_among_ranks, free_memory
+from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Backend
 
@@ -28,8 +27,6 @@ class SpecWorker(Mixin):
             max_num_reqs=runner.max_num_reqs,
             device=runner.device,
             token_dtype=runner_mixin.TOKEN_DTYPE,
-            # Not from --seed: replicas share their command, and would repeat each other's replies.
-            entropy=first_among_ranks(secrets.randbits(128)) or 0,
         )
         self._spec_runner = adopt(runner, runner_mixin)
         self._spec_runner.attach(self.spec_state, self)
