@@ -24,6 +24,18 @@ class _Pool(TorchDispatchMode):
     def __init__(self, callbacks: tuple[Callable[..., Any], Callable[..., Any]]) -> None:
         super().__init__()
         self._on_allocation, self._on_free = callbacks
+        self._sizes: dict[int, int] = {}  # By address.
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Returns the segments in use. Here each holds one tensor."""
+        return [
+            {"address": at, "allocated_size": size, "blocks": [{"address": at, "state": "active"}]}
+            for at, size in self._sizes.items()
+        ]
+
+    def _free(self, address: int) -> None:
+        del self._sizes[address]
+        self._on_free(address)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -36,7 +48,8 @@ class _Pool(TorchDispatchMode):
             ):
                 known.add(address := storage.data_ptr())
                 self._on_allocation((0, storage.nbytes(), address, 0))
-                weakref.finalize(storage, self._on_free, address)
+                self._sizes[address] = storage.nbytes()
+                weakref.finalize(storage, self._free, address)
         return result
 
 

@@ -6,7 +6,7 @@ The frontend's wire format is fixed, so there a report is JSON in a trace header
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -81,7 +81,7 @@ class StepReport:
     """Tells the scheduler what a worker found in one step."""
 
     faults: Mapping[str, Fault] = field(default_factory=dict)  # By request id.
-    nan_drafts: int = 0
+    nan_draft_rows: Collection[int] = ()  # Of the batch before, whose drafter ran after its report.
     agreed_len: int | None = None  # Where ranks must share one length.
 
 

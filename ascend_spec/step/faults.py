@@ -28,6 +28,7 @@ class NanDrafts:
         watched = hidden_states[: len(self._sums)]
         self._sums[: len(watched)].add_(watched.sum(1, dtype=torch.float32))
 
+    @torch.inference_mode()
     def take(self, num_drafting_next: int) -> Tensor:
         """Returns a NaN flag for each request that drafted since the last call, and resets them."""
         flags = self._sums[: self._num_drafting].isnan()

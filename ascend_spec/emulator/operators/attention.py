@@ -23,6 +23,16 @@ def read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int, width: in
     return cache[blocks[: -(-length // per_block)].long()].view(-1, heads, width)[:length]
 
 
+def read_under_a_mask(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
+    """Reads as a device's attention may: whole blocks, with a weight of 0 for what lies past the end.
+
+    A stale NaN there reaches the result.
+    """
+    per_block = cache[0].numel() // (heads * width)
+    entries = read_pages(cache, blocks, length + -length % per_block, heads, width)
+    return entries[:length] + (entries[length:] * 0).sum(0, dtype=entries.dtype)
+
+
 def write_pages(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
     """Writes entries to their slots in the cache. A negative slot marks padding."""
     tokens = (slots.flatten() >= 0).nonzero()[:, 0]
@@ -98,7 +108,7 @@ def npu_fused_infer_attention_score(
             keys, values = key[context], value[context]
         else:
             pages = (block_table[request], context.stop, num_key_value_heads, width)
-            keys, values = read_pages(key, *pages), read_pages(value, *pages)
+            keys, values = read_under_a_mask(key, *pages), read_under_a_mask(value, *pages)
         if not (len(queries := query[tokens]) and len(keys)):
             continue
         mask = visible_keys(len(queries), len(keys), sparse_mode)

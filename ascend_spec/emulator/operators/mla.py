@@ -8,6 +8,7 @@ from torch import Tensor
 from ascend_spec.emulator.operators.attention import (
     attend,
     read_pages,
+    read_under_a_mask,
     segments,
     visible_keys,
     write_pages,
@@ -20,8 +21,8 @@ def read_context(
     latent_cache: Tensor, rope_cache: Tensor, blocks: Tensor, length: int
 ) -> tuple[Tensor, Tensor]:
     """Returns a request's keys, and its values, which are their latent part."""
-    latent = read_pages(latent_cache, blocks, length, 1, latent_cache.shape[-1])
-    rope = read_pages(rope_cache, blocks, length, 1, rope_cache.shape[-1])
+    latent = read_under_a_mask(latent_cache, blocks, length, 1, latent_cache.shape[-1])
+    rope = read_under_a_mask(rope_cache, blocks, length, 1, rope_cache.shape[-1])
     return torch.cat([latent, rope], dim=-1), latent
 
 

@@ -20,13 +20,20 @@ class FaultHandler:
     ) -> None:
         self._scheduler, self._quarantine, self._outbox = scheduler, quarantine, outbox
         self._on_nan, self._log = on_nan, RateLimit(logger.error, per_minute=10)
+        self._last_batch: list[str] = []
 
     def fail_reported(self, output: ModelRunnerOutput) -> None:
-        """Ends the requests that the worker's report on this step names."""
+        """Ends the requests that the worker's report on this step names, and taints their KV."""
+        drafted_for, self._last_batch = self._last_batch, output.req_ids
         if (report := report_in(output)) is None:
             return
-        self._outbox.count_nan_drafts(report.nan_drafts)
+        self._outbox.count_nan_drafts(len(report.nan_draft_rows))
+        for row, request_id in enumerate(drafted_for):
+            if row in report.nan_draft_rows:
+                self._quarantine.taint(request_id)
         for request_id, fault in report.faults.items():
+            if fault == Fault.NAN:
+                self._quarantine.taint(request_id)
             request: Request | None = self._scheduler.requests.get(request_id)
             # A partial prefill emits nothing, and its logits mean nothing.
             emitted = output.sampled_token_ids[output.req_ids.index(request_id)]
@@ -42,8 +49,6 @@ class FaultHandler:
         if fault == Fault.NAN and self._on_nan == "raise":
             raise FloatingPointError(f'{message}, and on_nan is "raise".')
         self._log(f"{message}.")
-        if fault == Fault.NAN:
-            self._quarantine.take_blocks_of(request.request_id)
         self._scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         error = EngineCoreOutput(
             request_id=request.request_id,

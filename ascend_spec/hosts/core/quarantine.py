@@ -1,51 +1,136 @@
-"""Keeps the KV blocks of a request that failed on NaN taken, until the workers have zeroed them.
+"""Keeps KV blocks that may hold NaN from other requests, until the workers have zeroed them.
 
-Were a block free, a connector could receive another request's KV into it ahead of the zeroing.
+Attention reads whole blocks, and its mask may not stop a NaN. A step's report comes late: the
+request may have left by then. So the blocks of one that leaves are watched until its reports are in.
 """
 
 import itertools
 import weakref
+from collections import deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
 
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
 from ascend_spec.hosts.messages import configure_step, step_config_of
 
+Blocks = dict[int, KVCacheBlock]  # By id.
 
-class Quarantine:
-    def __init__(self, manager: KVCacheManager) -> None:
+
+@dataclass
+class _Leaver:
+    request_id: str
+    blocks: Blocks
+    is_held: bool  # If not, a block is zeroed when it goes to another request.
+    cleared_by: int  # The step whose output brings the last report on it.
+
+
+class Quarantine(Wrapper):
+    HOST = KVCacheManager
+
+    def __init__(self, manager: KVCacheManager, has_connector: bool) -> None:
+        super().__init__(manager)
         pool: BlockPool = manager.block_pool
-        self._manager, self._pool = manager, pool
-        self._held: dict[int, KVCacheBlock] = {}
+        self._pool, self._has_connector = pool, has_connector
+        self._leavers: list[_Leaver] = []
+        self._tainted: Blocks = {}  # Held, until no request uses them and they are zeroed.
+        self._being_wiped: Blocks = {}
         self._to_wipe: list[int] = []
+        # The requests of the steps under way, and of the one before: its drafter reports later.
+        self._unreported: deque[Collection[str]] = deque()
+        self._num_steps = 0
 
-    def take_blocks_of(self, request_id: str) -> None:
-        """Evicts the request's blocks, and holds its own. Call it before the host frees them."""
-        block: KVCacheBlock
-        for block in itertools.chain(*self._manager.get_blocks(request_id).blocks):
-            if block.is_null:
-                continue
-            # A block that names its pool may be of one in host memory, whose ids mean other blocks.
-            named = getattr(block, "pool", None)
-            pool = (named() if isinstance(named, weakref.ref) else named) or self._pool
-            pool.evict_blocks({block.block_id})
-            if pool is self._pool and block.ref_cnt == 1:
+    def watch(self, request_id: str, hold: bool) -> None:
+        """Notes the blocks of a request that leaves. Call it before the host frees them."""
+        if any(request_id in step for step in self._unreported):
+            blocks = {b.block_id: b for b in self._blocks_of(request_id) if self._is_on_device(b)}
+            if hold:
+                self._pool.touch([*blocks.values()])
+            self._leavers.append(_Leaver(request_id, blocks, hold, self._num_steps + 1))
+
+    def taint(self, request_id: str) -> None:
+        """Evicts the blocks of a request that met NaN, and holds them for a wipe."""
+        left = (leaver.blocks for leaver in self._leavers if leaver.request_id == request_id)
+        for block in itertools.chain(self._blocks_of(request_id), *map(dict.values, left)):
+            self._pool_of(block).evict_blocks({block.block_id})
+            is_held = block.block_id in self._tainted or block.block_id in self._being_wiped
+            if self._is_on_device(block) and not is_held:
                 self._pool.touch([block])
-                self._held[block.block_id] = block
-                self._to_wipe.append(block.block_id)
+                self._tainted[block.block_id] = block
 
-    def order_wipe(self, step: SchedulerOutput) -> None:
-        if self._to_wipe:
-            configure_step(step, blocks_to_wipe=self._to_wipe)
-            self._to_wipe = []
+    def before_step(self, step: SchedulerOutput, is_awake: bool) -> None:
+        """Orders the wipe, unless the cache may be asleep."""
+        self._num_steps += 1
+        self._unreported.append(step.num_scheduled_tokens)
+        if is_awake or step.num_scheduled_tokens:
+            self._wipe_unused()
+            if self._to_wipe:
+                configure_step(step, blocks_to_wipe=self._to_wipe)
+                self._to_wipe = []
 
-    def release_wiped_by(self, step: SchedulerOutput) -> None:
+    def after_step(self, step: SchedulerOutput) -> None:
+        """Frees what this step has zeroed or cleared. Call it after `taint`."""
+        while self._unreported[0] is not step.num_scheduled_tokens:
+            self._unreported.popleft()
+        number = self._num_steps - len(self._unreported) + 1
+        self._let_go(leaver for leaver in self._leavers if leaver.cleared_by <= number)
+        self._leavers = [leaver for leaver in self._leavers if leaver.cleared_by > number]
         if wiped := step_config_of(step).blocks_to_wipe:
-            self._pool.free_blocks([self._held.pop(i) for i in wiped if i in self._held])
+            held = self._being_wiped
+            self._pool.free_blocks([held.pop(block_id) for block_id in wiped if block_id in held])
 
-    def release_all(self) -> None:
-        """Frees the held blocks at once. The next step still zeroes them before it computes."""
-        self._pool.free_blocks([*self._held.values()])
-        self._held.clear()
+    @override
+    def allocate_slots(self, stock: Stock, request: Request, *args: Any, **kwargs: Any) -> Any:
+        new = stock(request, *args, **kwargs)
+        if not self._leavers:
+            return new
+        if new is None and request.status == RequestStatus.RUNNING and self._let_go(self._leavers):
+            new = stock(request, *args, **kwargs)  # Waiting for a report is not worth a preemption.
+        for block in itertools.chain(*new.blocks) if new else ():
+            taken = [leaver.blocks.pop(block.block_id, None) for leaver in self._leavers]
+            # A connector may receive KV into the block ahead of the zeroing.
+            if any(taken) and not self._has_connector:
+                self._to_wipe.append(block.block_id)
+        return new
+
+    @override
+    def reset_prefix_cache(self, stock: Stock, *args: Any, **kwargs: Any) -> bool:
+        """Frees the held blocks, as the host demands. The next step zeroes before it computes."""
+        self._let_go(self._leavers)
+        self._wipe_unused()
+        self._pool.free_blocks([*self._being_wiped.values()])
+        self._being_wiped.clear()
+        return stock(*args, **kwargs)
+
+    def _wipe_unused(self) -> None:
+        for block_id in [i for i, block in self._tainted.items() if block.ref_cnt == 1]:
+            self._pool.evict_blocks({block_id})  # Its request may have filled it since.
+            self._being_wiped[block_id] = self._tainted.pop(block_id)
+            self._to_wipe.append(block_id)
+
+    def _let_go(self, leavers: Iterable[_Leaver]) -> bool:
+        """Frees the blocks that are held for these, and returns whether there were any."""
+        held = [leaver for leaver in leavers if leaver.is_held]
+        for leaver in held:
+            leaver.is_held = False
+            self._pool.free_blocks([*reversed(leaver.blocks.values())])  # In the host's order.
+        return bool(held)
+
+    def _blocks_of(self, request_id: str) -> list[KVCacheBlock]:
+        block: KVCacheBlock
+        blocks = itertools.chain(*self.host.get_blocks(request_id).blocks)
+        return [block for block in blocks if not block.is_null]
+
+    def _is_on_device(self, block: KVCacheBlock) -> bool:
+        return self._pool_of(block) is self._pool
+
+    def _pool_of(self, block: KVCacheBlock) -> BlockPool:
+        """Returns the block's pool. One that it names may be in host memory, with ids of its own."""
+        named = getattr(block, "pool", None)
+        return (named() if isinstance(named, weakref.ref) else named) or self._pool

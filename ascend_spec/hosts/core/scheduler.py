@@ -43,7 +43,8 @@ class SpecScheduler(Mixin):
         )
         self._seeds = SeedSource(self.vllm_config, plan.is_offline)
         self._outbox = Outbox()
-        self._quarantine = Quarantine(self.kv_cache_manager)
+        self._quarantine = Quarantine(self.kv_cache_manager, self.connector is not None)
+        self._quarantine.attach()
         self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
         self._seed_keeper = SeedKeeper(plan, parallel.pipeline_parallel_size)
         self._validator = RequestValidator(self.vllm_config)
@@ -73,7 +74,8 @@ class SpecScheduler(Mixin):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         step = super().schedule(*args, **kwargs)
         self._seed_keeper.give_tokens_again(step, self.requests)
-        self._quarantine.order_wipe(step)
+        # A sleeping engine counts no request.
+        self._quarantine.before_step(step, is_awake=self.get_num_unfinished_requests() > 0)
         return step
 
     @override
@@ -90,9 +92,9 @@ class SpecScheduler(Mixin):
     ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
         self._outbox.show(self.draft_controller.observe(step, output))
-        self._quarantine.release_wiped_by(step)
         # The host skips a finished request, so a failed one's filler token reaches no client.
         self.fault_handler.fail_reported(output)
+        self._quarantine.after_step(step)
         self._seed_keeper.note_repeats(step, output)
         outputs = super().update_from_output(step, output)
         self._outbox.deliver_with(outputs)
@@ -109,10 +111,11 @@ class SpecScheduler(Mixin):
 
     @override
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        self._quarantine.watch(request.request_id, hold=False)  # Its blocks are needed at once.
         super()._preempt_request(request, *args, **kwargs)
         self._seed_keeper.take_back_if_preempted(request)
 
     @override
-    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        self._quarantine.release_all()  # The host refuses while any block is taken.
-        return super().reset_prefix_cache(*args, **kwargs)
+    def _free_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        self._quarantine.watch(request.request_id, hold=True)
+        super()._free_blocks(request, *args, **kwargs)

@@ -114,9 +114,9 @@ class SpecProposer(Mixin):
         depth = self.num_speculative_tokens if self.parallel_drafting else 1
 
         def intercepted(hidden_states: Tensor) -> Tensor:
+            self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
             if not self._draft_len:  # No token is wanted, so the LM head can rest.
                 return hidden_states[:, :1]
-            self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
             logits = compute_logits(hidden_states)
             if sampler is None:
                 return logits

@@ -72,7 +72,10 @@ class SpecRunner(Mixin):
         self._spec.begin_step(config := step_config_of(scheduler_output))
         if config.blocks_to_wipe:
             self._spec.wipe_blocks(self.kv_caches, self.kv_cache_config.num_blocks)
-        return super().execute_model(scheduler_output, *args, **kwargs)
+        output = super().execute_model(scheduler_output, *args, **kwargs)
+        if scheduler_output.total_num_scheduled_tokens:
+            return output
+        return self._spec.reporter.send_with_empty_step(output)
 
     @override
     def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:

@@ -31,6 +31,12 @@ class StepReporter:
         on_host = flags.to("cpu", non_blocking=True)
         self._add_report = partial(_with_report, on_host, len(faults), self._agreed_len)
 
+    def send_with_empty_step(self, output: Any) -> Any:
+        """Adds what the last step's drafter found, since no step with tokens may follow."""
+        if not (self._watches_drafter and isinstance(output, ModelRunnerOutput)):
+            return output
+        return _with_report(self.nan_drafts.take(0).cpu(), 0, None, output)
+
     def send_with(self, output: Any) -> Any:
         """Returns the runner's output, or its promise of one, with any queued report added."""
         add_report, self._add_report = self._add_report, None
@@ -49,7 +55,8 @@ def _with_report(
     if not flags.any() and agreed_len is None:
         return output
     faults = {output.req_ids[row]: Fault(flags[row]) for row in flags[:num_reqs].nonzero()[0]}
-    return OutputWithReport(output, StepReport(faults, int(flags[num_reqs:].sum()), agreed_len))
+    nan_draft_rows = set(flags[num_reqs:].nonzero()[0].tolist())
+    return OutputWithReport(output, StepReport(faults, nan_draft_rows, agreed_len))
 
 
 class _ReportingPromise(Mixin):

@@ -39,5 +39,5 @@ class SpecWorker(Mixin):
         # Only now, so that the KV cache is as large as on the stock host.
         if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
             state.sample_drafts_within(free_memory())
-        targets = self._spec_runner.patch_targets()
+        targets = [self, *self._spec_runner.patch_targets()]
         patches.apply(state.plan, "worker", targets, state).store_in(self.vllm_config)
