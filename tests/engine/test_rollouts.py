@@ -1,6 +1,7 @@
 """What reinforcement learning relies on: LoRA adapters, and sleeping between rollouts."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,13 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import checkpoint
-from tests.support.engine import Engine, sampling_params, speculating
-from tests.support.host import on_v1
-
-pytestmark = [on_v1, pytest.mark.extended]
+from tests.support import shapes
+from tests.support.engine import Engine, EngineError, sampling_params, speculating, with_graphs
+from tests.support.host import extended_on_v2, on_v1
+from tests.support.rollouts import SLEEPY, accepted_in_a_rollout, sleep_and_reload
 
 LAYER, RANK = "model.layers.1.self_attn.o_proj", 8
-SEEDS = [{"seed": 1}, {"seed": 2, "top_p": 0.9}]
 
 
 def save_adapter_and_merged(folder):
@@ -34,6 +34,8 @@ def save_adapter_and_merged(folder):
     return str(adapter), str(merged)
 
 
+@on_v1
+@pytest.mark.extended
 def test_a_request_with_an_adapter_gets_the_merged_models_text(tmp_path, oracle):
     adapter, merged = save_adapter_and_merged(tmp_path)
 
@@ -53,21 +55,61 @@ def test_a_request_with_an_adapter_gets_the_merged_models_text(tmp_path, oracle)
         assert engine.acceptance()[0] > 0.2
 
 
-def test_seeded_text_survives_sleep():
-    def nap(llm):
-        def checksum(worker):
-            return float(worker.model_runner.get_model().lm_head.weight.sum())
+def with_noise(folder, tmp_path):
+    """A copy of a checkpoint whose drafter has other feed-forward weights."""
+    copy = Path(shutil.copytree(folder, tmp_path / "noisy"))
+    weights, generator = load_file(copy / "model.safetensors"), torch.Generator().manual_seed(0)
+    (name,) = (name for name in weights if name.endswith(("fc.weight", "proj.weight")) and is_input(name))
+    weights[name] = torch.randn(weights[name].shape, generator=generator)
+    save_file(weights, copy / "model.safetensors", {"format": "pt"})
+    return str(copy)
 
-        awake = llm.collective_rpc(checksum)
-        llm.sleep(level=1)
-        asleep = llm.collective_rpc(checksum)
-        llm.wake_up()
-        return awake != asleep
 
-    speculation = speculating("eagle3", 1, draft_sample_method="probabilistic")
-    args = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}}
-    with Engine(**speculation, **args) as engine:
-        before, acceptance = engine.tokens(["abc", "dd"], SEEDS), engine.acceptance()
-        assert engine.call(nap), "the weights never left the device"
-        assert engine.tokens(["abc", "dd"], SEEDS) == before
-        assert engine.acceptance() == acceptance
+def is_input(name):
+    return name.split(".")[-2] in ("fc", "eh_proj", "input_proj")
+
+
+@pytest.mark.parametrize(
+    ("method", "drafts"),
+    [
+        pytest.param("eagle3", {"draft_sample_method": "probabilistic"}, marks=extended_on_v2),
+        pytest.param("mtp", {}, marks=pytest.mark.extended),
+    ],
+)
+def test_the_drafter_outlives_sleep_and_takes_new_weights(method, drafts, tmp_path):
+    args = speculating(method, **drafts) | with_graphs("FULL_DECODE_ONLY", [8]) | SLEEPY
+    drafter = args["speculative_config"].get("model", args["model"])
+    with Engine(**args) as engine:
+        replies, accepted = before = accepted_in_a_rollout(engine)
+        assert accepted > 12
+        for level in (1, 2, 2):
+            engine.call(sleep_and_reload, level)
+            assert accepted_in_a_rollout(engine) == before
+        engine.call(sleep_and_reload, 2, with_noise(drafter, tmp_path))
+        weak = accepted_in_a_rollout(engine)
+        assert weak[0][0] == replies[0]
+        assert weak[1] < accepted / 2
+        engine.call(sleep_and_reload, 2)
+        assert accepted_in_a_rollout(engine) == weak
+        engine.call(sleep_and_reload, 2, drafter)
+        assert accepted_in_a_rollout(engine) == before
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("model", ["deepseek", "qwen3_5"])
+def test_the_families_drafters_outlive_deep_sleep(model):
+    with Engine(**shapes.model_args(model), **shapes.drafting("mtp"), **SLEEPY) as engine:
+        before = accepted_in_a_rollout(engine)
+        engine.call(sleep_and_reload, 2)
+        assert accepted_in_a_rollout(engine) == before
+
+
+@pytest.mark.extended
+def test_the_stock_host_loses_the_drafter_in_deep_sleep():
+    with Engine(**speculating("eagle3"), **SLEEPY, env={"ASCEND_SPEC": "0"}) as engine:
+        _, accepted = accepted_in_a_rollout(engine)
+        engine.call(sleep_and_reload, 2)
+        try:
+            assert accepted_in_a_rollout(engine)[1] < accepted / 4
+        except EngineError as error:  # The drafter's map of the vocabulary is lost too.
+            assert re.search("out of (range|bounds)", str(error))  # noqa: PT017

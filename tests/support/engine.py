@@ -54,6 +54,23 @@ def thinking_between(start, end):
     return ReasoningConfig(reasoning_start_str=start, reasoning_end_str=end)
 
 
+def thinking_up_to_l():
+    """Engine arguments under which reasoning ends with the letter l."""
+    plugin = str(Path(__file__).with_name("reasoning.py"))
+    return {"reasoning_parser": "letters", "reasoning_parser_plugin": plugin}
+
+
+def without_patch(name):
+    """For `before`."""
+
+    def take_out():
+        from ascend_spec.hosts import patches
+
+        patches.PATCHES = tuple(patch for patch in patches.PATCHES if patch.name != name)
+
+    return take_out
+
+
 def engine_args(*, options=None, **args):
     """With a value for every setting that tests rely on and whose default differs by device."""
     if options is not None:
@@ -175,6 +192,8 @@ def _host(pipe, log, variables, start):
 
     import torch
     from vllm import LLM
+
+    import tests.support.reasoning  # noqa: F401  `LLM` needs a parser before it loads a plugin.
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     args, before = cloudpickle.loads(start)

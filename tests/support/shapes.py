@@ -25,8 +25,7 @@ MODELS = {
     "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_v32": {"dtype": "bfloat16"},
-    # For the V1 runner the emulator lacks the kernel that saves a state to the prefix cache.
-    "qwen3_5": {"language_model_only": True} | ({"enable_prefix_caching": False} if IS_V1 else {}),
+    "qwen3_5": {"language_model_only": True},
 }
 
 

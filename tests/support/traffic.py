@@ -68,7 +68,7 @@ def _reply(result):
     }
     return Reply(
         list(output.token_ids),
-        len(result.prompt_token_ids),
+        len(result.prompt_token_ids or ()),
         output.text,
         output.finish_reason,
         output.stop_reason,

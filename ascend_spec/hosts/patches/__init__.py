@@ -24,7 +24,7 @@ from ascend_spec.hosts.attach.traits import (
     V1_RUNNER,
     V2_RUNNER,
 )
-from ascend_spec.hosts.patches import short_drafter
+from ascend_spec.hosts.patches import drafter_length_limit, short_drafter
 
 Process = Literal["config", "frontend", "core", "worker"]
 Condition = Callable[[Any], object]  # Of a `VllmConfig`.
@@ -60,6 +60,18 @@ def _drafts_while_reasoning(config: Any) -> bool:
     return bool(config.speculative_config and config.structured_outputs_config.reasoning_parser)
 
 
+def _drafts_beside_embeds(config: Any) -> bool:
+    return bool(config.speculative_config and config.model_config.enable_prompt_embeds)
+
+
+def _is_asynchronous(config: Any) -> bool:
+    return bool(config.scheduler_config.async_scheduling)
+
+
+def _may_sleep(config: Any) -> bool:
+    return bool(config.model_config.enable_sleep_mode)
+
+
 def _replays_several_lengths(config: Any) -> bool:
     return host_varies_length(config) and not config.speculative_config.enable_adaptive_verification
 
@@ -68,9 +80,13 @@ def _replays_several_lengths(config: Any) -> bool:
 PATCHES = (
     Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
           when=short_drafter.is_needed, essential=lambda _: True),
+    Patch("drafter_length_limit", "config", "SpeculativeConfig", Releases(23),
+          when=drafter_length_limit.is_needed),
 
     Patch("stop_string_in_draft", "frontend", "OutputProcessor", V1_RUNNER,
           "vllm#47616", when=lambda _: not envs.VLLM_USE_RUST_FRONTEND),
+    Patch("token_by_token_stream", "frontend", "OutputProcessor", Releases(23),
+          when=lambda config: config.speculative_config and not envs.VLLM_USE_RUST_FRONTEND),
 
     Patch("cache_reset", "core", "Scheduler", Releases(23, 25), "vllm#49620"),
     Patch("broken_grammar", "core", "Scheduler", Releases(23, 25), "vllm#43920"),
@@ -97,6 +113,10 @@ PATCHES = (
           "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("hybrid_prompt_rows", "worker", "NPUModelRunner", V1_RUNNER,
           when=_drafts_for_a_hybrid, essential=lambda _: True),
+    Patch("embeds_beside_drafts", "worker", "NPUModelRunner", V1_RUNNER,
+          "vllm#57356", when=_drafts_beside_embeds, essential=_is_asynchronous),
+    Patch("sleeping_drafter_v1", "worker", "NPUWorker", V1_RUNNER, when=_may_sleep),
+    Patch("sleeping_drafter_v2", "worker", "NPUWorker", V2_RUNNER, when=_may_sleep),
     Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
           when=_replays_several_lengths, on_class=True),
 )

@@ -22,9 +22,9 @@ class StateTableByToken(Wrapper):
 
     def fits(self) -> bool:
         """Leaves out the layers that share this builder and have another kernel, as on 310P."""
-        layers = self.host.vllm_config.compilation_config.static_forward_context
-        core = getattr(type(layers[self.host.layer_names[0]]), "_forward_core", None)
-        return core is AscendGatedDeltaNetAttention._forward_core
+        layers = self.host.vllm_config.compilation_config.static_forward_context.values()
+        cores = {getattr(type(layer), "_forward_core", None) for layer in layers}
+        return AscendGatedDeltaNetAttention._forward_core in cores
 
     def attach(self) -> None:
         super().attach()

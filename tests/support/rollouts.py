@@ -1,0 +1,48 @@
+"""What a trainer does to an engine between rollouts."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from ascend_spec.hosts.attach.releases import Releases
+from tests.support import probes
+
+SLEEPY = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}}
+
+
+def load_weights(worker, folder, of_drafter=False):
+    """In place, as trainers do it."""
+    from vllm.config import set_current_vllm_config
+
+    model = probes.drafter_of(worker).model if of_drafter else worker.model_runner.get_model()
+    with set_current_vllm_config(worker.vllm_config):
+        model.load_weights(load_file(Path(folder, "model.safetensors")).items())
+
+
+def reload_the_target(worker):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+    runner = worker.model_runner
+    if not (worker.model_config.is_moe and Releases(23, 23).holds()):
+        return runner.reload_weights()
+    # As it wakes, this release turns the experts back to their checkpoint's layout.
+    load_weights(worker, worker.model_config.model)
+    with set_current_vllm_config(worker.vllm_config):
+        process_weights_after_loading(runner.get_model(), worker.model_config, runner.device)
+
+
+def sleep_and_reload(llm, level, new_drafter=None):
+    llm.sleep(level=level)
+    llm.wake_up(tags=["weights"])
+    llm.collective_rpc(reload_the_target)
+    if new_drafter:
+        llm.collective_rpc(load_weights, args=(new_drafter, True))
+    llm.wake_up(tags=["kv_cache"])
+
+
+def accepted_in_a_rollout(engine):
+    """Two replies, and the drafts accepted in them. They repeat while the weights stay."""
+    before = engine.metric("spec_decode_num_accepted_tokens")
+    replies = engine.tokens(["abc", "dd"], [{"temperature": 0}, {"seed": 1, "top_k": 8}])
+    return replies, engine.metric("spec_decode_num_accepted_tokens") - before
