@@ -30,7 +30,16 @@ from tests.support.traffic import run
 
 CONTEXT, SIZE = 160, 7 if IS_V1 else 5
 # An engine's kind follows from its number. "chat" is a server with parsers.
-KINDS = ["eagle3", "draft_model", "ngram", "mtp", "hybrid mtp", "hybrid ngram", "hybrid mtp", "chat"]
+KINDS = [
+    "eagle3",
+    "draft_model",
+    "ngram",
+    "mtp",
+    "hybrid mtp",
+    "hybrid ngram",
+    "hybrid mtp",
+    "chat",
+]
 HYBRID_CONTEXT = 416  # It has room for blocks that the prefix cache can keep.
 STEMS = ["ponm" * 104, "jbobnjdlmoef" * 35]
 
@@ -87,7 +96,9 @@ def draw_request(draw, context, has_embeds):
     # A block has 128 tokens. Some prompts outgrow it, some share it, and some reach the limit.
     near_a_block = draw.choice(range(128, context, 128)) + draw.randint(-8, 5)
     near_the_limit = context - draw.choice([1, 3, 9])
-    length = draw.choice([1, 3, 9, draw.randint(35, 42), *[near_a_block] * 5, *[near_the_limit] * 3])
+    length = draw.choice(
+        [1, 3, 9, draw.randint(35, 42), *[near_a_block] * 5, *[near_the_limit] * 3]
+    )
     prompt = (draw.choice(STEMS)[: max(length - 2, 0)] + letters(2))[:length]
     fields = {"max_tokens": draw.randint(1, 20 if IS_V1 else 12), "logprobs": draw.randint(0, 3)}
     # The top-k keeps POISON away.
@@ -141,7 +152,10 @@ class References(ExitStack):
     def of(self, model):
         if model not in self._engines:
             args = model_args(model) | {"enable_prefix_caching": False}
-            args |= {"options": {"verification": "coupled"}, "enable_prompt_embeds": model == "dense"}
+            args |= {
+                "options": {"verification": "coupled"},
+                "enable_prompt_embeds": model == "dense",
+            }
             self._engines[model] = self.enter_context(Engine(**args))
         return self._engines[model]
 
@@ -161,7 +175,9 @@ def compare(references, engine_seed, rounds, before=None):
             if model == "dense":
                 engine.on_workers(probes.set_embedding, ord(POISON), float("nan"))
             seen += compare_replies(engine, references.of(model), args, seed)
-            if model == "dense":  # A hybrid's blocks hold several types, whose bits may look like it.
+            if (
+                model == "dense"
+            ):  # A hybrid's blocks hold several types, whose bits may look like it.
                 engine.generate(["a"] * 2, temperature=0, max_tokens=12, ignore_eos=True)
                 assert engine.on_workers(probes.cache_holds_nan) == [False], f"NaN outlives {seed}"
         seen["preemptions"] = engine.metric("num_preemptions")

@@ -77,9 +77,7 @@ def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
     given: Any = SimpleNamespace(distributions=lambda _: work.q, prepare=_ignore, release=_ignore)
     verifier = Verifier(backend, given if work.q else drafter)
     has_nan = _ignore if work.allowed is None else partial(nan_rows, work.logits)
-    sampler = SpecRejectionSampler(
-        plain, verifier, work.batch.method, depth, has_nan
-    )
+    sampler = SpecRejectionSampler(plain, verifier, work.batch.method, depth, has_nan)
     _add_requests(plain, work)
     drafts = batch.input_ids.view(size, -1)[:, 1:]
     if drafter is not None:

@@ -5,7 +5,8 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, sampling_params, speculating
-from tests.support.host import IS_V1
+from tests.support.host import IS_V1, extended_on_v2
+from tests.support.traffic import run
 
 SETUPS = {
     "ngram": lambda: speculating("ngram"),
@@ -72,6 +73,66 @@ def test_a_passing_nan_poisons_no_later_request(oracle):
         assert engine.call(tokens_and_cache_hit) == (oracle.greedy(prompt), 0)
         assert engine.on_workers(probes.cache_holds_nan) == [False]
         assert engine.call(tokens_and_cache_hit)[1], "this prompt would never have hit the cache"
+
+
+STEM = "ponm" * 70
+ONLY_POISON = {"allowed_token_ids": [ord(POISON)]}
+# Each has the prompt, its fields, and the steps of a cache reset and of an abort.
+ENDINGS = {
+    "aborted in its prefill": (POISON + STEM, {}, [], {2: 0}),
+    "preempted in its prefill": (POISON + STEM, {}, [2], {2: 0}),
+    "aborted with a step under way": ("abc", ONLY_POISON, [], {1: 0}),
+    "stopped at that token": ("abc", ONLY_POISON | {"max_tokens": 1}, [], {}),
+    "stopped by that token": ("abc", ONLY_POISON | {"stop_token_ids": [ord(POISON)]}, [], {}),
+}
+
+
+@pytest.fixture(scope="module", params=[True, pytest.param(False, marks=pytest.mark.extended)])
+def crowded(request):
+    """Its blocks are soon used again."""
+    args = {"max_model_len": 512, "max_num_batched_tokens": 96, "num_gpu_blocks_override": 6}
+    args |= {"enable_prefix_caching": True, "async_scheduling": request.param}
+    with Engine(**speculating("mtp"), **args) as engine:
+        yield engine
+
+
+def assert_no_nan_is_left(engine, oracle):
+    assert engine.tokens([STEM], temperature=0, max_tokens=6) == [oracle.greedy(STEM, 6)]
+    assert engine.on_workers(probes.cache_holds_nan) == [False]
+
+
+@extended_on_v2
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_nan_does_not_outlive_its_request(crowded, oracle, ending):
+    prompt, fields, resets, aborts = ENDINGS[ending]
+    crowded.on_workers(probes.set_embedding, ord(POISON), float("nan"))
+    crowded.call(run, [(prompt, fields)], [0], resets, aborts)
+    assert crowded.on_workers(probes.cache_holds_nan) == [True] or resets, "nothing to wipe"
+    assert_no_nan_is_left(crowded, oracle)
+
+
+@extended_on_v2
+def test_the_prefix_of_an_aborted_request_with_nan_is_not_served(crowded, oracle):
+    assert crowded.call(lambda llm: llm.reset_prefix_cache())
+    (healthy,) = crowded.on_workers(probes.set_embedding, ord("p"), float("nan"))
+    assert crowded.call(run, [((STEM * 2)[:500], {})], [0], (), {3: 0}) == [None]
+    crowded.on_workers(probes.set_embedding, ord("p"), healthy)
+    assert_no_nan_is_left(crowded, oracle)
+
+
+@extended_on_v2
+def test_nan_in_the_drafters_cache_alone_does_not_outlive_its_request(crowded, oracle):
+    def scale_the_drafters_norms(worker, factor):
+        layers = probes.drafter_of(worker).model.named_parameters()
+        for weight in (weight for name, weight in layers if "input_layernorm" in name):
+            worker.healthy = getattr(worker, "healthy", weight.data.clone())
+            weight.data.copy_(worker.healthy * factor)
+
+    crowded.on_workers(scale_the_drafters_norms, float("nan"))
+    assert crowded.tokens([STEM], temperature=0, max_tokens=4) == [oracle.greedy(STEM, 4)]
+    assert crowded.on_workers(probes.cache_holds_nan) == [True], "nothing to wipe"
+    crowded.on_workers(scale_the_drafters_norms, 1.0)
+    assert_no_nan_is_left(crowded, oracle)
 
 
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])

@@ -66,7 +66,9 @@ def test_two_servers_with_one_command_draw_independently(tmp_path):
     for name in "ab":
         with serve(args["model"], *flags, "--seed", "0", log_file=tmp_path / name) as server:
             asked = {"prompt": "abc", "extra_body": {"top_k": 8}, "max_tokens": 24}
-            replies.add(server.client.completions.create(model=server.model, **asked).choices[0].text)
+            replies.add(
+                server.client.completions.create(model=server.model, **asked).choices[0].text
+            )
             assert "sampled or argmax, whichever is faster" in server.log_file.read_text()
     assert len(replies) == 2
 

@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import POISON, checkpoint
-from tests.support.engine import Engine, engine_args, speculating
+from tests.support.engine import Engine, engine_args, speculating, with_graphs
 from tests.support.host import IS_V1, extended_on_v2, on_v1
 from tests.support.prometheus import ALERTS, DASHBOARD, scraping
 from tests.support.server import as_flags, serve_together
@@ -100,8 +100,7 @@ def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path)
 @on_v1
 @EXTENDED
 def test_tune_where_the_length_cannot_vary(prompts):
-    args = {"model": checkpoint("qwen3_5"), "language_model_only": True, "max_num_seqs": 4}
-    args["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
+    args = speculating("eagle3", 2) | with_graphs("FULL", [6]) | {"max_num_seqs": 4}
     flags = ["--prompts", prompts, "--concurrency", 2, "--seconds", 10, "--json"]
     _, report = command("tune", *flags_of(**args), *flags)
     assert {row["setting"]["length"] for row in report["rows"]} == {2}

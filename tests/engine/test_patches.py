@@ -1,7 +1,7 @@
 """Each fault of a host, as a small input: patched here, and still there with the plugin off.
 
-When a case no longer fails on the stock host, its patch can go. `test_draft_kv.py` and
-`test_clusters.py` have the patches of the drafter's cache and of the recompute scheduler.
+When a case no longer fails on the stock host, its patch can go. The patches of the drafter's cache,
+the recompute scheduler, hybrids, reasoning, streaming and sleep are tested with those subjects.
 """
 
 import json
@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.releases import Releases
@@ -210,19 +211,6 @@ def test_full_graphs_of_mla_at_a_shorter_length(env):
         shapes.assert_same(shapes.greedy(shapes.InProcess(engine)), expected, "deepseek")
 
 
-@on_v1
-@only_with(traits.HAS_LENGTH_BY_BATCH_SIZE)
-@pytest.mark.parametrize("env", [{}, STOCK], ids=["plugin", "stock"])
-def test_a_hybrid_model_under_the_hosts_length_by_batch_size(env):
-    by_batch = {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 3, 2), (4, 4, 1)]}
-    args = shapes.model_args("qwen3_5") | shapes.drafting("mtp", sampled=False, **by_batch)
-    expected, _ = shapes.without_speculation("qwen3_5")
-    with Engine(**args, env=env) as engine:
-        gap = shapes.largest_gap(shapes.greedy(shapes.InProcess(engine)), expected)
-        assert env or "num_speculative_tokens_per_batch_size is ignored" in engine.log
-    assert (gap > shapes.FP32) == (env == STOCK), gap
-
-
 def test_a_penalty_past_fp32_is_served(engine, oracle):
     fields = {"repetition_penalty": 1e-300, "allowed_token_ids": encode("az")}
     assert beside_a_witness(engine, oracle, "abc", **fields).finish_reason == "length"
@@ -351,3 +339,26 @@ def test_a_short_context_that_cannot_be_extended_is_refused_as_the_stock_host_di
     with pytest.raises(EngineError, match="has 64 positions, but max_model_len is 256"):
         Engine(**args)
     assert outcome(True, **args, prompt="ponm" * 14, fields={"max_tokens": 16})[0] is None
+
+
+@pytest.mark.parametrize("stock", ALSO_STOCK)
+def test_text_prompts_in_an_engine_that_takes_embeddings(oracle, stock):
+    table = load_file(Path(checkpoint("mtp"), "model.safetensors"))["model.embed_tokens.weight"]
+    prompts, args = ["abc", "p", "ponmdd"], speculating("mtp") | {"enable_prompt_embeds": True}
+    with Engine(**args, async_scheduling=True, env=STOCK if stock else {}) as engine:
+        embedded = {"prompt_embeds": table[encode(prompts[0])]}
+        tokens = engine.tokens([*prompts, embedded], temperature=0)
+    is_right = tokens == [oracle.greedy(prompt) for prompt in [*prompts, prompts[0]]]
+    assert is_right != (stock and is_patched("embeds_beside_drafts"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_drafters_length_limit_is_kept_or_called_void(oracle, stock):
+    args = speculating("eagle3", max_model_len=32) | {"async_scheduling": not stock}
+    with Engine(**args, env=STOCK if stock else {}) as engine:
+        assert engine.tokens(["ponm" * 12], **GREEDY) == [oracle.greedy("ponm" * 12, 12)]
+        drafts_on = engine.metric("spec_decode_num_accepted_tokens") > 0
+        warnings = engine.log.count("max_model_len=32 in the speculative config has no effect")
+    assert drafts_on != traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds()
+    assert warnings == (drafts_on and not stock)

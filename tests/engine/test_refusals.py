@@ -56,7 +56,7 @@ def only_v2(*case):
                 "additional_config": {"enable_flashcomm1": True},
             },
         ),
-        only_v1("a hybrid model", SCHEDULE, {}, {"model": "qwen3_5", "language_model_only": True}),
+        only_v1("15 at most on a hybrid", {}, {"drafts": 16}, {"model": "qwen3_5"}),
         only_v1("parallel_drafting", SCHEDULE, {"parallel_drafting": True}, {}),
         only_v1("needs --tensor-parallel-size", SHARDED, {}, {}),
         only_v1("with LoRA", SHARDED, {}, {"tensor_parallel_size": 2, "enable_lora": True}),

@@ -56,17 +56,13 @@ def test_a_request_with_an_adapter_gets_the_merged_models_text(tmp_path, oracle)
 
 
 def with_noise(folder, tmp_path):
-    """A copy of a checkpoint whose drafter has other feed-forward weights."""
+    """A copy of a checkpoint whose drafter has noise for its input projection."""
     copy = Path(shutil.copytree(folder, tmp_path / "noisy"))
     weights, generator = load_file(copy / "model.safetensors"), torch.Generator().manual_seed(0)
-    (name,) = (name for name in weights if name.endswith(("fc.weight", "proj.weight")) and is_input(name))
+    (name,) = (name for name in weights if re.search(r"\b(fc|eh_proj|input_proj)\.weight", name))
     weights[name] = torch.randn(weights[name].shape, generator=generator)
     save_file(weights, copy / "model.safetensors", {"format": "pt"})
     return str(copy)
-
-
-def is_input(name):
-    return name.split(".")[-2] in ("fc", "eh_proj", "input_proj")
 
 
 @pytest.mark.parametrize(

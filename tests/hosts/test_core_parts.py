@@ -85,7 +85,8 @@ def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
         pool.free_blocks(blocks)
 
     held = SimpleNamespace(blocks=[blocks])
-    quarantine = Quarantine(SimpleNamespace(block_pool=pool, get_blocks=lambda request_id: held))
+    manager = SimpleNamespace(block_pool=pool, get_blocks=lambda request_id: held)
+    quarantine = Quarantine(manager, has_connector=False)
     requests = {name: request_of(name) for name in ("healthy", "failed", "prefilling")}
     scheduler = SimpleNamespace(requests=requests, finish_requests=finish_requests)
     handler = FaultHandler(scheduler, quarantine, outbox := Outbox(), "fail_request")
@@ -97,9 +98,9 @@ def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
     assert (finished, error.finish_reason) == (["failed"], FinishReason.ERROR)
     assert FrontendReport.take_from(error).fault == Fault.NAN
 
-    quarantine.order_wipe(step := step_of())
+    quarantine.before_step(step := step_of(), is_awake=True)
     assert (step_config_of(step).blocks_to_wipe, blocks[0].ref_cnt) == ([blocks[0].block_id], 1)
-    quarantine.release_wiped_by(step)
+    quarantine.after_step(step)
     assert blocks[0].ref_cnt == 0
 
 

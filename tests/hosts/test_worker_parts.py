@@ -35,11 +35,11 @@ def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
     assert reporter.send_with(OUTPUT) is OUTPUT
     assert isinstance(promise, Promise)
     sent = pickle.loads(pickle.dumps(promise.get_output()))
-    assert (sent.req_ids, report_in(sent)) == (["a", "b"], StepReport({"b": Fault.NAN}))
+    assert (sent.req_ids, report_in(sent)) == (["a", "b"], StepReport({"b": Fault.NAN}, set()))
 
     reporter.nan_drafts.watch(torch.tensor([[torch.nan], [0.0]]))
     reporter.queue(torch.tensor([0, 0]))
-    assert report_in(reporter.send_with(OUTPUT)) == StepReport(nan_drafts=1)
+    assert report_in(reporter.send_with(OUTPUT)) == StepReport(nan_draft_rows={0})
 
 
 @pytest.mark.parametrize(("free", "slots"), [(1 << 30, 8), (60_000, 1), (0, 0)])

@@ -25,8 +25,12 @@ def reload_the_target(worker):
 
     runner = worker.model_runner
     if not (worker.model_config.is_moe and Releases(23, 23).holds()):
-        return runner.reload_weights()
-    # As it wakes, this release turns the experts back to their checkpoint's layout.
+        runner.reload_weights()
+        return
+    # As it wakes, this release turns the experts back to their checkpoint's layout. They lose
+    # their loader in that, and trainers put it back.
+    for experts in (m for m in runner.get_model().modules() if hasattr(m, "w13_weight")):
+        experts.w13_weight.weight_loader = experts.w2_weight.weight_loader = experts.weight_loader
     load_weights(worker, worker.model_config.model)
     with set_current_vllm_config(worker.vllm_config):
         process_weights_after_loading(runner.get_model(), worker.model_config, runner.device)

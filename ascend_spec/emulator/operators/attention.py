@@ -24,7 +24,7 @@ def read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int, width: in
 
 
 def read_under_a_mask(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
-    """Reads as a device's attention may: whole blocks, with a weight of 0 for what lies past the end.
+    """Reads as a device's attention may: whole blocks, with a weight of 0 past the end.
 
     A stale NaN there reaches the result.
     """

@@ -14,7 +14,7 @@ from ascend_spec.hosts.attach.planning import (
     plan_for,
     uses_context_parallelism,
 )
-from ascend_spec.options import ConfigError
+from ascend_spec.options import CannotServe, ConfigError
 
 if traits.HAS_A_DEVICE_CONFIG_MODULE.holds():
     from vllm_ascend.device.device_config import is_310p
@@ -27,10 +27,16 @@ _UNEXTENDED_DRAFTERS = {"DFlash2DraftModel", "Glm5NextMTPModel"}
 # Dense, although its config inherits the expert counts of its target.
 _DENSE_DRAFTER = "Eagle3DeepseekV2ForCausalLM"
 _MOST_LENGTHS = 8
+_MOST_HYBRID_DRAFTS = 15  # With more, the gated delta kernel skips the batch and says nothing.
 
 
 def make_plan(vllm_config: VllmConfig) -> Plan:
     speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
+    is_gated_delta = hasattr(vllm_config.model_config.hf_text_config, "linear_num_key_heads")
+    if is_gated_delta and vllm_config.num_speculative_tokens > _MOST_HYBRID_DRAFTS:
+        raise CannotServe(
+            f"num_speculative_tokens may be {_MOST_HYBRID_DRAFTS} at most on a hybrid model"
+        )
     host_only = _host_only_feature(vllm_config)
     block = additional.get("rejection_sampler_config", {}).get("enable_block_verify")
     plan = plan_for(

@@ -1,7 +1,7 @@
 """Keeps KV blocks that may hold NaN from other requests, until the workers have zeroed them.
 
 Attention reads whole blocks, and its mask may not stop a NaN. A step's report comes late: the
-request may have left by then. So the blocks of one that leaves are watched until its reports are in.
+request may have left by then. So its blocks are watched until the last report on it is in.
 """
 
 import itertools
@@ -123,14 +123,13 @@ class Quarantine(Wrapper):
         return bool(held)
 
     def _blocks_of(self, request_id: str) -> list[KVCacheBlock]:
-        block: KVCacheBlock
-        blocks = itertools.chain(*self.host.get_blocks(request_id).blocks)
+        blocks: Iterable[KVCacheBlock] = itertools.chain(*self.host.get_blocks(request_id).blocks)
         return [block for block in blocks if not block.is_null]
 
     def _is_on_device(self, block: KVCacheBlock) -> bool:
         return self._pool_of(block) is self._pool
 
     def _pool_of(self, block: KVCacheBlock) -> BlockPool:
-        """Returns the block's pool. One that it names may be in host memory, with ids of its own."""
+        """Returns the block's pool. It may name one in host memory, with ids of its own."""
         named = getattr(block, "pool", None)
         return (named() if isinstance(named, weakref.ref) else named) or self._pool

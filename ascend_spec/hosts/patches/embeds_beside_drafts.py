@@ -25,5 +25,7 @@ class MarksGeneratedTokens(Wrapper):
             start, prompt_len = batch.num_computed_tokens_cpu[row], batch.num_prompt_tokens[row]
             batch.is_token_ids[row, max(start, prompt_len) : start + num_rows] = True
             if start < prompt_len:  # The drafter reads ids here too, and would get a stranger's.
-                batch.token_ids_cpu[row, start:prompt_len] *= batch.is_token_ids[row, start:prompt_len]
+                batch.token_ids_cpu[row, start:prompt_len] *= batch.is_token_ids[
+                    row, start:prompt_len
+                ]
         return stock(scheduler_output, *args, **kwargs)

@@ -19,13 +19,21 @@ class BindsAfterReasoning(Wrapper):
     HOST = StructuredOutputManager
 
     @override
-    def should_fill_bitmask(self, stock: Stock, request: Request) -> bool:
-        """The host asks this before a request's first token, and then never looks for the end."""
-        if not stock(request):
-            state, reasoner = request.structured_output_request, self.host._get_reasoner(request)
-            grammar = DeferredGrammar(state.grammar, reasoner, list(request.all_token_ids))
-            write(state, grammar=grammar, reasoning_ended=True)
-        return True
+    def grammar_bitmask(
+        self,
+        stock: Stock,
+        requests: dict[str, Request],
+        structured_output_request_ids: list[str],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Defers a grammar ahead of its request's first token. The host then looks for no end."""
+        for request in (requests[request_id] for request_id in structured_output_request_ids):
+            if not self.host.should_fill_bitmask(request):
+                state, parser = request.structured_output_request, self.host._get_reasoner(request)
+                grammar = DeferredGrammar(state.grammar, parser, list(request.all_token_ids))
+                write(state, grammar=grammar, reasoning_ended=True)
+        return stock(requests, structured_output_request_ids, *args, **kwargs)
 
 
 class DeferredGrammar(StructuredOutputGrammar):

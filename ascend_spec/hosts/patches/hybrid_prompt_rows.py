@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
-from ascend_spec.hosts.v1.recurrent_states import delta_groups, zero_first_block
+from ascend_spec.hosts.v1.recurrent_states import delta_groups
 
 _FOLD = "_fold_spec_sized_prefill_chunks_into_spec"  # Some releases have it.
 
@@ -37,8 +37,6 @@ class TellsPromptsFromDrafts(Wrapper):
                 self._has_a_chunk = True
             elif num_drafts:
                 self.host.num_decode_draft_tokens.np[row] = num_drafts
-                if not batch.num_computed_tokens_cpu[row]:  # Only a prefill starts from zero.
-                    zero_first_block(self.host, req_id)
         return result
 
     @override

@@ -7,7 +7,6 @@ draft every later request of the batch reads and writes its neighbour's states.
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm_ascend.ops.gdn import AscendGatedDeltaNetAttention
@@ -30,7 +29,7 @@ class StateTableByToken(Wrapper):
         super().attach()
         size = self.host.vllm_config.scheduler_config.max_num_batched_tokens
         # A graph of a shorter draft reads this address at each replay.
-        self._by_token = torch.zeros(size, dtype=torch.int32, device=self.host.device)
+        self._by_token = self.host.spec_state_indices_tensor.new_zeros(size)
 
     @override
     def build(
@@ -55,5 +54,6 @@ class StateTableByToken(Wrapper):
             entries = upload(np.flatnonzero(np.arange(table.shape[1]) < lengths), table.device)
             self._by_token.zero_()[: len(entries)] = table.flatten()[entries]
             num_tokens = len(entries) if metadata.num_prefills else metadata.num_actual_tokens
-            write(metadata, spec_state_indices_tensor=self._by_token[:num_tokens])
+            # As one row, since 0.23 goes on to zero the rows that it takes for padding.
+            write(metadata, spec_state_indices_tensor=self._by_token[None, :num_tokens])
         return metadata

@@ -2,7 +2,7 @@
 
 That scheduler pads every new request with placeholder drafts, so that the step can run as a full
 graph. Under asynchronous scheduling the runner takes a request with drafts to have one other token,
-and so misreads a padded prompt. Here only a request with one token left is padded.
+and so misreads a padded prompt. Here only the last token of a longer prompt is padded.
 """
 
 from vllm.v1.request import Request
@@ -31,7 +31,7 @@ class RecomputePadding(Wrapper):
     def _pad_a_last_token_alone(self, request: Request) -> None:
         if self.host.is_mtp_kv_consumer:
             controller = self.plugin.draft_controller
-            is_last = request.num_tokens - request.num_computed_tokens == 1
+            is_last = request.num_tokens - 1 == request.num_computed_tokens > 0
             fits = request.num_tokens + controller.longest <= self.host.max_model_len
             count = controller.choice.length if is_last and fits else 0
             write(request, spec_token_ids=[_PLACEHOLDER] * count)

@@ -64,6 +64,7 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
     elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(part, seen)
+    elif package.startswith("vllm.config"):  # A config leads to the target's layers.
+        return
     elif isinstance(value, torch.nn.Module) or package.startswith(("vllm", "ascend_spec")):
-        if not package.startswith("vllm.config"):  # A config leads to the target's layers.
-            yield from _tensors_in(getattr(value, "__dict__", None), seen)
+        yield from _tensors_in(getattr(value, "__dict__", None), seen)

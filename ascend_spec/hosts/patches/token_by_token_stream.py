@@ -98,7 +98,9 @@ class _SplittingQueue(Mixin):
         """Returns the first piece of an output, and keeps the others."""
         if result is None or not result.outputs:
             return result
-        deltas = [d for whole in result.outputs for d in self.detokenizers[whole.index].split(whole)]
+        deltas = [
+            d for whole in result.outputs for d in self.detokenizers[whole.index].split(whole)
+        ]
         for delta in deltas:
             piece = copy.copy(result)
             piece.outputs, piece.finished = [delta], result.finished and delta is deltas[-1]

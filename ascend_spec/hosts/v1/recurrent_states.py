@@ -35,12 +35,6 @@ def move_to_first_block(runner: NPUModelRunner, offsets: Mapping[str, int]) -> N
                 state[first] = state[last]
 
 
-def zero_first_block(runner: NPUModelRunner, req_id: str) -> None:
-    for (first, _), states in _blocks_and_states(runner, {req_id: 0}):
-        for state in states:
-            state[first] = state.new_zeros(())
-
-
 def _blocks_and_states(
     runner: NPUModelRunner, offsets: Mapping[str, int]
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
