@@ -12,14 +12,14 @@ _EVERYWHERE = {
 _IN_EVERY_SUITE = {
     *_EVERYWHERE,
     *("hybrid GDN", "piecewise graphs", "data parallelism"),
-    *("disaggregation", "recompute scheduler", "sharded sampling"),
+    *("disaggregation", "recompute scheduler", "sharded sampling", "sleep mode"),
 }
 _IN_THE_V1_SUITE = {
     *_IN_EVERY_SUITE,
     *("sparse attention", "eagle drafts", "dflash drafts"),
     *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
     *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
-    *("balance scheduler", "LoRA", "sleep mode"),
+    *("balance scheduler", "LoRA"),
 }
 _RUN = {**dict.fromkeys([(0, 23), (0, 26), (0, 30)], _IN_THE_V1_SUITE), (0, 35): _IN_EVERY_SUITE}
 
