@@ -354,6 +354,21 @@ def test_text_prompts_in_an_engine_that_takes_embeddings(oracle, stock):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("stock", [False, True])
+def test_a_prompt_of_embeddings_that_takes_two_steps(oracle, stock):
+    table = load_file(Path(checkpoint("mtp"), "model.safetensors"))["model.embed_tokens.weight"]
+    prompt, args = "ponm" * 12, speculating("mtp") | {"enable_prompt_embeds": True}
+    args |= {"max_num_seqs": 4, "max_num_batched_tokens": 37, "async_scheduling": False}
+    dies = stock and is_patched("embeds_beside_drafts")
+    with (
+        Engine(**args, env=STOCK if stock else {}) as engine,
+        pytest.raises(EngineError, match="its ID is unknown") if dies else nullcontext(),
+    ):
+        tokens = engine.tokens([{"prompt_embeds": table[encode(prompt)]}], temperature=0)
+        assert tokens == [oracle.greedy(prompt)]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("stock", [False, True])
 def test_a_drafters_length_limit_is_kept_or_called_void(oracle, stock):
     args = speculating("eagle3", max_model_len=32) | {"async_scheduling": not stock}
     with Engine(**args, env=STOCK if stock else {}) as engine:
