@@ -1,17 +1,21 @@
-"""Chooses the back end at start-up, and checks its tokens on the device against the CPU's."""
+"""Chooses the back end at start-up: the first whose tokens on the device are the CPU's."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from ascend_spec.ops.interface import Backend
+from ascend_spec.ops.native import TIMED_ROWS, Job, NativeRows
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import CannotServe, ConfigError
-from ascend_spec.warmup import WarmupSpec, warmup_calls
+from ascend_spec.trial import Outcomes, Stage, TrialSpec, describe, outcomes_of
+from ascend_spec.warmup import Call, Calls, WarmupSpec
+
+OfAllRanks = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,16 @@ class Choice:
     backend: Backend
     because: str
     warning: str | None = None
+    time_ratios: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """A step's time over that of the host's sampler, by case and batch size."""
+
+
+class NoBackend(CannotServe):
+    """Says that no back end passed its check."""
+
+
+class _Failed(Exception):
+    pass
 
 
 def choose_backend(
@@ -31,8 +45,9 @@ def choose_backend(
     *,
     has_nan: bool = True,
     warmup: WarmupSpec | None = None,
+    times_host: bool = False,
     log: Callable[[str], None] = lambda message: None,
-    on_any_rank: Callable[[str | None], str | None] = lambda failure: failure,
+    of_all_ranks: OfAllRanks = lambda value: [value],
 ) -> Choice:
     """Returns the back end to serve with. All but torch on a CPU are first checked on `device`.
 
@@ -41,57 +56,122 @@ def choose_backend(
     Args:
         has_nan: whether the device's arithmetic has NaN. If not, the check leaves NaN out.
         warmup: what this server can ask of the back end; by default, everything.
+        times_host: whether to time the host's sampler too.
         log: takes the messages before and after a compile.
-        on_any_rank: from this rank's failure, or None, to that of any rank that samples the same
-            requests. Back ends may round a near-tie differently, so all must choose the same one.
+        of_all_ranks: from this rank's value to those of all that sample the same requests. Back
+            ends may round a near-tie differently, so all must choose the same one.
     """
     asked = None if wanted == "auto" else "the option `backend` names it"
     if wanted != "triton" and not _is_accelerator(device):
         return Choice(TorchBackend(), asked or "the device is a CPU")
-
-    def warmup_tokens(backend: Backend, on: torch.device) -> list[list[list[int]]]:
-        return [call(backend).tolist() for call in warmup_calls(vocab, dtype, on, has_nan, warmup)]
-
-    expected = cache(lambda: warmup_tokens(TorchBackend(), torch.device("cpu")))
-
-    def failure_of(make: Callable[[], Backend]) -> str | None:
-        """Runs the warm-up, which compiles the kernels, and returns what went wrong or None."""
-        try:
-            on_cpu, found = expected(), warmup_tokens(make(), device)
-        except Exception as error:  # A compiler or a device can fail in any way.
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-        for tokens, right in zip(found, on_cpu, strict=True):
-            if tokens != right:
-                return f"tokens {tokens}, where the CPU gives {right}"
-        return None
-
-    problem = None
-    lacks_triton = on_any_rank(None if find_spec("triton") else "no Triton")
-    if wanted == "triton" or (wanted == "auto" and not lacks_triton):
-        log("compiling the kernels, or loading them from Triton's cache. This can take a minute.")
+    spec = TrialSpec(
+        vocab=vocab,
+        dtype=dtype,
+        device=device,
+        has_nan=has_nan,
+        warmup=warmup or WarmupSpec(),
+        times_native=wanted == "auto",
+        times_host=times_host,
+    )
+    problem, has_triton = None, all(of_all_ranks(find_spec("triton") is not None))
+    if wanted == "triton" or (wanted == "auto" and has_triton):
+        log("compiling and checking the kernels. The first start can take a few minutes.")
         start = time.monotonic()
-        if not (cause := on_any_rank(failure_of(partial(_triton_backend, device)))):
+        try:
+            backend, outcomes = _checked("triton", spec, of_all_ranks)
+        except _Failed as cause:
+            problem = f"the Triton kernels failed their start-up check on {device.type} ({cause})."
+        else:
             log(f"the kernels were compiled and checked in {time.monotonic() - start:.1f} s.")
-            return Choice(_triton_backend(device), "its kernels passed their check on this device")
-        problem = f"the Triton kernels failed their start-up check on {device.type} ({cause})."
+            because = "its kernels passed their check on this device" + _notes_on(outcomes)
+            return Choice(backend, because, time_ratios=_value(outcomes, "host"))
         if wanted == "triton":
             raise ConfigError(f'{problem} Set backend to "auto" or "torch".')
-    if cause := on_any_rank(failure_of(TorchBackend)):
-        raise CannotServe(
+    try:
+        backend, outcomes = _checked("torch", spec, of_all_ranks)
+    except _Failed as cause:
+        raise NoBackend(
             f"{problem + ' Also, ' if problem else ''}the torch back end failed its start-up "
             f"check on {device.type} ({cause})"
+        ) from None
+    because = "the Triton kernels failed their check" if problem else "Triton is not installed"
+    warning = problem and f"{problem} The torch back end serves: as exact, but slower."
+    return Choice(backend, asked or because, warning, _value(outcomes, "host"))
+
+
+def make_backend(name: str, device: torch.device, outcomes: Outcomes, **settings: Any) -> Backend:
+    """Returns that back end, with only the short cuts that its trial has shown to work."""
+    if name == "torch":
+        return TorchBackend()
+    from ascend_spec.ops.triton_backend import TritonBackend
+
+    is_direct = "direct launch" in outcomes and not outcomes["direct launch"]["failure"]
+    shown = {"direct_launch": is_direct, "native": _value(outcomes, "native")}
+    return TritonBackend(device, **shown | settings)
+
+
+def first_difference(
+    backend: Backend, calls: Mapping[str, Call], on_cpu: Mapping[str, Call]
+) -> str | None:
+    """Makes each call, and describes the first whose tokens are not those of its twin on a CPU."""
+    for name, call in calls.items():
+        tokens, right = call(backend).tolist(), on_cpu[name](TorchBackend()).tolist()
+        if tokens != right:
+            return f"{name} gave the tokens {tokens}, where the CPU gives {right}"
+    return None
+
+
+def _checked(name: str, spec: TrialSpec, of_all_ranks: OfAllRanks) -> tuple[Backend, Outcomes]:
+    """Returns a back end that is ready, and its trial. If any rank fails, all raise `_Failed`."""
+    outcomes: Outcomes = {}
+    failure = None
+    if _is_accelerator(spec.device):
+        outcomes, path = outcomes_of(name, spec)
+        if (failure := outcomes["check"]["failure"]) and path.exists():
+            failure += f"; to try again, delete {path}"
+    _raise_first(of_all_ranks(failure))
+    if spec.times_native and name == "triton":
+        native = _shared(of_all_ranks(_value(outcomes, "native")))
+        outcomes["native"] = {"failure": None, "value": native}
+    try:  # This loads the kernels into this process, so that no request waits for that.
+        backend = make_backend(name, spec.device, outcomes)
+        calls, on_cpu = (
+            Calls(spec.vocab, spec.dtype, on, spec.has_nan, spec.warmup).warmup()
+            for on in (spec.device, torch.device("cpu"))
         )
-    if problem:
-        warning = f"{problem} The torch back end serves: as exact, but slower."
-        return Choice(TorchBackend(), "the Triton kernels failed their check", warning)
-    return Choice(TorchBackend(), asked or "Triton is not installed")
+        failure = first_difference(backend, calls, on_cpu)
+    except Exception as error:  # A compiler or a device can fail in any way.
+        failure = describe(error)
+    _raise_first(of_all_ranks(failure))
+    return backend, outcomes
+
+
+def _raise_first(failures: list[str | None]) -> None:
+    if first := next(filter(None, failures), None):
+        raise _Failed(first)
+
+
+def _shared(by_rank: list[NativeRows]) -> dict[Job, list[int]]:
+    """Returns the jobs and sizes at which the native operators have won on every rank."""
+    return {
+        job: [rows for rows in TIMED_ROWS if all(rows in won.get(job, ()) for won in by_rank)]
+        for job in by_rank[0]
+    }
+
+
+def _notes_on(outcomes: Outcomes) -> str:
+    notes = ""
+    if "direct launch" in outcomes and (failure := outcomes["direct launch"]["failure"]):
+        notes += f"; Triton launches them, as a direct launch failed ({failure})"
+    for job, sizes in _value(outcomes, "native").items():
+        if sizes:
+            notes += f"; torch is faster for the {job} near {', '.join(map(str, sizes))} rows"
+    return notes
+
+
+def _value(outcomes: Outcomes, stage: Stage) -> Any:
+    return (stage in outcomes and outcomes[stage]["value"]) or {}
 
 
 def _is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def _triton_backend(device: torch.device) -> Backend:
-    from ascend_spec.ops.triton_backend import TritonBackend
-
-    return TritonBackend(device)

@@ -109,8 +109,8 @@ class DraftCache:
     def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
         # One index into a contiguous view. An NPU would copy a strided view whole, out and back.
         rows = slots * self.logits.shape[1] + step
-        self.logits.flatten(0, 1)[rows] = logits
-        self._summaries.flatten(0, 1)[rows] = summaries
+        self.logits.flatten(0, 1).index_copy_(0, rows, logits)
+        self._summaries.flatten(0, 1).index_copy_(0, rows, summaries)
         self._summaries[self.spare_slot].zero_()
 
     def distributions(self, slots: Tensor) -> DraftDistributions:

@@ -1,14 +1,15 @@
-"""Builds the warm-up calls, which launch each kernel that a server can need and no other."""
+"""Builds the calls that compile and check a back end at start-up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import SamplingBatch
+from ascend_spec.batch import SamplingBatch, upload
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.interface import (
     Backend,
@@ -20,7 +21,11 @@ from ascend_spec.ops.interface import (
     Method,
 )
 
+Call = Callable[[Backend], Tensor]
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # From some work to its replay.
+
 _DRAFTS = 2
+_ROWS = _DRAFTS + 1
 # A request for each path: greedy, unfiltered, a small top-k, a large top-k, and one for NaN.
 _REQUESTS: dict[str, list[float]] = {
     "temperature": [0.0, 1.0, 0.7, 1.0, 1.0],
@@ -38,58 +43,112 @@ class WarmupSpec:
     # Under ADAPTIVE, a step may also have no q, and requests under `coupled`.
     draft_mode: DraftMode = DraftMode.SAMPLED
     draft_dtype: torch.dtype | None = None  # None means that of the target's logits.
+    drafts_in_graphs: bool = False
     grammar_masks: bool = True
     token_dtype: torch.dtype = torch.int64
 
 
-def warmup_calls(
-    vocab: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    has_nan: bool = True,
-    spec: WarmupSpec | None = None,
-) -> Iterator[Callable[[Backend], Tensor]]:
-    """Yields calls that each take a back end and return its tokens for fixed inputs."""
-    spec, num_reqs = spec or WarmupSpec(), len(_REQUESTS["temperature"])
-    generator = torch.Generator().manual_seed(0)
-    with torch.device("cpu"):
-        ranks = torch.rand(num_reqs, _DRAFTS + 1, vocab, generator=generator).argsort(2) + 1
-        target = -2 * ranks.log()
-        draft = target[:, :_DRAFTS] + torch.randn(num_reqs, _DRAFTS, vocab, generator=generator)
-        if has_nan:
-            target[-1, 1, -1] = torch.nan
-        batch: Batch = SamplingBatch(
-            seeds=torch.arange(num_reqs) * 3**33,
-            positions=torch.arange(num_reqs),
-            method=spec.method,
-            **{name: torch.tensor(values) for name, values in _REQUESTS.items()},  # type: ignore[arg-type]
-        ).to(device)
-        bits = torch.randint(-(2**31), 2**31, (num_reqs, -(-vocab // 32)), generator=generator)
-        bits, best = bits.int().to(device), draft.argmax(2).int().to(device)
-        edits = _edits(target, bits)
-    target = target.to(device, dtype).flatten(0, 1)
-    draft = draft.to(device, spec.draft_dtype or dtype)
+class Calls:
+    """Holds fixed inputs on a device. Each call takes a back end, and returns its tokens."""
 
-    def run(
-        backend: Backend, edits: Edits | None = None, coupled: Tensor | None = None, **changes: Any
+    def __init__(
+        self,
+        vocab: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        has_nan: bool = True,
+        spec: WarmupSpec | None = None,
+    ) -> None:
+        self._spec, num_reqs = spec or WarmupSpec(), len(_REQUESTS["temperature"])
+        generator = torch.Generator().manual_seed(0)
+        with torch.device("cpu"):
+            ranks = torch.rand(num_reqs, _ROWS, vocab, generator=generator).argsort(2) + 1
+            # Each row's two largest logits tie, and the argmax must be the first.
+            target = -2 * ranks.clamp(min=2).log()
+            draft = target[:, :_DRAFTS] + torch.randn(num_reqs, _DRAFTS, vocab, generator=generator)
+            if has_nan:
+                target[-1, 1, -1] = torch.nan
+            self._batch: Batch = SamplingBatch(
+                seeds=torch.arange(num_reqs) * 3**33,
+                positions=torch.arange(num_reqs),
+                method=self._spec.method,
+                **{name: torch.tensor(values) for name, values in _REQUESTS.items()},  # type: ignore[arg-type]
+            ).to(device)
+            bits = torch.randint(-(2**31), 2**31, (num_reqs, -(-vocab // 32)), generator=generator)
+            self._bits, self._best = bits.int().to(device), draft.argmax(2).int().to(device)
+            self._edits = _edits(target, self._bits)
+        self._target = target.to(device, dtype).flatten(0, 1)
+        self._draft = draft.to(device, self._spec.draft_dtype or dtype)
+
+    def warmup(self) -> dict[str, Call]:
+        """Returns calls that launch each kernel that the server can need, and no other."""
+        calls: dict[str, Call] = {
+            "mixed filters": self._run,
+            "no filter": partial(self._run, top_k=None, top_p=None, min_p=None),
+            "small top-k": self._small_top_k,
+            "penalties": partial(self._run, edits=self._edits),
+        }
+        if self._spec.draft_mode is DraftMode.ADAPTIVE:
+            calls["mixed rules"] = partial(self._run, coupled=self._batch.positions % 2)
+        return calls
+
+    def check(self, capture: Capture = lambda work: work) -> dict[str, Call]:
+        """Returns those and further calls, for all the paths that serving takes in the kernels."""
+        calls = self.warmup() | self.jobs()
+        calls["ragged rows"] = partial(self._run, row_counts=[1, 3, 2, 3, 2])
+        if self._spec.draft_mode is not DraftMode.ARGMAX:
+            in_graph = capture if self._spec.drafts_in_graphs else lambda work: work
+            calls["a drafter's graph"] = partial(self._draft_twice, in_graph)
+        return calls
+
+    def jobs(self) -> dict[str, Call]:
+        """Returns a call for each job that torch's operators may take over from the kernels."""
+        ones = torch.ones_like(self._batch.temperature)
+        deep: dict[str, Any] = {"temperature": 2 * ones, "top_p": 0.9 * ones, "min_p": None}
+        return {
+            "argmax": partial(self._run, temperature=0 * ones, hints=Hints(all_greedy=True)),
+            "small top-k": partial(self._small_top_k, repeatable=False),
+            "deep cut": partial(self._run, repeatable=False, **deep),
+        }
+
+    def _small_top_k(self, backend: Backend, repeatable: bool = True) -> Tensor:
+        top_k, hints = torch.full_like(self._batch.seeds, 20), Hints(max_top_k=20)
+        return self._run(backend, repeatable=repeatable, top_k=top_k, hints=hints)
+
+    def _run(
+        self,
+        backend: Backend,
+        edits: Edits | None = None,
+        coupled: Tensor | None = None,
+        row_counts: list[int] | None = None,
+        repeatable: bool = True,
+        **changes: Any,
     ) -> Tensor:
-        changed, logits, drafts, q = replace(batch, **changes), target, best, None
+        spec, batch = self._spec, replace(self._batch, **changes)
+        logits, drafts, q, bounds = self._target, self._best, None, None
         if spec.draft_mode is not DraftMode.ARGMAX and coupled is None:
-            steps = [backend.sample_draft(draft[:, i], changed, i) for i in range(_DRAFTS)]
+            steps = [backend.sample_draft(self._draft[:, i], batch, i) for i in range(_DRAFTS)]
             drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
-            q = DraftDistributions(draft, summaries, batch.positions)
+            q = DraftDistributions(self._draft, summaries, batch.positions)
         if spec.grammar_masks and edits is not None:
-            logits = target.clone()
-            backend.mask(logits, batch.positions * (_DRAFTS + 1), bits)
+            logits = logits.clone()
+            backend.mask(logits, batch.positions * _ROWS, self._bits)
+        if row_counts:
+            parts = zip(logits.split(_ROWS), row_counts, strict=True)
+            logits = torch.cat([rows[:count] for rows, count in parts])
+            bounds = upload([0, *accumulate(row_counts)], logits.device)
         serving: Any = {"edits": edits, "coupled": coupled, "token_dtype": spec.token_dtype}
-        return backend.verify(logits, None, drafts.int(), changed, q, **serving).token_ids
+        serving["repeatable"] = repeatable
+        return backend.verify(logits, bounds, drafts.int(), batch, q, **serving).token_ids
 
-    yield run
-    yield partial(run, top_k=None, top_p=None, min_p=None)
-    yield partial(run, top_k=torch.full_like(batch.seeds, 20), hints=Hints(max_top_k=20))
-    yield partial(run, edits=edits)
-    if spec.draft_mode is DraftMode.ADAPTIVE:
-        yield partial(run, coupled=batch.positions % 2)
+    def _draft_twice(self, capture: Capture, backend: Backend) -> Tensor:
+        """Draws at a step that is a tensor, and again after the same inputs have changed."""
+        logits, step = self._draft[:, 0].clone(), torch.zeros_like(self._batch.seeds[0])
+        replay = capture(lambda: backend.sample_draft(logits, self._batch, step)[0])
+        first = replay().clone()
+        logits.copy_(self._draft[:, 1])
+        step.fill_(1)
+        return torch.stack([first, replay()], dim=1)
 
 
 def _edits(target: Tensor, prompts: Tensor) -> Edits:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -48,6 +48,11 @@ class Batch:
     min_p: Tensor | None = None
     method: Method = "standard"
     hints: Hints = Hints()
+    memo: ClassVar[dict[Any, Any] | None] = None
+    """Lets a back end keep what it derives from the parameters, from one step to the next.
+
+    Whoever sets it on a batch has checked them, and changes none but `positions` after that.
+    """
 
     def __len__(self) -> int:
         return self.temperature.shape[0]
@@ -144,6 +149,7 @@ class Backend(Protocol):
         coupled: Tensor | None = None,  # [B] int64: 1 puts a request under the `coupled` rule.
         filler: int = -1,  # The first token of a failed request.
         token_dtype: torch.dtype = torch.int64,
+        repeatable: bool = True,  # If not, near-ties may round otherwise on another machine.
     ) -> VerifyResult:
         """Keeps a prefix of each request's drafts, and draws one more token."""
 

@@ -4,6 +4,7 @@ Seeded output depends on each constant here, so a change is a break in compatibi
 All arithmetic wraps in int32, which the NPU's vector unit has; int64 runs on its scalar unit.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 
@@ -52,12 +53,12 @@ BELOW_ONE = 1 - 2**-24
 
 
 def keys(seeds: Tensor, positions: Tensor) -> Tensor:
-    """Hashes [N] int64 seeds and positions into [N, 2] int32 keys.
+    """Hashes N int64 seeds and positions into [N, 2] int32 keys.
 
     Each half is hashed apart, so that `seed + 1` is unrelated to `position + 1`.
     """
-    halves = torch.stack([seeds, positions], dim=1).view(torch.int32)
-    hashed = _mix(halves[:, :, None] + _salts(seeds.device))
+    halves = torch.stack([seeds.reshape(positions.shape), positions], dim=-1).view(torch.int32)
+    hashed = _mix(torch.add, halves.view(-1, 4, 1), _salts(seeds.device))
     # Spelled out because a reduction need not wrap on overflow.
     pairs = hashed[:, :2] + hashed[:, 2:]
     return pairs[:, 0] + pairs[:, 1]
@@ -83,12 +84,15 @@ def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor =
     return _exp_noise_of(uniforms(key, stream, _noise_length(vocab), step))
 
 
-def for_rejection(key: Tensor, count: int, vocab: int) -> tuple[Tensor, Tensor]:
-    """Returns `count` uniforms of `ACCEPT` and the noise of `RECOVER`.
+def for_rejection(
+    key: Tensor, count: int, vocab: int, coupled: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns `count` uniforms of `ACCEPT`, and the noise of `RECOVER` or, where 1, of `COUPLED`.
 
     One hash makes both, which halves the launches.
     """
-    both = _uniforms_at(key, _rejection_counters(vocab, key.device)[: _noise_length(vocab) + count])
+    counters = _rejection_counters(vocab, key.device)[0 if coupled is None else coupled]
+    both = _uniforms_at(key, counters[..., : _noise_length(vocab) + count])
     return both[:, -count:], _exp_noise_of(both[:, :-count])
 
 
@@ -101,32 +105,52 @@ def _exp_noise_of(uniform: Tensor) -> Tensor:
 
 
 def _uniforms_at(key: Tensor, counters: Tensor) -> Tensor:
-    bits = _mix(_mix(counters ^ key[:, :1]) + key[:, 1:])
-    return bits.float().remainder_(2.0**32).add_(0.5).mul_(2.0**-32).clamp_(max=BELOW_ONE)
+    bits = _mix(torch.add, _mix(torch.bitwise_xor, counters, key[:, :1]), key[:, 1:])
+    return (bits * _per_word(key.device)).remainder_(1).add_(2.0**-33).clamp_(max=BELOW_ONE)
 
 
 @cache
 def _rejection_counters(vocab: int, device: torch.device) -> Tensor:
-    counts = {Stream.RECOVER: _noise_length(vocab), Stream.ACCEPT: MAX_DRAFTS + 1}
-    counters = [stream << STREAM_SHIFT | i for stream in counts for i in range(counts[stream])]
-    return torch.tensor(counters, dtype=torch.int32, device=device)
+    def counters(stream: Stream, count: int) -> list[int]:
+        return [stream << STREAM_SHIFT | index for index in range(count)]
+
+    accept, length = counters(Stream.ACCEPT, MAX_DRAFTS + 1), _noise_length(vocab)
+    rows = [counters(stream, length) + accept for stream in (Stream.RECOVER, Stream.COUPLED)]
+    return torch.tensor(rows, dtype=torch.int32, device=device)
 
 
-def _mix(word: Tensor) -> Tensor:
-    """Applies MurmurHash3's finaliser. The masks make the signed shifts logical."""
-    long_shift, short_shift = _shifts(word.device)
-    word = (word ^ ((word >> long_shift) & 0xFFFF)) * MULTIPLIERS[0]
-    word = (word ^ ((word >> short_shift) & 0x7FFFF)) * MULTIPLIERS[1]
-    return word ^ ((word >> long_shift) & 0xFFFF)
+def _mix(combine: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """Applies MurmurHash3's finaliser to `combine(left, right)`.
+
+    It uses no `>>`, which most NPUs run on their slow AI CPU.
+    """
+    shape = torch.broadcast_shapes(left.shape, right.shape)
+    memory = left.new_empty(shape.numel() + 1)
+    word = combine(left, right, out=memory[:-1].view(shape))
+    # Read two bytes further on, each word has its high half in the place of its low one.
+    later = memory.view(torch.int16)[1:-1].view(*shape[:-1], 2 * shape[-1])
+    low_halves = _low_halves(word.device)[: later.shape[-1]]
+
+    def fold_halves() -> Tensor:  # word ^= word >> 16
+        return word.bitwise_xor_((later & low_halves).flatten().view(torch.int32).view(shape))
+
+    fold_halves().mul_(MULTIPLIERS[0])
+    # word ^= word >> 13. With no remainder, the division is exact even on a device that uses fp32.
+    word.bitwise_xor_((word & -(1 << 13)).floor_divide_(1 << 13).bitwise_and_(0x7FFFF))
+    word.mul_(MULTIPLIERS[1])
+    return fold_halves()
 
 
 @cache
-def _shifts(device: torch.device) -> tuple[Tensor, ...]:
-    """Returns the hash's shifts as tensors on the device.
+def _low_halves(device: torch.device) -> Tensor:
+    most_words = _noise_length(MAX_VOCAB) + MAX_DRAFTS + 1
+    return torch.tensor([-1, 0] * most_words, dtype=torch.int16, device=device)
 
-    torch_npu would upload a Python int at each shift, from memory that a graph outlives.
-    """
-    return torch.tensor([[16], [13]], dtype=torch.int32, device=device).unbind()
+
+@cache
+def _per_word(device: torch.device) -> Tensor:
+    """Returns 2^-32 as a tensor, so that a product is fp32 whatever torch's default dtype."""
+    return torch.tensor([2.0**-32], dtype=torch.float32, device=device)
 
 
 @cache

@@ -141,9 +141,7 @@ class Suite:
             return [TorchBackend()]
         self.notes.append("Triton kernels are interpreted here, so they are counted and not timed.")
         os.environ["TRITON_INTERPRET"] = "1"
-        from ascend_spec.ops.triton_backend.backend import MAX_VOCAB
-
-        return [TorchBackend(), *([self._interpreted_backend()] if self.vocab <= MAX_VOCAB else [])]
+        return [TorchBackend(), self._interpreted_backend()]
 
     def _interpreted_backend(self) -> Backend:
         from ascend_spec.ops.triton_backend import TritonBackend

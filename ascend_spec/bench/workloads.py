@@ -13,7 +13,6 @@ from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import DraftDistributions, Method
 from ascend_spec.ops.torch_backend import TorchBackend
 
-_DISTINCT_ROWS = 256
 _INT32 = -(2**31), 2**31
 _PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
 
@@ -61,10 +60,16 @@ CASES = {
 
 
 def make_workload(
-    case: Case, size: int, num_drafts: int, vocab: int, dtype: torch.dtype, device: torch.device
+    case: Case,
+    size: int,
+    num_drafts: int,
+    vocab: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    distinct_rows: int = 256,
 ) -> Workload:
     rows, generator = size * (num_drafts + 1), torch.Generator().manual_seed(1)
-    distinct = _distinct_rows(case.flat_rows, min(rows, _DISTINCT_ROWS), vocab, dtype).to(device)
+    distinct = _distinct_rows(case.flat_rows, min(rows, distinct_rows), vocab, dtype).to(device)
     logits = distinct[torch.arange(rows, device=device) % len(distinct)]
 
     # The host's sampler relies on its engine to keep a top-k within the vocabulary.

@@ -119,6 +119,7 @@ class EngineStatus(TypedDict):
     backend: str
     draft_len: int
     sampled_drafts: bool
+    time_ratios: Mapping[str, Mapping[str, float]]  # As in the plan.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from ascend_spec.ops.interface import (
     Hints,
     Method,
 )
+from ascend_spec.ops.torch_backend.tiles import one_hot
+from ascend_spec.step.profiling import traced
 from ascend_spec.step.requests import Request, RequestBatch
 
 # What a row holds when it belongs to no request: a greedy draft, with every filter off.
@@ -128,6 +130,7 @@ class DraftSampler:
             self._slots.fill_(self.cache.spare_slot)
             self._rough.fill_(1)
 
+    @traced("prepare drafts")
     def prepare(self, requests: RequestBatch, positions: Tensor) -> None:
         """Prepares to draft for a step whose first token will stand at `positions`."""
         num_reqs = len(positions)
@@ -168,6 +171,7 @@ class DraftSampler:
         pairs = zip(batch.requests, slots, strict=True)
         return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
 
+    @traced("sample drafts")
     def sample(self, logits: Tensor, step: int | Tensor, captured: bool, depth: int = 1) -> Tensor:
         """Draws a token from each row of [rows, V]. Rows are in batch order, with any padding last.
 
@@ -220,7 +224,7 @@ class DraftSampler:
         if self.is_argmax(captured):
             return logits
         tokens = self.sample(logits, step, captured, depth)
-        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
+        return one_hot(tokens[:, None], torch.empty_like(logits))
 
     def distributions(self, requests: RequestBatch) -> DraftDistributions | None:
         if self.cache is None:

@@ -76,6 +76,7 @@ class RequestBatch:
         seeded = {request.seeded for request in requests if request.draws}
         self.has_seeded_draws, self.has_unseeded_draws = True in seeded, False in seeded
         self._batch = _sampling_batch(requests, method, vocab).to(device)
+        self._memo: dict[object, object] = {}
         self._parts: dict[tuple[int, int], RequestBatch] = {}
 
     @cached_property
@@ -91,7 +92,7 @@ class RequestBatch:
     def at(self, positions: Tensor, **changes: Method) -> Batch:
         """Returns the batch for a step whose first new tokens stand at `positions`."""
         batch = Batch.__new__(Batch)  # It runs at every step, and `replace` would check it all.
-        vars(batch).update(vars(self._batch), positions=positions, **changes)
+        vars(batch).update(vars(self._batch), positions=positions, memo=self._memo, **changes)
         return batch
 
     def repeated(self, indices: Tensor) -> Batch:

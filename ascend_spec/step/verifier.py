@@ -11,6 +11,7 @@ from ascend_spec.processors import temper_and_filter
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.edits import Editor
 from ascend_spec.step.inputs import StepInputs, StepResult
+from ascend_spec.step.profiling import traced
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.verification import verify_rows
 
@@ -28,7 +29,9 @@ class Verifier:
         draft_sampler: DraftSampler | None = None,
         token_dtype: torch.dtype = torch.int64,
         couples_seeds: bool = False,  # Seeded requests use `coupled`, whatever the batch's rule.
+        all_repeat: bool = False,  # Unseeded texts must repeat too, as an offline engine's do.
     ) -> None:
+        self._all_repeat = all_repeat
         self.backend, self.draft_sampler, self._token_dtype = backend, draft_sampler, token_dtype
         self._editor, self._couples_seeds = Editor(), couples_seeds
         self._rule: dict[str, Method] = {}
@@ -51,6 +54,7 @@ class Verifier:
         self.prepare_drafts(inputs.requests, inputs.positions, result.num_accepted)
         return result
 
+    @traced("verify")
     def verify(self, inputs: StepInputs) -> StepResult:
         """Verifies the step without preparing the next drafts.
 
@@ -73,6 +77,9 @@ class Verifier:
         )
         # The engine hangs on a request with no token; the scheduler withholds this filler.
         serving: dict[str, object] = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
+        is_processed = inputs.logprobs_mode in ("processed_logits", "processed_logprobs")
+        # Processed logprobs find the thresholds again, and must find the same.
+        serving["repeatable"] = self._all_repeat or requests.has_seeded_draws or is_processed
         if self._couples_seeds and requests.has_seeded_draws:
             if requests.has_unseeded_draws:
                 serving["coupled"] = requests.seeded
@@ -84,7 +91,7 @@ class Verifier:
             result.fault[index].zero_()
 
         reported = None if inputs.logprobs_mode is None else raw
-        if inputs.logprobs_mode in ("processed_logits", "processed_logprobs"):
+        if is_processed:
             edited = raw if edits is None else edited_logits(raw, inputs.drafts, edits)
             reported = edited if batch.hints.all_greedy else self._filtered(edited, inputs)
         return StepResult(result.token_ids, result.num_accepted, result.fault, reported)

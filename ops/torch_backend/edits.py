@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import EditColumn, Edits, Histories
-from ascend_spec.ops.torch_backend.tiles import chunks
+from ascend_spec.ops.torch_backend.tiles import chunks, one_hot
 
 
 def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
     """Returns a new fp32 [rows, V] tensor with the edits. Penalties count `drafts` [B, K]."""
     edited = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if edits.copies is not None:
-        edited[edits.copied_rows] = edits.copies
+        edited.index_copy_(0, edits.copied_rows, edits.copies)
     if edits.histories is not None:
         num_reqs, rows_per_req = edits.penalised_rows.shape
         for chunk in chunks(num_reqs, 4 * rows_per_req * logits.shape[1]):
@@ -29,11 +29,9 @@ def _penalised(logits: Tensor, drafts: Tensor, table: Tensor, histories: Histori
     """Returns [R, K + 1, V] logits after the repetition, frequency and presence penalties."""
     slots, vocab = table[:, EditColumn.SLOT].long(), logits.shape[2]
     repetition, frequency, presence = table[:, EditColumn.REPETITION :, None, None].unbind(1)
-    counts = histories.counts[slots, None].float().repeat(1, logits.shape[1], 1)
-    token_ids = drafts.clamp(0, vocab - 1)
-    steps = torch.arange(logits.shape[1], device=logits.device)
-    precedes = (steps[:, None] > steps[:-1]) & (drafts == token_ids)[:, None]
-    counts.scatter_add_(2, token_ids[:, None].expand_as(precedes), precedes.float())
+    previous = pad(drafts.clamp(max=vocab).int(), (1, 0), value=-1)[:, :, None]
+    counts = one_hot(previous, torch.empty_like(logits)).cumsum(1)
+    counts.add_(histories.counts[slots, None])
 
     seen = (counts > 0) | _unpack(histories.prompts[slots], vocab)[:, None]
     repetition = torch.where(seen, repetition, 1.0)
@@ -46,7 +44,7 @@ def mask_in_place(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     for chunk in chunks(len(rows), 2 * vocab):
         values = logits[rows[chunk]]
         kept = _unpack(allowed[chunk], vocab).logical_or_(values.isnan())
-        logits[rows[chunk]] = values.masked_fill_(kept.logical_not_(), -torch.inf)
+        logits.index_copy_(0, rows[chunk], values.masked_fill_(kept.logical_not_(), -torch.inf))
 
 
 def _unpack(words: Tensor, vocab: int) -> Tensor:

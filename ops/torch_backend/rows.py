@@ -1,14 +1,13 @@
-"""Describes rows of logits: their requests, their parameters and their distributions."""
+"""Describes rows of logits: their requests and their parameters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints
+from ascend_spec.ops.noise import MAX_VOCAB
 from ascend_spec.ops.torch_backend.tiles import indices
-
-Index = Tensor | slice | tuple[Tensor | slice, Tensor | slice]
 
 
 class RowTable:
@@ -21,13 +20,10 @@ class RowTable:
         self, logits: Tensor, bounds: Tensor | None, num_reqs: int, rows_per_req: int
     ) -> None:
         self.steps = indices(rows_per_req, logits.device)
-        self.indices = indices(len(logits), logits.device)
+        self._indices = indices(len(logits), logits.device)
         self.counts: Tensor | None = None  # [B, 1], if they may differ; 0 for bad bounds.
         if bounds is None:
-            self.rows, self.owners = (
-                self.indices.view(num_reqs, rows_per_req),
-                self.indices // rows_per_req,
-            )
+            self.rows = self._indices.view(num_reqs, rows_per_req)
             return
         starts, ends = bounds[:-1, None].long(), bounds[1:, None].long()
         counts = ends - starts
@@ -35,76 +31,97 @@ class RowTable:
             (starts < 0) | (ends > len(logits)) | (counts > rows_per_req), 0
         )
         self.rows = (starts + self.steps).clamp_(0, len(logits) - 1)
-        self.owners = torch.searchsorted(ends[:, 0], self.indices, right=True).clamp_(
-            max=num_reqs - 1
-        )
 
-    def of(self, by_row: Tensor) -> Tensor:
-        """Regroups [rows, ...] as [B, rows_per_req, ...].
+    @cached_property
+    def places(self) -> Tensor:
+        """Returns each row's index in a flattened [B, rows_per_req]."""
+        if self.counts is None:
+            return self._indices
+        spare = len(self._indices)  # It takes the entries past a request's count.
+        rows = self.rows.masked_fill(self.steps >= self.counts, spare).flatten()
+        return rows.new_zeros(spare + 1).index_put_((rows,), indices(len(rows), rows.device))[:-1]
 
-        Entries past a request's count mean nothing.
-        """
-        return by_row.unflatten(0, self.rows.shape) if self.counts is None else by_row[self.rows]
+    @cached_property
+    def owners(self) -> Tensor:
+        return self.places // len(self.steps)
+
+    def of(self, by_row: Tensor | None) -> Tensor:
+        """Regroups [rows, 1] as [B, rows_per_req]. Entries past a request's count mean nothing."""
+        assert by_row is not None
+        return by_row.reshape(self.rows.shape) if self.counts is None else by_row[:, 0][self.rows]
+
+    def first_rows(self, by_row: Tensor) -> Tensor:
+        """Returns the first of each request's rows."""
+        return by_row[:: len(self.steps)] if self.counts is None else by_row[self.rows[:, 0]]
+
+    def by_row(self, by_request: Tensor) -> Tensor:
+        """Regroups [B, rows_per_req] as [rows, 1]."""
+        column = by_request.reshape(-1, 1)
+        return column if self.counts is None else column[self.places]
 
 
 @dataclass(frozen=True, eq=False)
 class RowParams:
-    """Holds the sampling parameters as [rows, 1] columns. Greedy rows have a temperature of 1."""
+    """Holds the sampling parameters as [rows, 1] columns, and what follows from them alone."""
 
-    temperature: Tensor
+    temperature: Tensor  # 1 for a greedy row.
+    greedy: Tensor | None  # None if no row is.
+    seeds: Tensor
     top_k: Tensor | None
     top_p: Tensor | None
     min_p: Tensor | None
     hints: Hints
 
     @classmethod
-    def of(cls, batch: Batch) -> "RowParams":
-        temperature = batch.temperature
+    def of(cls, batch: Batch, table: RowTable | None = None) -> "RowParams":
+        """Returns those of the table's rows, or by default of one row for each request."""
+        if table is not None and table.counts is not None:
+            return cls.of(batch)[table.owners]
+        memo, key = ({} if batch.memo is None else batch.memo), (cls, table and len(table.steps))
+        if key not in memo:
+            memo[key] = cls._by_request(batch) if table is None else cls.of(batch)[table.owners]
+        params: RowParams = memo[key]
+        return params
+
+    @classmethod
+    def _by_request(cls, batch: Batch) -> "RowParams":
+        temperature, greedy = batch.temperature, None
         if not batch.hints.none_greedy:
-            temperature = temperature.masked_fill(temperature < GREEDY_BELOW, 1.0)
-        params = cls(temperature, batch.top_k, batch.top_p, batch.min_p, batch.hints)
-        return params[:, None]
+            greedy = temperature < GREEDY_BELOW
+            temperature = temperature.masked_fill(greedy, 1.0)
+        filters = batch.top_k, batch.top_p, batch.min_p
+        return cls(temperature, greedy, batch.seeds, *filters, batch.hints)[:, None]
 
     def __getitem__(self, rows: Tensor | slice | tuple[slice, None]) -> "RowParams":
-        def take(column: Tensor | None) -> Tensor | None:
-            return None if column is None else column[rows]
+        if isinstance(rows, slice) and rows.start == 0 and rows.stop >= len(self.seeds):
+            return self  # With what it has worked out.
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        taken = {name: part[rows] for name, part in columns.items() if isinstance(part, Tensor)}
+        return replace(self, **taken)  # type: ignore[arg-type]
 
-        return replace(
-            self,
-            temperature=self.temperature[rows],
-            top_k=take(self.top_k),
-            top_p=take(self.top_p),
-            min_p=take(self.min_p),
-        )
+    @cached_property
+    def last_rank(self) -> Tensor:
+        """Returns the rank of the last logit that top-k keeps, or the last that any may."""
+        assert self.top_k is not None
+        most = self.hints.max_top_k or MAX_VOCAB
+        return self.top_k.long().masked_fill(self.top_k <= 0, most).clamp_(max=most).sub_(1)
 
-    @property
-    def filtered(self) -> bool:
-        return not (self.top_k is None and self.top_p is None and self.min_p is None)
+    @cached_property
+    def counts_by_rank(self) -> tuple[Tensor, Tensor]:
+        """Returns a and b, such that a + b n is how many tokens each rank stands for.
 
+        Top-k keeps n tokens: one for each rank before the last, and all others for that.
+        """
+        ranks = indices(self.hints.max_top_k or 0, self.seeds.device)
+        is_last = (ranks == self.last_rank).float()
+        return (ranks < self.last_rank).float() - is_last * self.last_rank, is_last
 
-@dataclass(frozen=True, eq=False)
-class Softmax:
-    """Turns rows of logits into probabilities. It is one table, so that one launch picks rows."""
+    @cached_property
+    def min_p_margin(self) -> Tensor | None:
+        """Returns how far min-p's threshold lies from the largest logit."""
+        return None if self.min_p is None else self.temperature * self.min_p.log()
 
-    table: Tensor  # [..., 4]: max_logit (finite), threshold, sum_exp, temperature
-    filtered: bool
-
-    def __getitem__(self, rows: Index) -> "Softmax":
-        return Softmax(self.table[rows], self.filtered)
-
-    @property
-    def sum_exp(self) -> Tensor:
-        return self.table[..., 2:3]
-
-    def weights(self, logits: Tensor) -> Tensor:
-        max_logit, threshold, _, temperature = self.table.split(1, dim=-1)
-        return weights(logits, max_logit, temperature, threshold if self.filtered else None)
-
-
-def weights(
-    logits: Tensor, finite_max: Tensor, temperature: Tensor, threshold: Tensor | None
-) -> Tensor:
-    """Returns exp((x - max_logit) / T) in a new fp32 tensor, with 0 below the threshold."""
-    # With a finite maximum, -inf gives 0 and the clamp gives every +inf a weight of 1.
-    weight = (logits - finite_max).clamp_(max=0).div_(temperature).exp_()
-    return weight if threshold is None else weight.masked_fill_(logits < threshold, 0)
+    @cached_property
+    def has_top_p(self) -> Tensor:
+        assert self.top_p is not None
+        return self.top_p < 1

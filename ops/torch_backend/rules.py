@@ -4,18 +4,28 @@ p is the target's distribution, and q the draft's. A draft that is missing, as t
 has p = 0: nothing is accepted at or after it.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 
-def leading_true(flags: Tensor) -> Tensor:
-    """Counts the entries before each row's first False, as [B, 1]. The last must be False."""
-    return flags.float().argmin(1, keepdim=True)
+def first_true(test: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """Returns the first column of `left` in which `test` holds, as [B, 1]. There must be one."""
+    # As floats, since not every NPU finds the largest of other types on its vector cores.
+    flags = test(left, right, out=torch.empty_like(left, dtype=torch.float32))
+    return flags.argmax(1, keepdim=True)
+
+
+def while_equal(picks: Tensor, drafts: Tensor, max_logits: Tensor) -> Tensor:
+    """Counts the drafts that equal the target's own picks. A row with no token picks none."""
+    return first_true(torch.logical_or, picks != drafts, max_logits.isneginf())
 
 
 def standard(ratio: Tensor, uniforms: Tensor) -> Tensor:
     """Counts the drafts before the first rejection. Each passes with probability min(1, p / q)."""
-    return leading_true(uniforms < ratio)
+    passed = torch.lt(uniforms, ratio, out=torch.empty_like(ratio))  # NaN, from 0 / 0, fails.
+    return passed.argmin(1, keepdim=True)
 
 
 def block_survival(ratio: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""Splits [rows, V] tensors into tiles of tokens and chunks of rows. The last tile may be short."""
+"""Splits [rows, V] tensors into tiles of tokens and chunks of rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ascend_spec.ops.noise import MAX_VOCAB, TILE
 
@@ -12,14 +13,20 @@ from ascend_spec.ops.noise import MAX_VOCAB, TILE
 CHUNK_ELEMENTS = 1 << 24
 
 
-def indices(count: int, device: torch.device) -> Tensor:
+def indices(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Returns `arange(count)` without a launch. The tensor is shared, so never write to it."""
-    return _all_indices(device)[:count]
+    return _all_indices(device, dtype)[:count]
 
 
 @cache
-def _all_indices(device: torch.device) -> Tensor:
-    return torch.arange(MAX_VOCAB, device="cpu").to(device)
+def _all_indices(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.arange(MAX_VOCAB, dtype=dtype, device="cpu").to(device)
+
+
+def one_hot(token_ids: Tensor, out: Tensor) -> Tensor:
+    """Fills `out` [..., V] with 1 at `token_ids` [..., 1], and with 0 elsewhere."""
+    # A 310P would scatter along so long an axis on its slow AI CPU.
+    return torch.eq(indices(out.shape[-1], out.device, torch.int32), token_ids.int(), out=out)
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:
@@ -34,34 +41,16 @@ def by_chunk(work: Callable[[slice], Sequence[Tensor]], rows: int, width: int) -
     return [torch.cat(parts) for parts in zip(first, *others, strict=True)] if others else first
 
 
-def per_tile(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
-    """Reduces each tile of [rows, V] to one value, and returns [rows, tiles]."""
-    rows, vocab = values.shape
-    whole = vocab // TILE
-    parts = []
-    if whole:
-        parts.append(reduce(values[:, : whole * TILE].view(rows, whole, TILE), -1))
-    if vocab % TILE:
-        parts.append(reduce(values[:, None, whole * TILE :], -1))
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+def as_tiles(logits: Tensor) -> Tensor:
+    """Returns [rows, tiles, TILE], filled up with -inf. A smaller vocabulary is one short tile."""
+    vocab = logits.shape[1]
+    if vocab > TILE and vocab % TILE:
+        logits = pad(logits, (0, -vocab % TILE), value=-torch.inf)
+    return logits.unflatten(1, (-1, min(vocab, TILE)))
 
 
-def read_tiles(values: Tensor, tiles: Tensor, fill: float, rows: Tensor | None = None) -> Tensor:
-    """Returns the entries of `tiles` [N, n] side by side, with `fill` past the vocabulary.
-
-    They come from `rows` [N, 1], which are by default all.
-    """
-    vocab = values.shape[1]
-    if rows is None:
-        rows = indices(len(values), values.device)[:, None]
-    if vocab % TILE == 0:
-        return values.view(len(values), -1, TILE)[rows, tiles].flatten(1)
-    lanes = indices(min(TILE, vocab), tiles.device)
-    at = torch.add(lanes, tiles[:, :, None], alpha=TILE).flatten(1)
-    return values[rows, at.clamp(max=vocab - 1)].masked_fill_(at >= vocab, fill)
-
-
-def argmax(logits: Tensor, tile_maxima: Tensor) -> Tensor:
-    """Returns the lowest id among each row's largest logits, as [rows]. It reads one tile a row."""
-    tile = tile_maxima.argmax(1, keepdim=True)
-    return read_tiles(logits, tile, -torch.inf).argmax(1).add_(tile[:, 0], alpha=TILE)
+def read_tiles(tiled: Tensor, tiles: Tensor) -> Tensor:
+    """Returns the entries of each row's `tiles` [rows, n] side by side."""
+    # With indices of unlike shapes, an NPU would do this on its slow AI CPU.
+    rows = indices(len(tiled), tiled.device)[:, None].expand_as(tiles)
+    return tiled[rows, tiles].flatten(1)

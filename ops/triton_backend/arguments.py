@@ -54,6 +54,8 @@ class KernelArgs:
     tile_masses: Tensor
     num_tiles: int
     row_stats: Tensor
+    max_logits: Tensor  # These two come from torch's `max`, where that replaces the scan.
+    argmaxes: Tensor
 
     # The state of the search, which `filter_kernel` and `search_kernel` describe.
     sums: Tensor
@@ -70,7 +72,7 @@ class KernelArgs:
     faults: Tensor = field(init=False)
     filler: int = field(init=False)
 
-    TILES: int  # The length of a vector that holds all tiles of a row.
+    EDITED_ROWS: bool = False  # Whether `scan_kernel` takes the edited rows, or the others.
     SPARE_BITS: int  # The low bits of an fp32 that the logits' dtype leaves at zero.
 
 

@@ -1,4 +1,4 @@
-"""Lays out the kernels' arguments and launches them. No other device work happens here."""
+"""Lays out the kernels' arguments and launches them."""
 
 import math
 from functools import cache
@@ -9,20 +9,16 @@ import triton
 from torch import Tensor
 
 from ascend_spec.ops.interface import Batch, DraftDistributions, Edits, VerifyResult
-from ascend_spec.ops.noise import TILE
-from ascend_spec.ops.triton_backend import common, search
+from ascend_spec.ops.native import Job, NativeRows, filter_rows, is_native
+from ascend_spec.ops.noise import MAX_VOCAB, TILE
+from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
+from ascend_spec.ops.triton_backend import common, mask, recovery, search
 from ascend_spec.ops.triton_backend.arguments import KernelArgs, MaskArgs
 from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
 from ascend_spec.ops.triton_backend.launcher import Launcher
-from ascend_spec.ops.triton_backend.mask import mask_kernel
 from ascend_spec.ops.triton_backend.pick import pick_kernel
-from ascend_spec.ops.triton_backend.recovery import recovered_tokens_kernel, residual_kernel
-from ascend_spec.ops.triton_backend.scan import scan_kernel
-
-# A row's tiles are one vector. At twice this width the filter overflows a 910B core's buffer.
-_TILES = 2048
-MAX_VOCAB = _TILES * TILE
+from ascend_spec.ops.triton_backend.scan import EDITED_SPAN, scan_kernel
 
 _SPARE_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 _PROGRAMS_PER_SM = 8
@@ -33,10 +29,21 @@ class TritonBackend:
 
     name = "triton"
 
-    def __init__(self, device: torch.device, programs: int | None = None) -> None:
-        """Shares each kernel's work among `programs`, by default as many as can run at once."""
+    def __init__(
+        self,
+        device: torch.device,
+        programs: int | None = None,
+        *,
+        direct_launch: bool = True,
+        native: NativeRows | None = None,
+    ) -> None:
+        """Shares each kernel's work among `programs`, by default as many as can run at once.
+
+        Without `direct_launch`, Triton's own launcher is used. `native` names the jobs that
+        torch's operators do in the kernels' place.
+        """
         self._programs = programs or _parallel_programs(device)
-        self._launcher = Launcher()
+        self._launcher, self._native = Launcher(direct_launch), native or {}
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
         num_reqs, rows_per_req, vocab = logits.shape
@@ -73,6 +80,7 @@ class TritonBackend:
         coupled: Tensor | None = None,
         filler: int = -1,
         token_dtype: torch.dtype = torch.int64,
+        repeatable: bool = True,
     ) -> VerifyResult:
         num_reqs, max_drafts = draft_token_ids.shape
         args = _arguments(logits, max_drafts + 1, batch)
@@ -94,17 +102,30 @@ class TritonBackend:
             if edits.histories is not None:
                 args.counts, args.prompts = edits.histories.counts, edits.histories.prompts
 
+        job = _job_of(batch, repeatable) if self._native and edits is None else None
+        by_torch = job is not None and is_native(self._native, job, args.num_rows)
         if batch.hints.all_greedy:
-            self._launch(scan_kernel, _num_spans(args), args)
-        elif q is None or not max_drafts or batch.method == "coupled":
-            self._write_row_stats(args, _searches(batch))
+            if by_torch:
+                args.max_logits, args.argmaxes = logits.max(1)
+                args.flags |= common.HAS_ARGMAX.value
+            else:
+                self._scan(args)
+            return self._finish(args, filler, token_dtype)
+
+        if by_torch:
+            params = RowParams.of(batch, RowTable(logits, cu_num_logits, num_reqs, max_drafts + 1))
+            layout = common.STATS_PER_ROW.value, search.SETTLED.value
+            args.row_stats = filter_rows(logits, params, *layout)
+        searches = None if by_torch else _searches(batch)
+        if q is None or not max_drafts or batch.method == "coupled":
+            self._write_row_stats(args, searches)
         else:
             args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
             args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
             args.flags |= common.HAS_Q.value
-            self._write_row_stats(args, _searches(batch))
-            self._launch(residual_kernel, _num_spans(args), args)
-            self._launch(recovered_tokens_kernel, num_reqs, args)
+            self._write_row_stats(args, searches)
+            self._launch(recovery.residual_kernel, _num_spans(args, recovery.SPAN), args)
+            self._launch(recovery.recovered_tokens_kernel, num_reqs, args)
         return self._finish(args, filler, token_dtype)
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -118,12 +139,19 @@ class TritonBackend:
             allowed=allowed.contiguous(),
             words=words,
         )
-        self._launch(mask_kernel, num_masks * math.ceil(vocab / common.SPAN.value), args)
+        self._launch(mask.mask_kernel, num_masks * math.ceil(vocab / mask.SPAN.value), args)
 
-    def _write_row_stats(self, args: KernelArgs, searches: int) -> None:
+    def _scan(self, args: KernelArgs) -> None:
+        self._launch(scan_kernel, _num_spans(args, common.SPAN), args)
+        if args.flags & common.EDITED.value:
+            args.EDITED_ROWS = True
+            self._launch(scan_kernel, _num_spans(args, EDITED_SPAN), args)
+
+    def _write_row_stats(self, args: KernelArgs, searches: int | None) -> None:
+        """Finds the thresholds in so many `searches`, or not at all if they are there already."""
         rows = args.num_reqs * args.rows_per_req
-        self._launch(scan_kernel, _num_spans(args), args)
-        if args.flags & common.FILTERED.value:
+        self._scan(args)
+        if args.flags & common.FILTERED.value and searches is not None:
             self._filter(args, rows, searches)
         self._launch(pick_kernel, rows, args)
 
@@ -161,9 +189,18 @@ def _searches(batch: Batch) -> int:
     return (deep_top_k or batch.min_p is not None) + (batch.top_p is not None)
 
 
-def _num_spans(args: KernelArgs) -> int:
+def _job_of(batch: Batch, repeatable: bool) -> Job | None:
+    """Returns the part of a verification that torch's operators may do."""
+    if batch.hints.all_greedy:
+        return "argmax"
+    if repeatable or (batch.top_k is None and batch.top_p is None):
+        return None
+    return "deep cut" if _searches(batch) else "small top-k" if batch.hints.max_top_k else None
+
+
+def _num_spans(args: KernelArgs, span: Any) -> int:
     """Returns how many spans all rows have together, if every request has its most rows."""
-    return args.num_reqs * args.rows_per_req * (args.num_tiles // common.SPAN_TILES.value)
+    return args.num_reqs * args.rows_per_req * math.ceil(args.vocab / span.value)
 
 
 def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
@@ -191,7 +228,6 @@ def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
         num_tiles=num_tiles,
         row_stats=temperatures.new_empty(num_rows, common.STATS_PER_ROW.value),
         parts=parts,
-        TILES=_TILES,
         SPARE_BITS=_SPARE_BITS[logits.dtype],
         # Without their flags, these are loaded for every request and then ignored,
         top_ks=seeds,
@@ -211,6 +247,8 @@ def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
         q_summaries=unread_float32,
         q_slots=unread_int64,
         sums=unread_float32,
+        max_logits=logits,
+        argmaxes=unread_int64,
     )
     if batch.top_k is not None:
         args.top_ks, args.max_top_k = batch.top_k.long().contiguous(), batch.hints.max_top_k or 0
@@ -229,10 +267,8 @@ _RULE_FLAGS = {"standard": 0, "block": common.BLOCK.value, "coupled": common.COU
 
 @cache
 def _tiles_and_parts(vocab: int) -> tuple[int, int]:
-    """Returns a row's number of tiles, rounded up to whole spans, and of parts in a search."""
-    if vocab > MAX_VOCAB:
-        raise ValueError(f"the Triton back end takes {MAX_VOCAB:,} tokens at most, got {vocab:,}")
-    num_tiles = math.ceil(vocab / common.SPAN.value) * common.SPAN_TILES.value
+    """Returns a row's number of tiles, in whole spans, and of parts in a search."""
+    num_tiles = math.ceil(vocab / EDITED_SPAN.value) * EDITED_SPAN.value // TILE
     return num_tiles, min(math.ceil(vocab / search.CHUNK.value), search.MOST_PARTS.value)
 
 

@@ -10,8 +10,9 @@ import triton.language as tl
 from ascend_spec.ops import interface, noise
 
 TILE = tl.constexpr(noise.TILE)
-SPAN_TILES = tl.constexpr(32)  # The unit of work when cores share a row.
-SPAN = tl.constexpr(32 * noise.TILE)
+# The widths of vectors. Each keeps its kernels under 160 of the 192 KiB in a core's buffer.
+SPAN = tl.constexpr(4096)  # The logits that a core takes at once, where cores share a row.
+TILES = tl.constexpr(2048)  # The tiles of a row that a core takes at once.
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(interface.FLOAT32_MAX)
 GREEDY_BELOW = tl.constexpr(interface.GREEDY_BELOW)
@@ -31,6 +32,7 @@ EDITED = tl.constexpr(512)
 HAS_ROUGH = tl.constexpr(1024)
 ALL_ROUGH = tl.constexpr(2048)
 SOME_COUPLED = tl.constexpr(4096)
+HAS_ARGMAX = tl.constexpr(8192)
 
 # The fields of a row of `row_stats`, in fp32. The first three are its summary.
 MAX_LOGIT, THRESHOLD, SUM_EXP = map(tl.constexpr, (0, 1, 2))
@@ -64,18 +66,21 @@ def is_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nan_if(condition: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
-    # NaN cannot be a constant of the module: Triton refuses to launch if one differs from itself.
-    return tl.where(condition, float("nan"), otherwise)
+def at_most(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Returns min(x, limit), or NaN if either is. To drop NaN, an NPU takes five times as long."""
+    return tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
-    """Returns min(x, limit) in two NPU vector instructions.
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
-    `tl.minimum` takes five, because of its rules on NaN.
-    """
-    return tl.where(x < limit, x, limit)
+
+@triton.jit
+def max_or_nan(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Returns the largest value along `axis`, or NaN if there is one."""
+    # Not every device's maximum shows NaN. A sum does, and this one is never the smaller.
+    return at_most(tl.max(values, axis), tl.sum(tl.abs(values), axis))
 
 
 @triton.jit
@@ -107,8 +112,10 @@ def row_at(table: tl.tensor, row: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_tiles(values: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.reshape(values, (SPAN_TILES, TILE)), 1)
+def is_lane(lane: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Returns a vector that is true at `lane` alone, or nowhere if that is out of range."""
+    # In fp32, as the compiler for A5 turns a choice by equal integers into an unchecked write.
+    return tl.arange(0, WIDTH).to(tl.float32) == lane
 
 
 @triton.jit
@@ -119,6 +126,9 @@ def first_equal(values: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl
 
 
 @triton.jit
-def row_max_logit(tile_maxima: tl.tensor) -> tl.tensor:
-    any_nan = tl.max(tl.where(is_nan(tile_maxima), 1.0, 0.0), 0) > 0
-    return nan_if(any_nan, tl.max(tile_maxima, 0))
+def folded_maxima(tile_maxima: tl.tensor, num_tiles: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Returns a row's tile maxima in one vector. Tiles that lie `WIDTH` apart share a lane."""
+    folded = tl.full((WIDTH,), -INF, tl.float32)
+    for first in range(0, num_tiles, WIDTH):
+        folded = larger(folded, load_padded(tile_maxima, first, num_tiles, -INF, WIDTH))
+    return folded

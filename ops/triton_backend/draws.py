@@ -45,13 +45,13 @@ def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor
 
 @triton.jit
 def make_exp_noise(
-    key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, TILES: tl.constexpr
+    key0: tl.tensor, key1: tl.tensor, counter: tl.tensor, first: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the Exp(1) noise for a draw's tiles, and that for the tokens within a tile."""
+    """Returns the Exp(1) noise for a draw's tiles from `first` on, and for a tile's tokens."""
     exp_noise, of_tokens = tl.zeros((TILES,), tl.float32), tl.zeros((TILE,), tl.float32)
     # A loop, because a second copy of the hash would treble the kernel's compile time.
     for level in range(2):
-        u = uniforms(key0, key1, tl.arange(0, TILES) + (counter + level * TILE))
+        u = uniforms(key0, key1, tl.arange(0, TILES) + (counter + level * (TILE + first)))
         # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
         series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
         exp_noise = tl.where(u < 1 / 16, series, -tl.log(1 - u))

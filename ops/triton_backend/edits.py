@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.interface import EditColumn
-from ascend_spec.ops.triton_backend.common import EDITED, INF, has, load_padded, row_at
+from ascend_spec.ops.triton_backend.common import EDITED, INF, has, is_lane, load_padded, row_at
 
 _COPY, _SLOT, _REPETITION, _FREQUENCY, _PRESENCE = (tl.constexpr(int(at)) for at in EditColumn)
 _COLUMNS = tl.constexpr(len(EditColumn))
@@ -58,7 +58,7 @@ def read(
     if slot >= 0:
         count = load_padded(row_at(counts, slot, vocab), first, vocab, 0, WIDTH)
         for earlier in range(step):
-            count += tl.where(tl.arange(0, WIDTH) == tl.load(drafts + earlier) - first, 1.0, 0.0)
+            count += tl.where(is_lane(tl.load(drafts + earlier) - first, WIDTH), 1.0, 0.0)
         words = tl.cdiv(vocab, 32)
         seen = count + load_bits(row_at(prompts, slot, words), first, words, WIDTH)
         repetition = tl.where(seen > 0, tl.load(edit + _REPETITION), 1.0)

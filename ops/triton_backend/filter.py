@@ -19,12 +19,16 @@ from ascend_spec.ops.triton_backend.common import (
     SUM_EXP,
     THRESHOLD,
     TILE,
+    TILES,
     first_equal,
+    folded_maxima,
     has,
+    is_lane,
     kernel,
+    larger,
     load_padded,
+    max_or_nan,
     row_at,
-    row_max_logit,
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
@@ -45,6 +49,22 @@ _MAX_STEPS = tl.constexpr(64)
 @triton.jit
 def _logit_of(weight: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     return tl.minimum(max_logit, FLOAT32_MAX) + temperature * tl.log(weight)
+
+
+@triton.jit
+def _sum_exp(
+    tile_maxima: tl.tensor,
+    tile_masses: tl.tensor,
+    num_tiles: tl.tensor,
+    max_logit: tl.tensor,
+    temperature: tl.tensor,
+) -> tl.tensor:
+    total = 0.0
+    for first in range(0, num_tiles, TILES // 2):  # Whole vectors would crowd the core's buffer.
+        maxima = load_padded(tile_maxima, first, num_tiles, -INF, TILES // 2)
+        masses = load_padded(tile_masses, first, num_tiles, 0.0, TILES // 2)
+        total += tl.sum(masses * weights(maxima, max_logit, temperature), 0)
+    return total
 
 
 @triton.jit
@@ -88,7 +108,6 @@ def filter_kernel(
     searches_left: tl.tensor,
     side: tl.tensor,  # The half of `sums` that the search's first pass reads.
     flags: tl.tensor,
-    TILES: tl.constexpr,
     SPARE_BITS: tl.constexpr,
 ) -> None:
     for item in range(tl.program_id(0), num_reqs * rows_per_req, tl.num_programs(0)):
@@ -99,16 +118,16 @@ def filter_kernel(
             row = start + step
             source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, STATS_PER_ROW)
             edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
-            maxima = load_padded(row_at(tile_maxima, row, num_tiles), 0, num_tiles, -INF, TILES)
-            max_logit = row_max_logit(maxima)
+            its_maxima = row_at(tile_maxima, row, num_tiles)
+            maxima = folded_maxima(its_maxima, num_tiles, TILES)
+            max_logit = max_or_nan(maxima, 0)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
             count_goal = tl.where((top_k > 0) & (top_k < vocab), top_k.to(tl.float32), INF)
             is_rough = has(flags, HAS_ROUGH) & (tl.load(rough + request) != 0)
             is_rough = is_rough | has(flags, ALL_ROUGH)
             if searches_done == 0:
-                masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-                threshold = -INF
-                sum_exp = tl.sum(masses * weights(maxima, max_logit, temperature), 0)
+                its_masses, threshold = row_at(tile_masses, row, num_tiles), -INF
+                sum_exp = _sum_exp(its_maxima, its_masses, num_tiles, max_logit, temperature)
                 stage = tl.where((count_goal < INF) | (min_p > 0), BY_COUNT, BY_MASS)
             else:
                 threshold, sum_exp = found_threshold(stats, sums, parts, row)
@@ -127,18 +146,17 @@ def filter_kernel(
                 left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0
                 going = _may_arrive(goal, 1.0, steps, max_steps)
                 while going & ((level >= new_threshold) & (level > -INF)):
-                    tile = first_equal(left, level, TILES)
-                    at = tile * TILE
-                    x = read(
-                        source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
-                    )
-                    tied = tl.sum(tl.where(x == level, 1.0, 0.0), 0)
+                    lane, tied, below = first_equal(left, level, TILES), 0.0, -INF
+                    for at in range(lane * TILE, vocab, TILES * TILE):
+                        x = read(source, at, vocab, edit, copies, counts, prompts, before, step,
+                                 flags, TILE)  # fmt: skip
+                        tied += tl.sum(tl.where(x == level, 1.0, 0.0), 0)
+                        below = larger(below, tl.max(tl.where(x < level, x, -INF), 0))
                     gain = weights(level, max_logit, temperature)
                     taken += tied * gain
                     amount = tl.where(by_mass, taken, amount + tied)
                     new_threshold = tl.where(amount >= goal, level, new_threshold)
-                    below = tl.max(tl.where(x < level, x, -INF), 0)
-                    left = tl.where(tl.arange(0, TILES) == tile, below, left)
+                    left = tl.where(is_lane(lane, TILES), below, left)
                     level, steps = tl.max(left, 0), steps + 1
                     gain = tl.where(by_mass, gain, 1.0)
                     going = _may_arrive(goal - amount, gain, steps, max_steps)

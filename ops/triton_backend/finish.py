@@ -6,17 +6,21 @@ import triton.language as tl
 from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.triton_backend.common import (
     GREEDY_BELOW,
+    HAS_ARGMAX,
     INF,
     MAX_LOGIT,
     STATS_PER_ROW,
     TILE,
+    TILES,
     TOKEN,
     first_equal,
+    has,
     is_nan,
     kernel,
+    larger,
     load_padded,
+    max_or_nan,
     row_at,
-    row_max_logit,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import (
@@ -33,13 +37,15 @@ _BAD_PARAMETER = tl.constexpr(int(Fault.BAD_PARAMETER))
 
 
 @triton.jit
-def _best_tile(
-    tile_maxima: tl.tensor, num_tiles: tl.tensor, TILES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _best_tile(tile_maxima: tl.tensor, num_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns the row's largest logit, and the first token of the first tile that has it."""
-    maxima = load_padded(tile_maxima, 0, num_tiles, -INF, TILES)
-    max_logit = row_max_logit(maxima)
-    return max_logit, first_equal(maxima, max_logit, TILES) * TILE
+    max_logit, tile = -INF, 0
+    for first in range(0, num_tiles, TILES):
+        maxima = load_padded(tile_maxima, first, num_tiles, -INF, TILES)
+        largest = max_or_nan(maxima, 0)
+        tile = tl.where(largest > max_logit, first + first_equal(maxima, largest, TILES), tile)
+        max_logit = larger(max_logit, largest)
+    return max_logit, tile * TILE
 
 
 @kernel
@@ -66,13 +72,14 @@ def finish_kernel(
     tile_maxima: tl.tensor,
     num_tiles: tl.tensor,
     row_stats: tl.tensor,  # Not read for greedy requests, so a greedy batch skips `pick_kernel`.
+    max_logits: tl.tensor,
+    argmaxes: tl.tensor,
     filler: tl.tensor,
     token_ids: tl.tensor,  # out
     num_accepted: tl.tensor,  # out
     failed: tl.tensor,  # out
     faults: tl.tensor,  # out
     flags: tl.tensor,
-    TILES: tl.constexpr,
 ) -> None:
     for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
@@ -95,8 +102,11 @@ def finish_kernel(
         last = -1
         for step in range(tl.where(fault == 0, num_drafts + 1, 0)):
             row = start + step
-            if greedy:
-                max_logit, at = _best_tile(row_at(tile_maxima, row, num_tiles), num_tiles, TILES)
+            if has(flags, HAS_ARGMAX):
+                max_logit = tl.load(max_logits + row).to(tl.float32)
+                token = tl.where(max_logit > -INF, tl.load(argmaxes + row).to(tl.int32), -1)
+            elif greedy:
+                max_logit, at = _best_tile(row_at(tile_maxima, row, num_tiles), num_tiles)
                 source, edit = row_at(logits, row, row_stride), edit_of(request, edits)
                 values = read(
                     source, at, vocab, edit, copies, counts, prompts, its_drafts, step, flags, TILE

@@ -21,7 +21,9 @@ Args = KernelArgs | MaskArgs
 class Launcher:
     """Keeps a binary for each kernel and each set of argument types that it has met."""
 
-    def __init__(self) -> None:
+    def __init__(self, direct: bool = True) -> None:
+        """Leaves every launch to Triton, unless `direct`."""
+        self._direct = direct
         self._binaries: dict[Callable[..., None], _Binaries] = {}
 
     def __call__(self, kernel: Any, programs: int, args: Args) -> None:
@@ -35,7 +37,7 @@ class Launcher:
             binary[programs, 1, 1](*values_of(args))
             return
         binary = kernel[programs,](*(getattr(args, name) for name in binaries.parameters))
-        if binary is not None:  # The interpreter has none.
+        if self._direct and binary is not None:  # The interpreter has none.
             # Triton 3.2 leaves the compile-time constants out of this, and later releases do not.
             binaries.by_key[key] = binary, attrgetter(*binary.src.signature)
 

@@ -2,8 +2,10 @@
 
 import triton.language as tl
 
-from ascend_spec.ops.triton_backend.common import INF, SPAN, is_nan, kernel, row_at
+from ascend_spec.ops.triton_backend.common import INF, is_nan, kernel, row_at
 from ascend_spec.ops.triton_backend.edits import load_bits
+
+SPAN = tl.constexpr(2048)  # Half of the scan's, as it also unpacks the bits.
 
 
 @kernel

@@ -26,12 +26,14 @@ from ascend_spec.ops.triton_backend.common import (
     TOKEN,
     UNIFORM,
     first_equal,
+    folded_maxima,
     has,
+    is_lane,
     kept_weights,
     kernel,
     load_padded,
+    max_or_nan,
     row_at,
-    row_max_logit,
     weights,
 )
 from ascend_spec.ops.triton_backend.draws import (
@@ -50,10 +52,12 @@ from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import is_coupled, rows_of
 from ascend_spec.ops.triton_backend.search import found_threshold
 
+TILES = tl.constexpr(1024)  # Fewer than in other kernels, as this one holds many vectors.
+
 
 @triton.jit
 def _put(stats: tl.tensor, field: tl.constexpr, value: tl.tensor) -> tl.tensor:
-    return tl.where(tl.arange(0, STATS_PER_ROW) == field, value, stats)
+    return tl.where(is_lane(field, STATS_PER_ROW), value, stats)
 
 
 @triton.jit
@@ -111,7 +115,6 @@ def pick_kernel(
     parts: tl.tensor,
     row_stats: tl.tensor,  # in, from the filter; out
     flags: tl.tensor,
-    TILES: tl.constexpr,
 ) -> None:
     for item in range(tl.program_id(0), num_reqs * rows_per_req, tl.num_programs(0)):
         request, step = item // rows_per_req, item % rows_per_req
@@ -121,12 +124,11 @@ def pick_kernel(
             source = row_at(logits, row, row_stride)
             destination = row_at(row_stats, row, STATS_PER_ROW)
             temperature = tl.load(temperatures + request)
-            maxima = load_padded(row_at(tile_maxima, row, num_tiles), 0, num_tiles, -INF, TILES)
-            masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-            max_logit = row_max_logit(maxima)
-            masses *= weights(maxima, max_logit, temperature)
+            its_maxima = row_at(tile_maxima, row, num_tiles)
+            its_masses = row_at(tile_masses, row, num_tiles)
+            max_logit = max_or_nan(folded_maxima(its_maxima, num_tiles, TILES), 0)
             sampled = (temperature >= GREEDY_BELOW) & (max_logit > -INF)
-            threshold, sum_exp = -INF, tl.where(sampled, tl.sum(masses, 0), 0.0)
+            threshold, sum_exp = -INF, 0.0
             if has(flags, FILTERED) & sampled:
                 threshold, sum_exp = found_threshold(destination, sums, parts, row)
 
@@ -154,29 +156,36 @@ def pick_kernel(
             draft_step = step + tl.where(shared_step < 0, tl.load(steps + request), shared_step)
             seed, position = tl.load(seeds + request), tl.load(positions + request)
             key0, key1, counter = _noise_of(seed, position, draft_step, couples, flags)
-            exp_noise, lane_noise = make_exp_noise(key0, key1, counter, TILES)
-            bounds_left = gumbel_scores(tl.where(maxima >= threshold, masses, 0.0), exp_noise)
 
             # If only the draft has mass, it is the token: rounding alone can have rejected it.
-            token, best, at_draft = left_out, -1.0, 0.0
-            tile = tl.where(sampled, in_range // TILE, -1)  # The draft's tile gives its p.
-            while tile >= 0:
-                first = tile * TILE
-                x = read(
-                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
-                )
-                kept = kept_weights(x, max_logit, threshold, temperature)
-                ids = first + tl.arange(0, TILE)
-                at_draft += tl.sum(tl.where(ids == draft, kept, 0.0), 0)
-                kept = tl.where(ids == left_out, 0.0, kept)
-                here = tl.arange(0, TILES) == tile
-                score = gumbel_scores(tl.sum(kept, 0), tl.sum(tl.where(here, exp_noise, 0.0), 0))
-                token = tl.where(score > best, first + gumbel_argmax(kept, lane_noise, TILE), token)
-                best = tl.maximum(best, score)
-                bounds_left = tl.where(here, -1.0, bounds_left)
-                bound = tl.max(bounds_left, 0)
-                tile = tl.where(bound > best, first_equal(bounds_left, bound, TILES), -1)
+            token, best, at_draft, all_mass = left_out, -1.0, 0.0, 0.0
+            for base in range(0, tl.where(sampled, num_tiles, 0), TILES):
+                maxima = load_padded(its_maxima, base, num_tiles, -INF, TILES)
+                masses = load_padded(its_masses, base, num_tiles, 0.0, TILES)
+                masses *= weights(maxima, max_logit, temperature)
+                all_mass += tl.sum(masses, 0)
+                exp_noise, lane_noise = make_exp_noise(key0, key1, counter, base, TILES)
+                left = gumbel_scores(tl.where(maxima >= threshold, masses, 0.0), exp_noise)
+                # The draft's tile is read in any case, as it gives the draft's p.
+                left = tl.where(is_lane(in_range // TILE - base, TILES), INF, left)
+                bound = tl.max(left, 0)
+                while bound > best:
+                    tile = first_equal(left, bound, TILES)
+                    at, here = (base + tile) * TILE, is_lane(tile, TILES)
+                    x = read(
+                        source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
+                    )
+                    kept = kept_weights(x, max_logit, threshold, temperature)
+                    at_draft += tl.sum(tl.where(is_lane(draft - at, TILE), kept, 0.0), 0)
+                    kept = tl.where(is_lane(left_out - at, TILE), 0.0, kept)
+                    its_noise = tl.sum(tl.where(here, exp_noise, 0.0), 0)
+                    score = gumbel_scores(tl.sum(kept, 0), its_noise)
+                    drawn = at + gumbel_argmax(kept, lane_noise, TILE)
+                    token = tl.where(score > best, drawn, token)
+                    left = tl.where(here, -1.0, left)
+                    best, bound = tl.maximum(best, score), tl.max(left, 0)
 
+            sum_exp = tl.where(has(flags, FILTERED), sum_exp, all_mass)
             stats = _put(stats, MAX_LOGIT, max_logit)
             stats = _put(stats, THRESHOLD, threshold)
             stats = _put(stats, SUM_EXP, sum_exp)

@@ -7,29 +7,31 @@ from ascend_spec.ops.triton_backend.common import (
     INF,
     MAX_LOGIT,
     Q_SUMMARY,
-    SPAN,
-    SPAN_TILES,
     STATS_PER_ROW,
     SUM_EXP,
     SURPLUS,
     THRESHOLD,
     TILE,
+    TILES,
     TOKEN,
+    first_equal,
     kept_weights,
     kernel,
     load_padded,
     row_at,
-    sum_tiles,
 )
 from ascend_spec.ops.triton_backend.draws import (
     RECOVER_STREAM,
     gumbel_argmax,
+    gumbel_scores,
     make_exp_noise,
     make_key,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
 from ascend_spec.ops.triton_backend.rules import residual_weight
+
+SPAN = tl.constexpr(2048)  # Half of the scan's, as it holds both p and q.
 
 
 @triton.jit
@@ -70,7 +72,7 @@ def residual_kernel(
     num_tiles: tl.tensor,
     flags: tl.tensor,
 ) -> None:
-    spans = num_tiles // SPAN_TILES
+    spans = tl.cdiv(vocab, SPAN)
     for item in range(tl.program_id(0), num_reqs * rows_per_req * spans, tl.num_programs(0)):
         request = item // spans // rows_per_req
         step = item // spans % rows_per_req
@@ -90,8 +92,25 @@ def residual_kernel(
                 )
                 q_x = load_padded(q_row, first, vocab, -INF, SPAN)
                 values = _residual(x, q_x, stats, weight, temperature)
-                tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
-                tl.store(row_at(tile_masses, row, num_tiles) + tiles, sum_tiles(values))
+                masses = tl.sum(tl.reshape(values, (SPAN // TILE, TILE)), 1)
+                tiles = first // TILE + tl.arange(0, SPAN // TILE)
+                tl.store(row_at(tile_masses, row, num_tiles) + tiles, masses, tiles < num_tiles)
+
+
+@triton.jit
+def _draw_tile(
+    tile_masses: tl.tensor, num_tiles: tl.tensor, key0: tl.tensor, key1: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a tile drawn by its mass, the noise for its tokens, and the mass of all tiles."""
+    tile, lane_noise, total, best = 0, tl.zeros((TILE,), tl.float32), 0.0, -1.0
+    for first in range(0, num_tiles, TILES):
+        masses = load_padded(tile_masses, first, num_tiles, 0.0, TILES)
+        exp_noise, lane_noise = make_exp_noise(key0, key1, RECOVER_STREAM, first, TILES)
+        scores = gumbel_scores(masses, exp_noise)
+        score = tl.max(scores, 0)
+        tile = tl.where(score > best, first + first_equal(scores, score, TILES), tile)
+        total, best = total + tl.sum(masses, 0), tl.maximum(best, score)
+    return tile, lane_noise, total
 
 
 @kernel
@@ -118,7 +137,6 @@ def recovered_tokens_kernel(
     tile_masses: tl.tensor,
     num_tiles: tl.tensor,
     flags: tl.tensor,
-    TILES: tl.constexpr,
 ) -> None:
     for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
@@ -131,9 +149,9 @@ def recovered_tokens_kernel(
                 source = row_at(logits, row, row_stride)
                 stats = row_at(row_stats, row, STATS_PER_ROW)
                 q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
-                masses = load_padded(row_at(tile_masses, row, num_tiles), 0, num_tiles, 0.0, TILES)
-                exp_noise, lane_noise = make_exp_noise(key0, key1, RECOVER_STREAM, TILES)
-                first = gumbel_argmax(masses, exp_noise, TILES) * TILE
+                masses = row_at(tile_masses, row, num_tiles)
+                tile, lane_noise, surplus = _draw_tile(masses, num_tiles, key0, key1)
+                first = tile * TILE
                 edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
@@ -141,6 +159,6 @@ def recovered_tokens_kernel(
                 q_x = load_padded(q_row, first, vocab, -INF, TILE)
                 near = _residual(x, q_x, stats, weight, temperature)
                 token = first + gumbel_argmax(near, lane_noise, TILE)
-                tl.store(stats + SURPLUS, tl.sum(masses, 0))
+                tl.store(stats + SURPLUS, surplus)
                 if tl.max(near, 0) > 0:
                     tl.store(stats + TOKEN, token.to(tl.float32))

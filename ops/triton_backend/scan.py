@@ -4,17 +4,19 @@ import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
     GREEDY_BELOW,
+    INF,
     SPAN,
-    SPAN_TILES,
     TILE,
-    is_nan,
     kernel,
-    nan_if,
+    load_padded,
+    max_or_nan,
     row_at,
     weights,
 )
-from ascend_spec.ops.triton_backend.edits import edit_of, read
+from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
 from ascend_spec.ops.triton_backend.requests import rows_of
+
+EDITED_SPAN = tl.constexpr(1024)  # Penalties need many vectors.
 
 
 @kernel
@@ -36,26 +38,32 @@ def scan_kernel(
     tile_masses: tl.tensor,  # out: for sampled requests
     num_tiles: tl.tensor,
     flags: tl.tensor,
+    # Edited rows have a launch of their own, as their branches keep loads from running ahead.
+    EDITED_ROWS: tl.constexpr,
 ) -> None:
-    spans = num_tiles // SPAN_TILES
+    WIDTH: tl.constexpr = EDITED_SPAN if EDITED_ROWS else SPAN
+    spans = tl.cdiv(vocab, WIDTH)
     for item in range(tl.program_id(0), num_reqs * rows_per_req * spans, tl.num_programs(0)):
         request = item // spans // rows_per_req
         step = item // spans % rows_per_req
-        span = item % spans
+        first = item % spans * WIDTH
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
-        if step < count:
+        edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
+        copy, slot = places_of(edit, flags)
+        if (step < count) & ((tl.maximum(copy, slot) >= 0) == EDITED_ROWS):
             row = start + step
-            source, first = row_at(logits, row, row_stride), span * SPAN
-            edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
-            flat = read(
-                source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
-            )
-            values = tl.reshape(flat, (SPAN_TILES, TILE))
-            tiles = span * SPAN_TILES + tl.arange(0, SPAN_TILES)
-            maxima = tl.max(values, 1)
-            any_nan = tl.max(tl.where(is_nan(values), 1.0, 0.0), 1) > 0
-            tl.store(row_at(tile_maxima, row, num_tiles) + tiles, nan_if(any_nan, maxima))
+            source = row_at(logits, row, row_stride)
+            if EDITED_ROWS:
+                flat = read(
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, WIDTH
+                )
+            else:
+                flat = load_padded(source, first, vocab, -INF, WIDTH)
+            values = tl.reshape(flat, (WIDTH // TILE, TILE))
+            tiles = first // TILE + tl.arange(0, WIDTH // TILE)
+            maxima = max_or_nan(values, 1)
+            tl.store(row_at(tile_maxima, row, num_tiles) + tiles, maxima, tiles < num_tiles)
             temperature = tl.load(temperatures + request)
             if temperature >= GREEDY_BELOW:
                 masses = tl.sum(weights(values, maxima[:, None], temperature), 1)
-                tl.store(row_at(tile_masses, row, num_tiles) + tiles, masses)
+                tl.store(row_at(tile_masses, row, num_tiles) + tiles, masses, tiles < num_tiles)

@@ -18,6 +18,7 @@ from ascend_spec.ops.triton_backend.common import (
     STATS_PER_ROW,
     SUM_EXP,
     THRESHOLD,
+    is_lane,
     kernel,
     row_at,
     weights,
@@ -141,7 +142,7 @@ def found_threshold(
         spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
         threshold = tl.maximum(threshold, _value_of(rank, spare_bits))
         masses = _add_parts(its_sums + tl.where(stage == BY_COUNT, _PIVOTS, 0), parts)
-        sum_exp = tl.sum(tl.where(tl.arange(0, _PIVOTS) == pivot, masses, 0.0), 0)
+        sum_exp = tl.sum(tl.where(is_lane(pivot, _PIVOTS), masses, 0.0), 0)
     return threshold, sum_exp
 
 
@@ -203,5 +204,5 @@ def search_kernel(
                     for pivot in range(num_pivots):
                         level = _value_of(low + stride * pivot, spare_bits)
                         above = tl.sum(tl.where(x >= level, amounts, 0.0), 0)
-                        totals += tl.where(columns == kind * _PIVOTS + pivot, above, 0.0)
+                        totals += tl.where(is_lane(kind * _PIVOTS + pivot, 2 * _PIVOTS), above, 0.0)
             tl.store(its_sums + side * _SIDE + part * 2 * _PIVOTS + columns, totals)

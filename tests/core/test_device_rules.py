@@ -14,7 +14,6 @@ from triton.runtime.jit import mangle_type
 
 from ascend_spec import processors, sample_draft, verify
 from ascend_spec.draft_mode import DraftMode
-from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.step.drafts import DraftSampler
@@ -25,7 +24,7 @@ from ascend_spec.step.verifier import Verifier
 from ascend_spec.warmup import WarmupSpec, warmup_calls
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
-SLOW_ON_INTEGERS = {"cumsum", "sort", "argsort", "topk"}  # They run on the NPU's slow AI CPU.
+VOCAB = 48_001  # The longest axis that a 310P scatters along is shorter.
 PARAMS = [
     {"temperature": 0.0},
     {},
@@ -36,6 +35,20 @@ PARAMS = [
 ]
 
 
+def runs_on_the_ai_cpu(name, args):
+    """Follows CANN's own choice between the vector cores and the slow AI CPU, on any chip."""
+    if name in ("cumsum", "sort", "argsort", "topk", "argmax", "argmin"):
+        return not args[0].is_floating_point()
+    if name in ("index", "index_put_"):
+        shapes = {index.shape for index in args[1] if index is not None}
+        tail = args[0].shape[len(args[1]) :].numel()
+        is_long_fp16 = name == "index_put_" and args[0].dtype == torch.float16 and tail > 128
+        return len(shapes) > 1 or is_long_fp16
+    if name.startswith("scatter"):
+        return args[0].shape[args[1]] >= 48_000
+    return "shift" in name or name in ("searchsorted", "bucketize", "exponential_")
+
+
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -43,14 +56,10 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if name in SLOW_ON_INTEGERS:
-            assert args[0].is_floating_point(), name
+        assert not runs_on_the_ai_cpu(name, args), func
         assert not name.startswith("index_fill"), "310P lacks it, and other chips may sync"
-        if name == "__rshift__":
-            assert isinstance(args[1], torch.Tensor), "an int would be uploaded at every call"
         if name == "index_put_":
             assert args[0].is_contiguous(), "the whole view would be copied out and back"
-            assert len({index.shape for index in args[1]}) == 1, "it would run on the AI CPU"
         if name.startswith("index") and isinstance(args[1], list):
             assert all(index is None or index.dtype != torch.bool for index in args[1]), name
         result = func(*args, **(kwargs or {}))
@@ -60,7 +69,7 @@ class Operators(TorchDispatchMode):
 
 
 def step_with_every_edit():
-    meta, vocab = torch.device("meta"), 100
+    meta, vocab = torch.device("meta"), VOCAB
     layout = RowLayout([3, 2], meta)
     lists = {"allowed_token_ids": [1], "bad_words": [[1, 2]], "logit_bias": {3: 1.0}}
     lists |= {"prompt_token_ids": [4], "output_token_ids": [5], "stop_token_ids": [0]}
@@ -69,7 +78,7 @@ def step_with_every_edit():
     return StepInputs(
         requests=RequestBatch(requests, "standard", vocab, meta),
         layout=layout,
-        logits=torch.empty(layout.num_rows, vocab, device=meta),
+        logits=torch.empty(layout.num_rows, vocab, dtype=torch.float16, device=meta),
         drafts=drafts,
         positions=drafts[:, 0].long(),
         given_tokens={1: 7},
@@ -83,21 +92,46 @@ def operators():
     batches = [
         make_batch(2, method=method, **params).to("meta") for method in METHODS for params in PARAMS
     ]
-    step = step_with_every_edit()
+    step, dtypes = step_with_every_edit(), (torch.float32, torch.float16)
     with Operators() as recorded:
         Verifier(TorchBackend()).run(step)
-        for batch, dtype, vocab in itertools.product(batches, DTYPES[:2], (100, 9001)):
+        for batch, dtype, vocab in itertools.product(batches, dtypes, (100, VOCAB)):
             logits = torch.empty(2, 3, vocab, dtype=dtype, device="meta")
             drafts = torch.stack([sample_draft(logits[:, 0], batch, step) for step in (0, 1)], 1)
             verify(logits, drafts, batch, draft_logits=logits[:, :2])
             verify(logits[0], drafts, batch, cu_num_logits=batch.seeds.new_empty(3))
+            TorchBackend().verify(
+                logits.flatten(0, 1), None, drafts, batch, None, coupled=batch.seeds
+            )
         rows, scores = batch.seeds, logits[:, 0].float()
         processors.temper_and_filter(logits, batch.temperature, scores[:, :3])
-        cache = DraftCache(4, 3, vocab, dtype, logits.device)
-        cache.forget(rows)
-        for step in (1, rows[0]):
-            cache.store(rows, step, logits[:, 0], scores[:, :3])
+        sampler = DraftSampler(TorchBackend(), "standard", (4, 3, vocab), dtype, logits.device)
+        sampler.prepare(step.requests, rows)
+        for at, captured in ((1, False), (rows[0], True)):
+            sampler.logits_with_draw_on_top(logits[:, 0], at, captured)
     return recorded.seen
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows, ids: ids >> 1,
+        lambda rows, ids: torch.searchsorted(rows, rows),
+        lambda rows, ids: rows[ids[:, None], ids],
+        lambda rows, ids: rows.scatter(1, ids[:, None], 1.0),
+        lambda rows, ids: rows.index_put_((ids,), rows),
+    ],
+    ids=["shift", "search", "unlike indices", "long scatter", "long fp16 put"],
+)
+def test_an_operator_on_the_ai_cpu_is_caught(call):
+    rows, ids = torch.zeros(2, VOCAB, dtype=torch.float16), torch.arange(2)
+    with pytest.raises(AssertionError, match="aten"), Operators():
+        call(rows, ids)
+
+
+def test_no_operator_runs_on_the_ai_cpu(operators):
+    """The fixture stops at the first that would."""
+    assert {torch.ops.aten.sort.default, torch.ops.aten.topk.default} <= operators
 
 
 @pytest.mark.slow

@@ -171,7 +171,7 @@ def test_a_flat_tail_keeps_its_mass():
 
 class TestKnownMistakesAreCaught:
     def test_recovery_that_reuses_the_drafts_noise(self, monkeypatch):
-        def reusing(key, count, vocab):
+        def reusing(key, count, vocab, coupled):
             uniforms = noise.uniforms(key, noise.Stream.ACCEPT, count)
             return uniforms, noise.make_exp_noise(key, noise.Stream.DRAFT, vocab)
 
@@ -189,7 +189,7 @@ class TestKnownMistakesAreCaught:
                 return torch.cat(tests, dim=1)
             return uniforms(keys(seeds, positions + step), stream, count)
 
-        def in_two_calls(key, count, vocab):
+        def in_two_calls(key, count, vocab, coupled):
             tests = noise.uniforms(key, noise.Stream.ACCEPT, count)
             return tests, noise.make_exp_noise(key, noise.Stream.RECOVER, vocab)
 

@@ -9,7 +9,7 @@ from ascend_spec.ops.interface import Hints
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.torch_backend.rows import RowParams
-from ascend_spec.ops.torch_backend.scan import Scan
+from ascend_spec.ops.torch_backend.stats import _weigh
 from tests.support.reference import distribution
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, logs, make_batch
@@ -76,8 +76,8 @@ def test_a_small_top_k_leaves_each_tile_its_mass(kind, top_p):
     """Draws use the tiles' masses, which the torch back end builds from the k values alone."""
     logits, top_k = make_rows(kind, 3, 9001, seed=0).bfloat16(), [1, 6, 17]
     batch = make_batch(3, temperature=2.0, top_k=top_k, top_p=top_p)
-    found = Scan(logits, RowParams.of(batch))
-    shares = (found.masses_of(None) / found.softmax.sum_exp).double()
+    _, _, masses, _ = _weigh(logits, RowParams.of(batch))
+    shares = (masses / masses.sum(1, keepdim=True)).double()
     for row, k, actual in zip(logits, top_k, shares, strict=True):
         tiles = distribution(row, 2.0, k, top_p).split(TILE)
         expected = torch.stack([tile.sum() for tile in tiles])

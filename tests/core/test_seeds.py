@@ -43,7 +43,7 @@ def test_noise_follows_the_documented_recipe(seed, position):
 
 @pytest.mark.parametrize("bits", [0, -1])
 def test_exp_noise_stays_positive_and_finite_at_the_extreme_hashes(monkeypatch, bits):
-    monkeypatch.setattr(noise, "_mix", lambda word: torch.full_like(word, bits))
+    monkeypatch.setattr(noise, "_mix", lambda _, left, right: torch.full_like(left ^ right, bits))
     exp_noise = noise.make_exp_noise(torch.zeros(1, 2, dtype=torch.int32), noise.Stream.DRAFT, 10)
     assert (exp_noise > 0).all()
     assert exp_noise.isfinite().all()

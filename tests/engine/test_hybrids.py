@@ -129,5 +129,5 @@ def test_each_patch_is_needed(reference, patch, traffic, args):
 
 @EXTENDED
 def test_mixed_requests_through_a_server(tmp_path):
-    seen = mixed_requests.compare(tmp_path, 200 if IS_V1 else 30)
+    seen = mixed_requests.compare(tmp_path, 200 if IS_V1 else 60)
     assert min(seen[name] for name in ("length", "stop", "grammar", "accepted drafts")) > 0

@@ -1,6 +1,7 @@
 """Holds what the plugin does for one engine. vLLM's config carries it to every process."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -36,6 +37,8 @@ class Plan:
     patches: tuple[str, ...] = ()  # A process takes out those that find no target in it.
     backend: str = ""  # The workers choose it,
     backend_because: str = ""  # for this reason.
+    # A step's time over that of the host's sampler, by case and batch size.
+    time_ratios: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
     @staticmethod

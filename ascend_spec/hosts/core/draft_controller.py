@@ -83,6 +83,7 @@ class DraftController:
             backend=plan.backend if plan.serves_sampling else "host",
             draft_len=length,
             sampled_drafts=sampled,
+            time_ratios=plan.time_ratios if plan.serves_sampling else {},
         )
 
     def _lengths_at(self, batch_size: int) -> Sequence[int]:

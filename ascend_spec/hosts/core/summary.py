@@ -1,12 +1,16 @@
 """Says in a few lines what the plugin does in a server that has started."""
 
+from collections.abc import Mapping
+
 from vllm.config import VllmConfig
 
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import host_varies_length
 from ascend_spec.hosts.attach.releases import installed
-from ascend_spec.options import KEY
+from ascend_spec.options import KEY, OFF_SWITCH
+
+_SLOWER = 1.1  # A smaller ratio may be noise.
 
 
 def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
@@ -18,8 +22,32 @@ def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
         "back end": f"{plan.backend}, because {plan.backend_because}" if ours else "the host's",
         "patches": ", ".join(plan.patches) or "none",
     }
+    if ours and plan.time_ratios:
+        lines["time over the host's sampler's"] = "; ".join(
+            f"{case} {_by_batch_size(ratios)}" for case, ratios in plan.time_ratios.items()
+        )
     title = f"{KEY} {installed('ascend-spec')} on vllm-ascend {installed('vllm-ascend')} is on."
     return "\n".join([title, *(f"  {name}: {text}" for name, text in lines.items())])
+
+
+def slowness_warning(plan: Plan) -> str | None:
+    """Returns a warning if the host's sampler was clearly faster in a case of the trial."""
+    cases = [
+        f"{case} requests ({_by_batch_size(slower)})"
+        for case, ratios in plan.time_ratios.items()
+        if (slower := {size: ratio for size, ratio in ratios.items() if ratio > _SLOWER})
+    ]
+    if not (cases and plan.serves_sampling):
+        return None
+    return (
+        f"its sampler takes longer than the host's on this device for {' and '.join(cases)}. "
+        "Sampled drafts may gain more than that. If most of your traffic is of that kind, compare "
+        f"the server with {OFF_SWITCH}=0, which gives the stock host."
+    )
+
+
+def _by_batch_size(ratios: Mapping[str, float]) -> str:
+    return ", ".join(f"{ratio:.2f}x at batch {size}" for size, ratio in ratios.items())
 
 
 def _length(plan: Plan, vllm_config: VllmConfig) -> str:

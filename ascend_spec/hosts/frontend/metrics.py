@@ -16,6 +16,9 @@ class Metrics:
         self._info = _gauge("info", "What serves.", "version", "rule", "backend")
         self._draft_len = _gauge("draft_len", "Drafts for each request and step.")
         self._sampled = _gauge("sampled_drafts", "1 while drafts are sampled, 0 for argmax.")
+        self._time_ratio = _gauge(
+            "sampler_time_ratio", "Its time over the host's, at start-up.", "case", "batch_size"
+        )
         self._version = installed("ascend-spec")
 
     def record(self, report: FrontendReport) -> None:
@@ -30,6 +33,9 @@ class Metrics:
         self._info.labels(engine, self._version, status["rule"], status["backend"]).set(1)
         self._draft_len.labels(engine).set(status["draft_len"])
         self._sampled.labels(engine).set(status["sampled_drafts"])
+        for case, ratios in status["time_ratios"].items():
+            for batch_size, ratio in ratios.items():
+                self._time_ratio.labels(engine, case, batch_size).set(ratio)
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> Gauge:

@@ -19,15 +19,16 @@ def synchronize() -> None:
 
 def free_memory() -> int:
     """Returns the fewest free bytes on any rank of this pipeline stage. They must all call it."""
-    return min(_of_all_ranks(int(import_module("torch_npu").npu.mem_get_info()[0])))
+    return min(of_all_ranks(int(import_module("torch_npu").npu.mem_get_info()[0])))
 
 
 def first_among_ranks(value: Value | None, all_stages: bool = False) -> Value | None:
     """Returns the lowest rank's value that is not None. Every rank of this stage must call it."""
-    return next((found for found in _of_all_ranks(value, all_stages) if found is not None), None)
+    return next((found for found in of_all_ranks(value, all_stages) if found is not None), None)
 
 
-def _of_all_ranks(value: Value, all_stages: bool = False) -> list[Value]:
+def of_all_ranks(value: Value, all_stages: bool = False) -> list[Value]:
+    """Returns every rank's value, in their order. Every rank of this stage must call it."""
     from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 
     values = [value]

@@ -9,7 +9,8 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 
-from ascend_spec.backends import Choice, choose_backend
+from ascend_spec.backends import Choice, NoBackend, choose_backend
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve
 from ascend_spec.hosts.attach.host_check import HOSTS, check_host
@@ -18,7 +19,7 @@ from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.releases import adapter_name
 from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall
 from ascend_spec.hosts.log import logger, muted
-from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks
+from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks, of_all_ranks
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, CannotServe
 from ascend_spec.warmup import WarmupSpec
@@ -43,13 +44,12 @@ def start(stock: Stock, wrapper: Any) -> None:
         except CannotServe as error:
             step_aside(config, error)  # The engine core asks for the cause, and logs it.
             return
-        settled = replace(plan, backend=choice.backend.name, backend_because=choice.because)
+        settled = _with_choice(plan, choice)
         if not has_nan:
             settled = settled.warning("the NaN guard is off, because this device produces no NaN.")
-        if choice.warning:
-            settled = settled.warning(choice.warning)
         worker_mixin = import_module(f"{HOSTS}.worker.worker").SpecWorker
-        adopt(worker, worker_mixin).attach(settled, choice.backend, runner_mixin)
+        backend = choice.backend if isinstance(choice, Choice) else TorchBackend()
+        adopt(worker, worker_mixin).attach(settled, backend, runner_mixin)
 
 
 def _on_all_ranks(attempt: Callable[[], Any]) -> Any:
@@ -80,26 +80,46 @@ def _check(worker: Any, plan: Plan) -> tuple[type, bool]:
     return mixin, device_has_nan()
 
 
-def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -> Choice:
+def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -> Choice | str:
+    """Returns the choice, or why no back end can serve."""
     if not plan.serves_sampling:
         return Choice(TorchBackend(), "nothing uses it")
-    model = worker.vllm_config.model_config
-    return choose_backend(
-        plan.wanted_backend,
-        model.get_vocab_size(),
-        model.head_dtype,
-        worker.model_runner.device,
-        has_nan=has_nan,
-        warmup=WarmupSpec(
-            method=plan.rule,
-            draft_mode=plan.draft_mode,
-            draft_dtype=model.dtype,
-            grammar_masks=runner_mixin.MASKS_GRAMMARS,
-            token_dtype=runner_mixin.TOKEN_DTYPE,
-        ),
-        log=_log_once_a_replica,
-        on_any_rank=first_among_ranks,
+    model, compilation = worker.vllm_config.model_config, worker.vllm_config.compilation_config
+    warmup = WarmupSpec(
+        method=plan.rule,
+        draft_mode=plan.draft_mode,
+        draft_dtype=model.dtype,
+        drafts_in_graphs=compilation.cudagraph_mode.has_full_cudagraphs(),
+        grammar_masks=runner_mixin.MASKS_GRAMMARS,
+        token_dtype=runner_mixin.TOKEN_DTYPE,
     )
+    try:
+        return choose_backend(
+            plan.wanted_backend,
+            model.get_vocab_size(),
+            model.head_dtype,
+            worker.model_runner.device,
+            has_nan=has_nan,
+            warmup=warmup,
+            times_host=True,
+            log=_log_once_a_replica,
+            of_all_ranks=of_all_ranks,
+        )
+    except NoBackend as error:
+        if plan.sampler_option:
+            raise
+        return error.cause
+
+
+def _with_choice(plan: Plan, choice: Choice | str) -> Plan:
+    """Returns the plan with its back end. Without one, all but the sampler still serves."""
+    if cause := first_among_ranks(choice if isinstance(choice, str) else None, all_stages=True):
+        plan = replace(plan, backend="host", serves_sampling=False, draft_mode=DraftMode.ARGMAX)
+        return plan.warning(f"keeping the host's sampler, because {cause}.")
+    assert isinstance(choice, Choice)
+    plan = replace(plan, backend=choice.backend.name, backend_because=choice.because)
+    plan = replace(plan, time_ratios=choice.time_ratios)
+    return plan.warning(choice.warning) if choice.warning else plan
 
 
 def _log_once_a_replica(message: str) -> None:

@@ -1,0 +1,105 @@
+"""Runs the stages of a back end's trial, in the process that `ascend_spec/trial.py` starts."""
+
+import faulthandler
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_spec.backends import first_difference, make_backend
+from ascend_spec.bench import contests
+from ascend_spec.trial import Outcome, Outcomes, Stage, TrialSpec, describe, time_limit
+from ascend_spec.warmup import Call, Calls
+
+_FEW_PROGRAMS = 2  # With so few, each takes several turns of its loop, as in a large batch.
+
+
+class WrongTokens(Exception):
+    pass
+
+
+class Trial:
+    def __init__(self, backend: str, spec: TrialSpec, progress: Callable[[], None]) -> None:
+        self._name, self._spec, self._progress = backend, spec, progress
+        if spec.device.type == "npu":
+            import_module("torch_npu").npu.set_compile_mode(jit_compile=False)  # As a worker does.
+        if spec.device.index is not None:
+            torch.get_device_module(spec.device).set_device(spec.device)
+        self._calls, self._on_cpu = (
+            Calls(spec.vocab, spec.dtype, on, spec.has_nan, spec.warmup)
+            for on in (spec.device, torch.device("cpu"))
+        )
+
+    def run(self, stage: Stage, earlier: Outcomes) -> Any:
+        """Returns what the stage has found, or raises if it fails."""
+        make = partial(make_backend, self._name, self._spec.device, earlier)
+        if stage == "native":
+            return contests.native_wins(make, self._spec, self._calls.jobs())
+        if stage == "host":
+            return contests.time_ratios(make(), self._spec, self._progress)
+        on_device = self._calls.check(partial(_captured, self._spec.device))
+        calls = {name: partial(self._with_progress, call) for name, call in on_device.items()}
+        if stage == "direct launch":
+            backends = [make(direct_launch=True)] * 2  # A binary's first launch is Triton's.
+        else:
+            backends = [make(), *([make(programs=_FEW_PROGRAMS)] if self._name == "triton" else [])]
+        for backend in backends:
+            if difference := first_difference(backend, calls, self._on_cpu.check()):
+                raise WrongTokens(difference)
+        return None
+
+    def _with_progress(self, call: Call, backend: Any) -> Tensor:
+        self._progress()
+        return call(backend)
+
+
+def _captured(device: torch.device, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Captures `work` in a graph, and returns a function that replays it and gives its result."""
+    module: Any = torch.cuda if device.type == "cuda" else import_module("torch_npu").npu
+    graph = module.CUDAGraph() if device.type == "cuda" else module.NPUGraph()
+    work()  # A capture can neither compile nor upload.
+    with module.graph(graph):
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def serve(pipe: Connection) -> None:
+    """Answers each question from the pipe, until it is closed."""
+
+    def progress() -> None:
+        # Ends this process if it hangs after the one that would end it has gone.
+        faulthandler.dump_traceback_later(10 * time_limit(), exit=True)
+        pipe.send(None)
+
+    trial = None
+    while True:
+        first, second = pipe.recv()
+        progress()
+        outcome = Outcome(failure=None, value=None)
+        try:
+            if trial is None:
+                trial = Trial(first, second, progress)
+            else:
+                outcome["value"] = trial.run(first, second)
+        except Exception as error:  # A compiler or a device can fail in any way.
+            outcome["failure"] = describe(error)
+        pipe.send(outcome)
+
+
+def main() -> None:
+    with torch.inference_mode():
+        serve(Connection(int(sys.argv[-1])))
+
+
+if __name__ == "__main__":
+    main()
