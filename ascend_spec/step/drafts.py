@@ -131,8 +131,13 @@ class DraftSampler:
             self._rough.fill_(1)
 
     @traced("prepare drafts")
-    def prepare(self, requests: RequestBatch, positions: Tensor) -> None:
-        """Prepares to draft for a step whose first token will stand at `positions`."""
+    def prepare(
+        self, requests: RequestBatch, positions: Tensor, accepted: Tensor | None = None
+    ) -> None:
+        """Prepares to draft for a step whose first token will stand at `positions`.
+
+        With `accepted`, those are of the step before, which has kept so many drafts.
+        """
         num_reqs = len(positions)
         if requests is not self._requests:
             self.idle()
@@ -146,7 +151,8 @@ class DraftSampler:
                 upload(by_argmax, self._device, np.bool_), 0
             )
         if self._has_draws:
-            self._buffers["positions"][:num_reqs] = positions
+            following = positions if accepted is None else positions + accepted + 1
+            self._buffers["positions"][:num_reqs] = following
             if self.cache is not None:
                 self.cache.forget(self._slots[:num_reqs])
 

@@ -99,7 +99,7 @@ class Verifier:
     def prepare_drafts(self, requests: RequestBatch, positions: Tensor, accepted: Tensor) -> None:
         """Prepares the draft sampler after a step whose first new tokens stood at `positions`."""
         if self.draft_sampler is not None:
-            self.draft_sampler.prepare(requests, positions + accepted + 1)
+            self.draft_sampler.prepare(requests, positions, accepted)
 
     def _filtered(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         owners = np.repeat(np.arange(inputs.layout.num_reqs), inputs.layout.counts)

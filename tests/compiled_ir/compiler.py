@@ -24,6 +24,9 @@ class Chip:
     name: str
     suffix: str = ""  # Of its programs in the wheel.
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def target(self) -> GPUTarget:
         return GPUTarget("npu", self.name, 0)
@@ -36,11 +39,8 @@ class CompileError(Exception):
     pass
 
 
-def final_ir(source: ASTSource, chip: Chip = A2, with_flags: bool = True, **options: object) -> str:
-    """Returns the IR with its buffers' addresses, in MLIR's generic form.
-
-    The flags between pipes take most of the time, and plan no memory.
-    """
+def final_ir(source: ASTSource, chip: Chip = A2, **options: object) -> str:
+    """Returns the IR with its buffers' addresses, in MLIR's generic form."""
     is_a2 = chip is A2  # These defaults are triton-ascend's own for each chip.
     defaults = {"multibuffer": is_a2, "enable_auto_bind_sub_block": is_a2}
     defaults |= {"compile_on_910_95": not is_a2, "enable_select_analysis": not is_a2}
@@ -51,7 +51,6 @@ def final_ir(source: ASTSource, chip: Chip = A2, with_flags: bool = True, **opti
         "hfusion-compile": True,
         "hivm-compile": True,
         "triton-kernel-compile": True,
-        "hivm-graph-sync-solver": with_flags,
     }
     flags = [f"--enable-{stage}={str(on).lower()}" for stage, on in stages.items()]
     linalg = _to_linalg(source, chip, settings)

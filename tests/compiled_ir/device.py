@@ -24,7 +24,7 @@ _OPTIONS = ("multibuffer",)  # Those that a launch here may set.
 
 
 class Launch(NamedTuple):
-    kernel: str
+    binary: "Binary"
     by_core: list[Counter[str]]
 
 
@@ -86,7 +86,7 @@ def executing(edit: Callable[[str, str], str] = lambda name, text: text) -> Iter
             arguments = [None] * 3 + [_argument(*pair) for pair in typed] + list(grid)
         for program in range(math.prod(grid)):
             by_core[program % CORES] += core.run(program, arguments)
-        launches.append(Launch(binary.name, by_core))
+        launches.append(Launch(binary, by_core))
 
     with launches_to(execute):
         yield launches

@@ -1,10 +1,14 @@
 """Captured graphs, replayed on padded batches, give the tokens of eager mode."""
 
-import pytest
+from collections import Counter
 
+import pytest
+import torch
+
+from ascend_spec import emulator
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import on_v1
+from tests.support.host import IS_V1, on_v1
 
 pytestmark = pytest.mark.extended
 
@@ -16,6 +20,9 @@ PARAMS = [
     {"temperature": 0, "max_tokens": 7},
     {"seed": 3, "max_tokens": 4, "min_p": 0.1},
 ]
+
+NAN_WATCH = {"sum.dim_IntList": 2, "add_.Tensor": 2}  # For two drafts.
+OWN_DRAFT_KV = {"add.Tensor": 1, "clamp_.default": 1}  # The patch stale_draft_kv_v2.
 
 
 def run(method, eager_drafter=False, **args):
@@ -41,6 +48,40 @@ def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     *with_eager_drafter, target_replays = run("eagle3", True, **with_graphs(mode, [12]))
     assert tuple(with_captured_drafter) == tuple(with_eager_drafter) == eager
     assert all_replays > target_replays > 5
+
+
+def record_replays(worker):
+    """Notes the operators and kernels of each graph that is replayed."""
+
+    def note(graph):
+        tasks = (getattr(task, "function", None) for task in graph.recorded)
+        worker.replayed.append(Counter(getattr(task, "__name__", "") for task in tasks if task))
+
+    worker.replayed = []
+    probes.before(torch.npu.NPUGraph, "replay", note)
+
+
+@pytest.mark.skipif(not emulator.is_active(), reason="reads the emulator's graphs")
+def test_greedy_traffic_replays_what_the_stock_drafter_does_and_the_nan_watch(oracle):
+    def first_step(engine, **params):
+        engine.on_workers(lambda worker: worker.replayed.clear())
+        tokens = engine.tokens(PROMPTS, max_tokens=12, ignore_eos=True, **params)
+        (replayed,) = engine.on_workers(probes.recorded, "replayed")
+        return tokens, sum(replayed[: 2 if IS_V1 else 3], Counter())  # The target's are the same.
+
+    args = speculating("mtp", 2) | with_graphs("FULL_DECODE_ONLY", [12]) | {"max_num_seqs": 4}
+    with Engine(**args, env={"ASCEND_SPEC": "0"}) as engine:
+        engine.on_workers(record_replays)
+        _, stock = first_step(engine, temperature=0)
+    with Engine(**args) as engine:
+        engine.on_workers(record_replays)
+        runs = [first_step(engine, temperature=0), first_step(engine, top_k=4)]
+        runs.append(first_step(engine, temperature=0))
+    (tokens, greedy), (_, sampled), again = runs
+    assert tokens == [oracle.greedy(prompt, 12) for prompt in PROMPTS]
+    assert again == (tokens, greedy)
+    assert greedy - stock == NAN_WATCH | ({} if IS_V1 else OWN_DRAFT_KV)
+    assert (sampled - stock).total() > 100
 
 
 @on_v1

@@ -367,6 +367,25 @@ def test_a_prompt_of_embeddings_that_takes_two_steps(oracle, stock):
         assert tokens == [oracle.greedy(prompt)]
 
 
+@on_v1
+@pytest.mark.extended
+@pytest.mark.parametrize("stock", [False, True])
+def test_the_context_limit_beside_penalties(oracle, stock):
+    """It takes rejected drafts in the last steps, and a penalty that arrives in time for them."""
+    prompts = [("ponm" * 12)[: 37 + n % 4] + letter for n, letter in enumerate("abcdefghijklmnop")]
+    plain = [(prompt, GREEDY) for prompt in prompts]
+    penalised = ("abc", GREEDY | {"bad_words": ["zz"]})  # Those act as penalties do.
+    args = speculating("eagle3") | {"max_model_len": 48, "async_scheduling": True}
+    with (
+        Engine(**args, env=STOCK if stock else {}) as engine,
+        pytest.raises(EngineError, match="exceed the max model length") if stock else nullcontext(),
+    ):
+        for arrival in (2, 3, 4):
+            *replies, _ = engine.call(run, [*plain, penalised], [0] * len(plain) + [arrival])
+            expected = [oracle.greedy(prompt, 48 - len(prompt)) for prompt in prompts]
+            assert [reply.tokens for reply in replies] == expected
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_drafters_length_limit_is_kept_or_called_void(oracle, stock):

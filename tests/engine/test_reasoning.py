@@ -17,11 +17,11 @@ STOCK = pytest.param({"ASCEND_SPEC": "0"}, id="stock", marks=pytest.mark.extende
 @pytest.mark.parametrize("env", [pytest.param({}, id="plugin"), STOCK])
 @pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.extended)])
 def test_three_digits_follow_deepseeks_thinking(tmp_path, asynchronous, env):
-    """Left to itself the model would go on in words. Each reply thinks for one token more."""
+    """Left to itself the model would break the grammar. Each reply thinks for one token more."""
     thoughts = [" rain" * count for count in range(1, 9)]
-    model = reciting(
-        tmp_path, [f"{thought}</think> in the town 42" for thought in thoughts], "<think>"
-    )
+    answers = [" in the town 42"] * 4 + ["4242424 in the town"] * 4
+    replies = ["</think>".join(parts) for parts in zip(thoughts, answers, strict=True)]
+    model = reciting(tmp_path, replies, "<think>")
     args = model.engine_args(3) | {"reasoning_parser": "deepseek_r1"}
     with Engine(**args, async_scheduling=asynchronous, env=env) as engine:
         outputs = engine.generate(model.prompts, **DIGITS)

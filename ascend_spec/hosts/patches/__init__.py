@@ -103,6 +103,8 @@ PATCHES = (
           "vllm-ascend#11323"),
     Patch("drafts_at_the_limit", "worker", "NPUModelRunner", SKIPS_DRAFTS_AT_THE_LIMIT,
           when=lambda config: config.speculative_config),
+    Patch("token_count_at_the_limit", "worker", "NPUModelRunner", V1_RUNNER,
+          when=lambda config: config.speculative_config and _is_asynchronous(config)),
     Patch("chunked_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_kv_v1", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),

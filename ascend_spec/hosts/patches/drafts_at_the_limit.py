@@ -6,9 +6,10 @@ changes a seeded text. A drafter that goes token by token clamps its positions, 
 
 from typing import Any
 
+import torch
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.worker.state import SpecState
 
 
@@ -23,3 +24,12 @@ class DraftsAtTheLimit(Wrapper):
         if clamps and speculative.draft_model_config.max_model_len >= self.host.max_model_len:
             return common_attn_metadata is not None
         return stock(common_attn_metadata)
+
+    @override
+    def _skip_drafting(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        """Fills the slots that an asynchronous step has reserved for drafts. 0.29 dies without."""
+        stock(*args, **kwargs)
+        host = self.host
+        if host.use_async_scheduling and isinstance(vars(host)["_draft_token_ids"], list):
+            shape = host.input_batch.num_reqs, host.num_spec_tokens
+            write(host, _draft_token_ids=torch.zeros(shape, dtype=torch.int32, device=host.device))

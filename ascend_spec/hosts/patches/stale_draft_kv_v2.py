@@ -3,7 +3,7 @@
 GQA and MLA take their lengths from host memory, where they still count the rejected tokens. Where a
 seed depends on the drafts, the right lengths are waited for. Elsewhere the steps write behind the
 rejected tokens, so that all they attend to is the request's own. The first pass, too, leaves an
-earlier step's input in the place of each rejected token.
+earlier step's id and position in the place of each rejected token.
 """
 
 from typing import Any
@@ -36,6 +36,7 @@ class OwnDraftKv(Wrapper):
         count = input_batch.num_tokens
         if input_batch.num_draft_tokens:  # The host overwrites all but the rejected.
             self.host.input_buffers.input_ids[:count] = input_batch.input_ids[:count]
+            self.host.input_buffers.positions[:count] = input_batch.positions[:count]
         return stock(input_batch, *args, **kw)
 
     @override

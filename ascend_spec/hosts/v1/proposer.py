@@ -2,9 +2,10 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.forward_context import BatchDescriptor, ForwardContext, get_forward_context
 from vllm_ascend.ascend_config import init_ascend_config
+from vllm_ascend.compilation.acl_graph import ACLGraphWrapper, get_draft_graph_params
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Mixin, override, write
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
+from ascend_spec.hosts.worker.argmax_graphs import ArgmaxGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.step.profiling import traced
 
 
 class SpecProposer(Mixin):
@@ -29,6 +33,8 @@ class SpecProposer(Mixin):
         self._spec, plan = state, state.plan
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
             DrafterSp(self, plan.drafter_sp).attach()
+        self._argmax_graphs, self._captures_argmax = ArgmaxGraphs(), False
+        self._just_captured: tuple[BatchDescriptor, Any] | None = None
         self._draft_len: int = self.num_speculative_tokens
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
@@ -63,16 +69,41 @@ class SpecProposer(Mixin):
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         if self._spec.draft_sampler is not None:
             self._spec.draft_sampler.idle()
+        self._argmax_graphs.use(False)
         with self._at_the_steps_length() as has_full_graph:
             if not has_full_graph and kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL:
                 kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
+            self._just_captured = None
             super().dummy_run(*args, **kwargs)
+            if self._just_captured:
+                self._capture_argmax(
+                    *self._just_captured, partial(super().dummy_run, *args, **kwargs)
+                )
+
+    def _capture_argmax(self, batch: BatchDescriptor, params: Any, run: Callable[[], None]) -> None:
+        """Captures that batch again. `params` holds tables of its attention's tasks, by size."""
+        size, entries = batch.num_tokens, vars(self._runnable)["concrete_aclgraph_entries"]
+        if size not in sizes_with_a_second_graph(params.events, self.vllm_config):
+            return
+        tables = [table for table in vars(params).values() if size in table]
+        with self._argmax_graphs.capturing(
+            [(entries, batch), *((table, size) for table in tables)]
+        ):
+            del entries[batch]
+            for table in tables:
+                table[size] = [] if isinstance(table[size], list) else None
+            self._captures_argmax = True
+            run()
+            self._captures_argmax = False
 
     @override
+    @traced("draft")
     def _propose(
         self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
         longest, batch = self.num_speculative_tokens, target_model_batch_desc
+        if (sampler := self._spec.draft_sampler) is not None:
+            self._argmax_graphs.use(sampler.is_argmax(captured=False))
         with self._at_the_steps_length() as has_full_graph:
             if self._draft_len < longest and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
                 kwargs["num_speculative_tokens"] = self.num_speculative_tokens
@@ -110,6 +141,10 @@ class SpecProposer(Mixin):
         sampler, compute_logits = self._spec.draft_sampler, self.model.compute_logits
         context: ForwardContext = get_forward_context()
         captured, steps = context.cudagraph_runtime_mode == CUDAGraphMode.FULL, itertools.count()
+        if self._captures_argmax:
+            sampler = None
+        elif captured and sampler is not None and isinstance(self._runnable, ACLGraphWrapper):
+            self._just_captured = context.batch_descriptor, get_draft_graph_params()
         # A parallel drafter gives all of a request's drafts in one pass, in consecutive rows.
         depth = self.num_speculative_tokens if self.parallel_drafting else 1
 

@@ -6,10 +6,14 @@ from torch import Tensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, override, write
 from ascend_spec.hosts.v2.sampler import OutputWithFaults
+from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
@@ -40,6 +44,28 @@ class NanBeforeGrammar(Wrapper):
         """Returns a flag for each row, or None if this step had no mask."""
         found, self._nan_rows = self._nan_rows, None
         return found
+
+
+class NanWithoutDrafts(Wrapper):
+    """Watches the drafter's pass in a step that wants no drafts. That pass still fills its cache."""
+
+    HOST = TargetDependentARSpeculator
+    plugin: SpecState
+    _num_reqs = 0  # In such a pass.
+
+    @override
+    def _prefill(self, stock: Stock, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        self._num_reqs = num_reqs if kwargs.get("skip_sample") else 0
+        stock(num_reqs, *args, **kwargs)
+
+    @override
+    def _run_model(self, stock: Stock, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        outputs: tuple[Tensor, Tensor] = stock(*args, **kwargs)
+        if self._num_reqs and self.host.pcp_manager is None:  # It would split the rows.
+            last_rows = self.host.last_token_indices[: self._num_reqs]
+            self.plugin.reporter.nan_drafts.watch(outputs[0][last_rows])
+        self._num_reqs = 0
+        return outputs
 
 
 class GuardedSampler(Mixin):

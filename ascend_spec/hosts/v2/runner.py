@@ -17,7 +17,12 @@ from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.attach.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.messages import step_config_of
-from ascend_spec.hosts.v2.nan_guard import GuardedSampler, NanBeforeGrammar, faults_in
+from ascend_spec.hosts.v2.nan_guard import (
+    GuardedSampler,
+    NanBeforeGrammar,
+    NanWithoutDrafts,
+    faults_in,
+)
 from ascend_spec.hosts.v2.proposer import SpecProposer
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 from ascend_spec.hosts.worker.state import SpecState
@@ -56,6 +61,8 @@ class SpecRunner(Mixin):
             self._replace_host_draft_logits(self.speculator)
         if plan.extends_drafter:
             SpecProposer(self.speculator, state).attach()
+            if isinstance(self.speculator, NanWithoutDrafts.HOST):
+                NanWithoutDrafts(self.speculator, state).attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)

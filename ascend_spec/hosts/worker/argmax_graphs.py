@@ -1,0 +1,53 @@
+"""Keeps a second version of a drafter's graphs, which takes the argmax as the stock host's does.
+
+A graph freezes its path, so with one version greedy traffic would pay for sampling at every step.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.config import VllmConfig
+
+Place = tuple[dict[Any, Any], Any]  # One of the host's tables, and a key of it.
+
+# Each graph takes streams of the device, and piecewise graphs leave few of those.
+_MOST_BESIDE_PIECEWISE = 16
+
+
+def sizes_with_a_second_graph(sizes: Iterable[int], vllm_config: VllmConfig) -> list[int]:
+    """Returns those of a drafter's captured sizes that get one."""
+    # A MoE model's data-parallel ranks replay collectives together, and so need the same graph.
+    ranks_meet = vllm_config.parallel_config.data_parallel_size > 1
+    if (ranks_meet and vllm_config.model_config.is_moe) or vllm_config.lora_config:
+        return []
+    has_piecewise = vllm_config.compilation_config.cudagraph_mode.has_piecewise_cudagraphs()
+    return sorted(set(sizes))[: _MOST_BESIDE_PIECEWISE if has_piecewise else None]
+
+
+class ArgmaxGraphs:
+    """Swaps the two versions in the host's own tables."""
+
+    def __init__(self) -> None:
+        self._aside: list[tuple[Place, Any]] = []
+        self._is_argmax = False
+
+    @contextmanager
+    def capturing(self, places: list[Place]) -> Iterator[None]:
+        """Takes what the block puts in these places as their argmax version."""
+        assert not self._is_argmax
+        sampling = [(place, place[0][place[1]]) for place in places]
+        yield
+        self._aside += _exchanged(sampling)
+
+    def use(self, argmax: bool) -> None:
+        if argmax != self._is_argmax:
+            self._is_argmax, self._aside = argmax, _exchanged(self._aside)
+
+
+def _exchanged(values: list[tuple[Place, Any]]) -> list[tuple[Place, Any]]:
+    """Puts the values in their places, and returns those that were there."""
+    before = [(place, place[0][place[1]]) for place, _ in values]
+    for (table, key), value in values:
+        table[key] = value
+    return before
