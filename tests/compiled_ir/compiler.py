@@ -36,7 +36,9 @@ A2, A5 = Chip("Ascend910B3"), Chip("Ascend910_9589", "-a5")
 
 
 class CompileError(Exception):
-    pass
+    def __init__(self, kernel: str, cause: str) -> None:
+        super().__init__(f"{kernel}: {cause}")
+        self.kernel = kernel
 
 
 def final_ir(source: ASTSource, chip: Chip = A2, **options: object) -> str:
@@ -59,7 +61,7 @@ def final_ir(source: ASTSource, chip: Chip = A2, **options: object) -> str:
     if not cached.exists():
         _CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
-            _plan_memory(linalg, chip, flags, Path(folder)).replace(cached)
+            _plan_memory(source.name, linalg, chip, flags, Path(folder)).replace(cached)
     return cached.read_text()
 
 
@@ -107,11 +109,11 @@ def _to_linalg(source: ASTSource, chip: Chip, settings: dict[str, object]) -> st
             code = stages[stage](code, {**vars(options), "hash": "offline", "target": chip.target})
     except Exception as error:
         cause = getattr(error, "stderr", None) or error.__cause__ or ""
-        raise CompileError(f"{source.name}: {error} {cause}") from error
+        raise CompileError(source.name, f"{error} {cause}") from error
     return re.sub(r', mix_mode\s*=\s*"\w*"', "", code)
 
 
-def _plan_memory(linalg: str, chip: Chip, flags: list[str], folder: Path) -> Path:
+def _plan_memory(name: str, linalg: str, chip: Chip, flags: list[str], folder: Path) -> Path:
     def run(program: str, *args: str) -> subprocess.CompletedProcess[str]:
         command = [_PROGRAMS / f"bishengir-{program}{chip.suffix}", *args]
         return subprocess.run(
@@ -122,7 +124,7 @@ def _plan_memory(linalg: str, chip: Chip, flags: list[str], folder: Path) -> Pat
     # It always exits with 1, for want of its last stage.
     done = run("compile", "in.mlir", f"--target={chip.name}", *flags, "--save-temps=.", "-o", "out")
     if not (folder / "module.hivm.opt.mlir").exists():
-        raise CompileError(done.stderr[:2000])
+        raise CompileError(name, done.stderr[:2000])
     generic = "--mlir-print-op-generic", "--mlir-print-local-scope"
     run("opt", "module.hivm.opt.mlir", *generic, "-o", "generic.mlir").check_returncode()
     return folder / "generic.mlir"

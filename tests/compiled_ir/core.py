@@ -16,6 +16,7 @@ _REPEAT_BITS = 2048  # What the vector unit takes at once.
 _COUNTED_TWICE = ("vdiv", "vexp", "vln")
 _DYNAMIC = -(2**63)
 _NO_EFFECT = ("hivm.hir.pipe_barrier", "hivm.hir.set_mask_norm", "annotation.mark")
+_SCALAR = ("arith.", "affine.", "math.", "memref.load", "memref.store")
 _ENDS = ("scf.yield", "scf.condition", "func.return")
 _JUNK = np.random.default_rng(0).integers(256, size=BUFFER_BYTES, dtype=np.uint8)
 
@@ -23,8 +24,8 @@ _JUNK = np.random.default_rng(0).integers(256, size=BUFFER_BYTES, dtype=np.uint8
 class Core:
     """Holds one kernel, and the state of the core that runs it."""
 
-    def __init__(self, text: str) -> None:
-        body = parse_kernel(text)
+    def __init__(self, text: str, is_ours: bool) -> None:
+        body, self._is_ours = parse_kernel(text), is_ours
         self.parameter_types = list(body.arguments.values())
         self._buffer, self._values = np.empty_like(_JUNK), {}
         self._body = self._prepare(body)
@@ -48,9 +49,11 @@ class Core:
             for operation in block.operations
             if operation.name not in _NO_EFFECT + _ENDS
         ]
+        num_scalar = sum(operation.name.startswith(_SCALAR) for operation in block.operations)
         outputs = block.operations[-1].operands if block.operations else []
 
         def run(*arguments: object) -> list[object]:
+            self._counts["scalar operations"] += num_scalar
             values.update(zip(names, arguments, strict=True))
             for function, operands, results in steps:
                 found = function(*[values[name] for name in operands])
@@ -64,7 +67,7 @@ class Core:
 
     def _function_of(self, operation: Operation) -> Callable[..., object]:
         name = operation.name
-        if name.startswith(("arith.", "affine.")):
+        if name.startswith(("arith.", "affine.", "math.")):
             return scalars.function_of(operation)
         if name.startswith("scf."):
             return partial(_CONTROL[name], *map(self._prepare, operation.blocks))
@@ -86,8 +89,12 @@ class Core:
         }[name]
 
     def _load_scalar(self, memref: MemRef, *indices: int) -> object:
-        self._counts["scalar loads"] += 1
-        return scalars.as_scalar(memref.at([*indices]).read()[0])
+        try:
+            return scalars.as_scalar(memref.at([*indices]).read()[0])
+        except DeviceFault:
+            if self._is_ours:
+                raise
+            return 0  # The compiler drops the mask of a scalar load, which the host's kernels use.
 
     def _call(self, name: str, *args: object) -> None:
         library.routine(name)(*args)

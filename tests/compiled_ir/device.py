@@ -52,8 +52,16 @@ class Binary(CompiledKernel):
 @contextmanager
 def launches_to(on_launch: Callable[..., None]) -> Iterator[None]:
     """Calls `on_launch` with each launch's binary, grid and arguments."""
+    run = triton.JITFunction.run
+
+    def with_known_options(kernel: triton.JITFunction, *args: object, **kwargs: object) -> object:
+        """Leaves out the compiler options that the host gives to a newer triton-ascend."""
+        known = kwargs.keys() & {*kernel.arg_names, *_OPTIONS, "grid", "warmup"}
+        return run(kernel, *args, **{name: kwargs[name] for name in known})
+
     cores = {"num_vectorcore": CORES, "num_aicore": CORES // 2}
     driver = SimpleNamespace(
+        get_benchmarker=lambda: None,
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: A2.target,
@@ -61,6 +69,7 @@ def launches_to(on_launch: Callable[..., None]) -> Iterator[None]:
     )
     with (
         patch.object(triton.runtime.driver, "active", driver),
+        patch.object(triton.JITFunction, "run", with_known_options),
         patch("triton.compiler.compile", Binary),
         patch.object(_Device, "on_launch", on_launch, create=True),
     ):
@@ -74,7 +83,7 @@ def executing(edit: Callable[[str, str], str] = lambda name, text: text) -> Iter
 
     @cache
     def core_for(binary: Binary) -> Core:
-        return _core(edit(binary.name, _final_ir(binary)))
+        return _core(edit(binary.name, _final_ir(binary)), "ascend_spec" in binary.src.fn.module)
 
     def execute(binary: Binary, grid: tuple[int, ...], args: tuple[object, ...]) -> None:
         core, by_core = core_for(binary), [Counter() for _ in range(CORES)]

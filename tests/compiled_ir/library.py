@@ -59,6 +59,12 @@ def _reduce(operation: np.ufunc, axis: int, source: MemRef, *rest: object) -> No
     _write(operation.reduce(source.read(), axis, keepdims=True), *rest)
 
 
+def _max_with_index(source: MemRef, largest: MemRef, index: MemRef, *_: object) -> None:
+    values = source.read()
+    largest.write(values.max())
+    index.write(values.argmax())
+
+
 def _write(values: object, output: MemRef, *others: object) -> None:
     """Also spoils the scratch space, so that a plan which keeps a value there is caught."""
     for scratch in others:
@@ -84,6 +90,7 @@ _BY_START = {
     "broadcast": _copy,
     "copy_ubuf": _copy,
     "load_gm": _load,
+    "reduce_max_with_index_left_r_": _max_with_index,
     "store_ubuf": _copy,
     "vcast": _copy,
     "vsel": partial(_elementwise, np.where, 3),

@@ -39,8 +39,9 @@ _INTEGERS = {
     "trunci": int,
     "xori": operator.xor,
 }
-_ON_UNSIGNED = {"extui": int, "shrui": operator.rshift}
+_ON_UNSIGNED = {"extui": int, "index_castui": int, "shrui": operator.rshift}
 _FLOATS = {
+    "absf": abs,
     "addf": operator.add,
     "maximumf": np.maximum,
     "minimumf": np.minimum,
@@ -51,7 +52,7 @@ _FLOATS = {
 
 
 def function_of(operation: Operation) -> Callable[..., object]:
-    """Returns the function from the operands of an `arith` or `affine` operation to its result."""
+    """Returns the function from the operands of an scalar operation to its result."""
     (dialect, name), result = operation.name.split("."), operation.result_type
     if dialect == "affine":
         return _affine(name, operation)

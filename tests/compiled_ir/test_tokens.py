@@ -104,10 +104,8 @@ def test_the_scans_work_for_a_span(temperature, most_repeats):
 
 
 def one_buffer_for_all(text):
-    addresses = re.findall(r'pointer_cast"\((%\d+)\).*memref<32x128xf32', text)
-    return re.sub(
-        rf"pointer_cast\"\(({'|'.join(addresses)})\)", f'pointer_cast"({addresses[0]})', text
-    )
+    floats = r'(?<=pointer_cast"\()%\d+(?=\).*xf32, #hivm.address_space<ub>)'
+    return re.sub(floats, re.search(floats, text)[0], text)
 
 
 FAULTS = {

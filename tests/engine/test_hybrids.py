@@ -99,6 +99,18 @@ def test_a_hit_in_the_prefix_cache(reference):
         assert engine.call(cached_tokens) >= 128
 
 
+@EXTENDED
+@pytest.mark.parametrize("env", [{}, {"ASCEND_SPEC": "0"}], ids=["plugin", "stock"])
+def test_a_hit_on_a_block_that_took_two_chunks(reference, env):
+    """The second prompt's first chunk is what the first leaves of a step. The last one hits it."""
+    first, second, third, last = ((("ponm" * 104)[:n], GREEDY) for n in (100, 250, 390, 300))
+    with Engine(**mtp(enable_prefix_caching=True, max_num_batched_tokens=140), env=env) as engine:
+        engine.call(run, [first, second])
+        engine.call(run, [third])
+        is_right = engine.call(run, [last]) == reference.call(run, [last])
+    assert is_right != bool(env and is_patched("hybrid_cached_state"))
+
+
 @on_v1
 @EXTENDED
 @pytest.mark.parametrize(("traffic", "asynchronous"), [("grammar", False), ("limit", True)])

@@ -92,6 +92,8 @@ PATCHES = (
     Patch("broken_grammar", "core", "Scheduler", Releases(23, 25), "vllm#43920"),
     Patch("grammar_after_reasoning", "core", "StructuredOutputManager", Releases(23, 26),
           "vllm#44297", when=_drafts_while_reasoning),
+    Patch("hybrid_cached_state", "core", "Scheduler", Releases(23, 26),
+          when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("hybrid_first_token", "core", "Scheduler", Releases(25),
           when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("recompute_padding", "core", "RecomputeScheduler", Releases(23, 24),
