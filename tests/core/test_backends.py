@@ -8,12 +8,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_spec import backends, sample_draft, verify
+from ascend_spec import sample_draft, verify
 from ascend_spec.backends import choose_backend
+from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops import triton_backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.options import ConfigError
+from ascend_spec.step.inputs import StepInputs
+from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.step.verifier import Verifier
+from ascend_spec.warmup import Calls, WarmupSpec
 from tests.support.device import ACCELERATOR
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, METHODS, make_batch
@@ -85,6 +91,15 @@ class Miscompiled(TritonBackend):
         )
 
 
+class Recording(TritonBackend):
+    launches_nothing = False
+
+    def _launch(self, kernel, items, args):
+        self.launched = [*getattr(self, "launched", ()), kernel.fn.__name__.removesuffix("_kernel")]
+        if not self.launches_nothing:
+            super()._launch(kernel, items, args)
+
+
 class Uncompilable(TritonBackend):
     def _launch(self, *args):
         raise RuntimeError("ub overflow")
@@ -97,10 +112,11 @@ def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
     choice = choose_backend("triton", 500, torch.bfloat16, CPU, log=said.append)
     assert choice.backend.name == "triton"
     assert re.fullmatch(
-        r"compiling the kernels.* compiled and checked in [\d.]+ s\.", " ".join(said)
+        r"compiling and checking the kernels.* compiled and checked in [\d.]+ s\.", " ".join(said)
     )
 
 
+@pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
     ("faulty", "cause"),
     [(Miscompiled, "where the CPU gives"), (Uncompilable, "overflow")],
@@ -108,60 +124,52 @@ def test_a_cpu_gets_the_torch_back_end_unless_it_asks():
 def test_faulty_kernels_are_refused_when_asked_for(monkeypatch, faulty, cause):
     monkeypatch.setattr(triton_backend, "TritonBackend", faulty)
     with pytest.raises(ConfigError, match=f"start-up check.*{cause}.*Set backend to"):
-        choose_backend("triton", 500, torch.float32, ACCELERATOR or CPU)
+        choose_backend("triton", 500, torch.float32, CPU)
 
 
-@pytest.fixture
-def device(monkeypatch):
-    """Returns a CPU that is taken for an accelerator, on which the kernels do not compile."""
-    monkeypatch.setattr(triton_backend, "TritonBackend", Uncompilable)
-    monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
-    return torch.device("cpu", 0)
-
-
-def test_auto_falls_back_with_a_warning(device):
-    choice = choose_backend("auto", 500, torch.float32, device)
-    assert choice.backend.name == "torch"
-    assert "ub overflow" in choice.warning
-
-
+@pytest.mark.slow
+@pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
-    ("wanted", "first"), [("auto", "ub overflow.* Also, "), ("torch", "spec: ")]
+    ("job", "kernels"),
+    [
+        ("argmax", ["finish"]),
+        ("small top-k", ["scan", "pick", "finish"]),
+        ("deep cut", ["scan", "pick", "finish"]),
+    ],
 )
-def test_a_torch_back_end_that_errs_on_the_device_never_serves(monkeypatch, device, wanted, first):
-    warmup_calls = backends.warmup_calls
-
-    def wrong_on_the_device(vocab, dtype, on, has_nan, spec):
-        for call in warmup_calls(vocab, dtype, on):
-            yield lambda backend, call=call: call(backend) + (on == device)
-
-    monkeypatch.setattr(backends, "warmup_calls", wrong_on_the_device)
-    with pytest.raises(ConfigError, match=f"{first}the torch back end failed.*ASCEND_SPEC=0"):
-        choose_backend(wanted, 500, torch.float32, device)
+def test_native_operators_take_a_job_at_their_sizes_and_give_the_same_tokens(job, kernels):
+    call = Calls(300, torch.bfloat16, CPU, spec=WarmupSpec(draft_mode=DraftMode.ARGMAX)).jobs()[job]
+    here, elsewhere = Recording(CPU, native={job: [4]}), Recording(CPU, native={job: [64, 512]})
+    assert call(here).equal(call(TorchBackend()))
+    assert here.launched == kernels
+    elsewhere.launches_nothing = True
+    call(elsewhere)
+    assert len(elsewhere.launched) > len(kernels)
 
 
-def test_kernels_that_fail_on_another_rank_serve_on_none(monkeypatch, device):
-    monkeypatch.setattr(triton_backend, "TritonBackend", lambda device: TorchBackend())
-    assert choose_backend("auto", 500, torch.float32, device).warning is None
-    elsewhere = iter([None, "ub overflow", None])  # Triton is there; its check; that of torch.
-    choice = choose_backend(
-        "auto", 500, torch.float32, device, on_any_rank=lambda _: next(elsewhere)
+@pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
+@pytest.mark.parametrize(
+    ("seeded", "is_offline", "logprobs_mode", "by_kernels"),
+    [
+        (False, False, None, False),
+        (True, False, None, True),
+        (False, True, None, True),
+        (False, False, "processed_logprobs", True),
+    ],
+)
+def test_what_must_repeat_never_depends_on_the_contest(
+    seeded, is_offline, logprobs_mode, by_kernels
+):
+    backend, layout = Recording(CPU, native={"deep cut": [4]}), RowLayout([1, 1], CPU)
+    backend.launches_nothing = True
+    requests = [Request(id=str(i), seed=i, seeded=seeded and i == 1, top_p=0.9) for i in range(2)]
+    inputs = StepInputs(
+        requests=RequestBatch(requests, "standard", 300, CPU),
+        layout=layout,
+        logits=make_rows("normal", 2, 300, 0),
+        drafts=torch.zeros(2, 0, dtype=torch.int32),
+        positions=torch.arange(2),
+        logprobs_mode=logprobs_mode,
     )
-    assert "ub overflow" in choice.warning
-
-
-def test_a_device_without_nan_passes_a_check_without_nan(monkeypatch, device):
-    warmup_calls = backends.warmup_calls
-
-    def saturating(vocab, dtype, on, has_nan, spec):
-        for call in warmup_calls(vocab, dtype, on, has_nan, spec):
-            yield lambda backend, call=call: call(Saturating() if on == device else backend)
-
-    class Saturating(TorchBackend):
-        def verify(self, logits, *rest, **serving):
-            return super().verify(logits.nan_to_num(), *rest, **serving)
-
-    monkeypatch.setattr(backends, "warmup_calls", saturating)
-    with pytest.raises(ConfigError, match="the torch back end failed"):
-        choose_backend("torch", 500, torch.float32, device)
-    assert choose_backend("torch", 500, torch.float32, device, has_nan=False).warning is None
+    Verifier(backend, all_repeat=is_offline).run(inputs)
+    assert ("filter" in backend.launched[: backend.launched.index("finish")]) == by_kernels

@@ -21,7 +21,7 @@ from ascend_spec.step.inputs import GrammarMask, StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.warmup import WarmupSpec, warmup_calls
+from ascend_spec.warmup import Calls, WarmupSpec
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
 VOCAB = 48_001  # The longest axis that a 310P scatters along is shorter.
@@ -164,6 +164,7 @@ def test_torch_npu_implements_every_operator(operators):
 
 class Signatures(TritonBackend):
     def __init__(self):
+        super().__init__(torch.device("cpu"))
         self.seen = set()
 
     def _launch(self, kernel, items, args):
@@ -186,7 +187,7 @@ def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, me
         draft_mode=DraftMode.SAMPLED if sampled else DraftMode.ARGMAX,
         token_dtype=torch.int32,
     )
-    for call in warmup_calls(9001, dtype, cpu, spec=spec):
+    for call in Calls(9001, dtype, cpu, spec=spec).warmup().values():
         call(at_start)
     sampler = DraftSampler(serving, method, (16, 5, 9001), dtype, cpu) if sampled else None
     verifier = Verifier(serving, sampler, torch.int32)

@@ -8,9 +8,8 @@ import torch
 from ascend_spec.bench.stubbing import kernels_stubbed
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.triton_backend import TritonBackend
-from ascend_spec.ops.triton_backend import backend as triton_backend
 from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
-from ascend_spec.warmup import WarmupSpec, warmup_calls
+from ascend_spec.warmup import Calls, WarmupSpec
 from tests.support.device import ACCELERATOR
 from tests.support.simulation import make_batch
 
@@ -41,7 +40,11 @@ def test_the_binary_and_its_arguments_are_tritons():
         (torch.float32, WarmupSpec(draft_dtype=torch.bfloat16, token_dtype=torch.int32)),
         (torch.bfloat16, WarmupSpec(draft_dtype=torch.float32)),
     ]
-    calls = [call for dtype, spec in specs for call in warmup_calls(300, dtype, CPU, True, spec)]
+    calls = [
+        call
+        for dtype, spec in specs
+        for call in Calls(300, dtype, CPU, True, spec).warmup().values()
+    ]
     assert launches(calls, False) == launches(calls, True)
 
 
@@ -82,7 +85,7 @@ def test_every_argument_of_every_kernel_is_in_the_key():
         def _launch(self, kernel, items, args):
             launched[kernel] = copy(args)
 
-    for call in warmup_calls(300, torch.bfloat16, CPU):
+    for call in Calls(300, torch.bfloat16, CPU).warmup().values():
         call(Recording(CPU))
     assert len(launched) == 8
     for kernel, args in launched.items():
@@ -96,12 +99,13 @@ def test_every_argument_of_every_kernel_is_in_the_key():
         assert len(set(keys)) == len(keys), kernel.fn.__name__
 
 
-def test_another_compile_time_constant_gets_its_own_binary(monkeypatch):
-    def with_tiles(tiles):
-        return lambda backend: monkeypatch.setattr(triton_backend, "_TILES", tiles)
-
-    calls = [with_tiles(2048), verifying(), with_tiles(1024), verifying()]
-    assert launches(calls, False) == launches(calls, True)
+def test_without_a_direct_launch_each_goes_through_triton(monkeypatch):
+    backend = TritonBackend(CPU, direct_launch=False)
+    with kernels_stubbed():
+        verifying()(backend)
+        monkeypatch.setattr("triton.runtime.JITFunction.run", lambda *args, **kwargs: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            verifying()(backend)
 
 
 def test_other_values_of_the_same_types_do_not_go_through_triton(monkeypatch):
@@ -114,7 +118,7 @@ def test_other_values_of_the_same_types_do_not_go_through_triton(monkeypatch):
 
 def test_a_server_compiles_only_what_it_can_reach():
     def kernels(**spec):
-        calls = warmup_calls(300, torch.bfloat16, CPU, spec=WarmupSpec(**spec))
+        calls = Calls(300, torch.bfloat16, CPU, spec=WarmupSpec(**spec)).warmup().values()
         return {name.removesuffix("_kernel") for name, *_ in launches(calls, False)}
 
     plain = kernels(draft_mode=DraftMode.ARGMAX, grammar_masks=False)

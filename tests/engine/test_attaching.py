@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_spec import emulator
 from tests.checkpoints import POISON, checkpoint
-from tests.support import probes
+from tests.support import planted_trial, probes
 from tests.support.engine import Engine, EngineError, engine_args, speculating
 from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2, with_our_sp
 from tests.support.server import SMALL_AND_EAGER, serve
@@ -140,8 +140,8 @@ def as_on_a_device_without_nan():
             return super().verify(logits.nan_to_num(), *rest, **more)
 
     torch_npu.npu.utils.is_support_inf_nan = lambda: False
-    backends._is_accelerator = lambda device: True
-    backends._triton_backend = lambda device: Saturating()
+    planted_trial.passing()
+    backends.make_backend = lambda *_: Saturating()
 
 
 @extended_on_v2
@@ -177,11 +177,12 @@ def with_kernels_that_fail_on_rank_1():
     from ascend_spec import backends
     from ascend_spec.ops.torch_backend import TorchBackend
 
-    def kernels(device):
-        assert get_tp_group().rank_in_group == 0, "ub overflow"
-        return type("Kernels", (TorchBackend,), {"name": "triton"})()
+    def make_backend(name, *_):
+        assert name == "torch" or get_tp_group().rank_in_group == 0, "ub overflow"
+        return type("Kernels", (TorchBackend,), {"name": name})()
 
-    backends._is_accelerator, backends._triton_backend = lambda device: True, kernels
+    planted_trial.passing()
+    backends.make_backend = make_backend
 
 
 @extended_on_v2

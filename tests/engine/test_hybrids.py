@@ -102,12 +102,14 @@ def test_a_hit_in_the_prefix_cache(reference):
 @EXTENDED
 @pytest.mark.parametrize("env", [{}, {"ASCEND_SPEC": "0"}], ids=["plugin", "stock"])
 def test_a_hit_on_a_block_that_took_two_chunks(reference, env):
-    """The second prompt's first chunk is what the first leaves of a step. The last one hits it."""
-    first, second, third, last = ((("ponm" * 104)[:n], GREEDY) for n in (100, 250, 390, 300))
+    """A prompt's first chunk is what a neighbour leaves of a step. Its next turn hits it."""
+    neighbour, prompt = (("ponm" * 104)[:length] for length in (99, 245))
     with Engine(**mtp(enable_prefix_caching=True, max_num_batched_tokens=140), env=env) as engine:
-        engine.call(run, [first, second])
-        engine.call(run, [third])
-        is_right = engine.call(run, [last]) == reference.call(run, [last])
+        _, reply = engine.call(run, [(neighbour[::-1], GREEDY), (prompt, GREEDY)])
+        next_turn = [(prompt + reply.text[:13], GREEDY)]
+        found, right = (each.call(run, next_turn)[0].logprobs for each in (engine, reference))
+    # The small model forgets a wrong state quickly, so the usual tolerance would hide it.
+    is_right = found.values == pytest.approx(right.values, abs=2e-5)
     assert is_right != bool(env and is_patched("hybrid_cached_state"))
 
 

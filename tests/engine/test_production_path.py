@@ -1,6 +1,6 @@
 """An unchanged DeepSeek command, with all that a device uses, gives an eager engine's tokens."""
 
-from tests.support import probes, shapes
+from tests.support import planted_trial, probes, shapes
 from tests.support.engine import Engine, with_graphs
 
 PROMPTS = ["abc", "ponm", "dd"]
@@ -11,13 +11,6 @@ PARAMS = [
     {"seed": 1, "top_p": 0.9, "max_tokens": 9},
     {"temperature": 0, "max_tokens": 4},
 ]
-
-
-def as_on_an_accelerator():
-    """`backend: "auto"` then runs the kernels' start-up check, and chooses by its result."""
-    from ascend_spec import backends
-
-    backends._is_accelerator = lambda device: True
 
 
 def count_draws(worker):
@@ -40,7 +33,7 @@ def run(**args):
 
 def test_deepseek_mtp_with_kernels_bf16_async_scheduling_and_full_graphs():
     served, replays, draws, log = run(
-        before=as_on_an_accelerator, async_scheduling=True, **with_graphs("FULL_DECODE_ONLY", [9])
+        before=planted_trial.passing, async_scheduling=True, **with_graphs("FULL_DECODE_ONLY", [9])
     )
     eager, no_replays, eager_draws, eager_log = run(async_scheduling=True)
     assert "drafts: mtp, sampled" in log

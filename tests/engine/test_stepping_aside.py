@@ -108,21 +108,6 @@ def without_an_import():
     worker.load_model = with_the_name_back
 
 
-def with_a_device_that_computes_wrongly():
-    from ascend_spec import backends
-    from ascend_spec.ops.torch_backend import TorchBackend
-
-    made = []
-
-    class Wrong(TorchBackend):
-        def verify(self, logits, *rest, **more):
-            made.append(self)
-            return super().verify(logits if self is made[0] else -logits, *rest, **more)
-
-    backends._is_accelerator, backends.TorchBackend = lambda device: True, Wrong
-    backends._triton_backend = lambda device: Wrong()
-
-
 def half_imported(llm):
     specs = {
         name: inspect.getattr_static(m, "__spec__", None) for name, m in [*sys.modules.items()]
@@ -136,11 +121,8 @@ def half_imported(llm):
         (another_release, "found vllm-ascend 0.31.1"),
         pytest.param(in_the_core, "update_from_output", marks=pytest.mark.extended),
         pytest.param(without_an_import, "lacks what the plugin imports", marks=extended_on_v2),
-        pytest.param(
-            with_a_device_that_computes_wrongly, "torch back end failed", marks=extended_on_v2
-        ),
     ],
-    ids=["release", "hook", "import", "back end"],
+    ids=["release", "hook", "import"],
 )
 def test_nothing_of_the_plugin_is_left_in_the_engine(oracle, plant, named):
     with Engine(**speculating("eagle3"), before=plant) as engine:

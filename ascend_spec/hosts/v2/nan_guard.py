@@ -47,7 +47,7 @@ class NanBeforeGrammar(Wrapper):
 
 
 class NanWithoutDrafts(Wrapper):
-    """Watches the drafter's pass in a step that wants no drafts. That pass still fills its cache."""
+    """Watches the drafter's pass in a step that wants no drafts, which still fills its cache."""
 
     HOST = TargetDependentARSpeculator
     plugin: SpecState

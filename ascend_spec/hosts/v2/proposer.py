@@ -51,7 +51,7 @@ class SpecProposer(Wrapper):
             self._capture_argmax(stock)
 
     def _capture_argmax(self, capture: Stock) -> None:
-        """Captures the full graphs again. The host may drop its managers, so one holds the result."""
+        """Captures the full graphs again. A manager holds them, as the host may drop it."""
         managers = self.host.prefill_cudagraph_manager, self.host.decode_cudagraph_manager
         graphs, wanted = ArgmaxGraphs(), [self._with_a_second_graph(each) for each in managers]
         places = [

@@ -1,0 +1,176 @@
+"""A back end serves only after a trial in another process, where a fault can do no harm."""
+
+import re
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from ascend_spec import backends, trial
+from ascend_spec.backends import NoBackend, choose_backend
+from ascend_spec.bench import contests
+from ascend_spec.ops.native import TIMED_ROWS
+from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.options import ConfigError
+from ascend_spec.warmup import Calls, WarmupSpec
+from tests.support import planted_trial
+from tests.support.device import ACCELERATOR
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter"),
+]
+EXTENDED = pytest.mark.extended
+CPU, QUICK = torch.device("cpu"), "kernels=torch"
+CAUSES = {
+    "compile error": "RuntimeError: ub overflow",
+    "wrong token": "mixed filters gave the tokens .* where the CPU gives",
+    "crash": "its process ended with code -6: .*exception 507035",
+    "hang": "it made no progress in 3 s",
+}
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    for owner, name in (
+        (trial, "COMMAND"),
+        (backends, "_is_accelerator"),
+        (backends, "make_backend"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # It is put back afterwards.
+
+    def choose(*plants, wanted="auto", vocab=300, **settings):
+        monkeypatch.setenv(trial.TIME_LIMIT, "3" if "hang" in str(plants) else "")
+        planted_trial.with_faults(*plants)
+        return choose_backend(wanted, vocab, torch.float32, CPU, **settings)
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[EXTENDED] * (name != "hang")) for name in CAUSES]
+)
+def test_torch_serves_if_the_kernels_fail(choose, fault):
+    choice = choose(f"triton={fault}")
+    assert choice.backend.name == "torch"
+    assert re.search(CAUSES[fault], choice.warning)
+
+
+def test_a_result_is_remembered_for_its_build_until_it_is_deleted(choose):
+    with pytest.raises(NoBackend, match=f"ub overflow.* Also, .*{CAUSES['crash']}") as refusal:
+        choose("triton=compile error", "torch=crash")
+    with pytest.raises(NoBackend, match="507035"):
+        choose()
+    assert choose(wanted="torch", vocab=200).backend.name == "torch"
+    _, of_torch = re.findall(r"delete (\S+\.json)", str(refusal.value))
+    trial.Path(of_torch).unlink()
+    assert "ub overflow" in choose().warning
+
+
+@EXTENDED
+def test_kernels_that_were_asked_for_are_refused_by_name(choose):
+    with pytest.raises(ConfigError, match=r"start-up check.*ub overflow.*Set backend to"):
+        choose("triton=compile error", wanted="triton")
+
+
+@EXTENDED
+def test_the_real_kernels_pass_with_a_graph_and_a_direct_launch(choose):
+    choice = choose(wanted="triton", warmup=WarmupSpec(drafts_in_graphs=True))
+    assert choice.because == "its kernels passed their check on this device"
+    assert choice.backend._launcher._direct
+
+
+def test_a_direct_launch_that_fails_leaves_the_rest_of_the_trial(choose, monkeypatch):
+    choice = choose(QUICK, "direct launch=crash", "not native=slow")
+    assert choice.backend._places == ["triton", "native"]
+    assert re.search(f"Triton launches them.*{CAUSES['crash']}", choice.because)
+    assert "torch is faster for the argmax near 4, 64, 512 rows" in choice.because
+
+
+@EXTENDED
+def test_native_operators_that_hang_cost_their_limit_and_nothing_else(choose, monkeypatch):
+    monkeypatch.setattr(trial, "NATIVE_LIMIT_S", 1)
+    assert choose(QUICK, "native=hang").backend._places == ["triton", "not native", "direct launch"]
+
+
+@EXTENDED
+def test_a_device_without_nan_passes_a_check_without_nan(choose):
+    with pytest.raises(NoBackend, match="the torch back end failed"):
+        choose("torch=no NaN", wanted="torch")
+    assert choose("torch=no NaN", wanted="torch", has_nan=False).warning is None
+
+
+def test_a_trial_that_cannot_start_is_not_remembered(choose, monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
+    monkeypatch.setattr(trial, "COMMAND", ["false"])
+    with pytest.raises(NoBackend, match="its trial could not start: its process ended with code 1"):
+        choose_backend("torch", 300, torch.float32, CPU)
+    assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-1", "inf", "nan"])
+def test_a_bad_time_limit_is_named(monkeypatch, text):
+    monkeypatch.setenv(trial.TIME_LIMIT, text)
+    with pytest.raises(ConfigError, match=f"{trial.TIME_LIMIT} must be .* got '{text}'"):
+        trial.time_limit()
+
+
+def test_all_ranks_choose_alike(monkeypatch, tmp_path):
+    def outcomes_of(name, spec):
+        native = {"failure": None, "value": {"argmax": [4, 64], "deep cut": [512]}}
+        return {"check": {"failure": None, "value": None}, "native": native}, tmp_path
+
+    def beside(*answers):
+        """The other rank answers: has it Triton, its trial's failure, its winners, its failure."""
+        theirs = iter(answers)
+        return partial(choose_backend, of_all_ranks=lambda ours: [ours, next(theirs, None)])
+
+    monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
+    monkeypatch.setattr(backends, "outcomes_of", outcomes_of)
+    monkeypatch.setattr(backends, "make_backend", lambda *_: TorchBackend())
+    args = "auto", 300, torch.float32, CPU
+    assert beside(False)(*args).because == "Triton is not installed"
+    assert "ub overflow" in beside(True, "ub overflow")(*args).warning
+    assert "in its worker" in beside(True, None, {}, "in its worker")(*args).warning
+    because = beside(True, None, {"argmax": [64, 512]})(*args).because
+    assert because.endswith("on this device; torch is faster for the argmax near 64 rows")
+
+
+class TestTheContest:
+    """The clock is the test's own, and moves by what a contender is said to take."""
+
+    def wins(self, monkeypatch, seconds, wrong=()):
+        now = [0.0]
+
+        class Contender(TorchBackend):
+            def __init__(self, native):
+                self.is_native = bool(native)
+
+            def verify(self, logits, bounds, drafts, batch, q, **serving):
+                job = "small top-k" if batch.hints.max_top_k else "deep cut"
+                job = "argmax" if batch.hints.all_greedy else job
+                now[0] += seconds(self.is_native, job, len(logits))
+                logits = -logits if self.is_native and job in wrong else logits
+                return super().verify(logits, bounds, drafts, batch, q, **serving)
+
+        monkeypatch.setattr(time, "monotonic", lambda: now[0])
+        spec = trial.TrialSpec(vocab=100, dtype=torch.float32, device=CPU)
+        return contests.native_wins(Contender, spec, Calls(100, torch.float32, CPU).jobs()), now[0]
+
+    def test_a_rival_wins_where_it_is_surely_faster(self, monkeypatch):
+        def seconds(is_native, job, rows):
+            by_kernels = {"argmax": 1.05, "small top-k": 0.5, "deep cut": rows / 32}
+            return 1e-3 * (1 if is_native else by_kernels[job])
+
+        assert self.wins(monkeypatch, seconds)[0] == {"deep cut": [64, 512]}
+
+    def test_a_rival_with_other_tokens_never_wins(self, monkeypatch):
+        wins, _ = self.wins(monkeypatch, lambda is_native, *_: 2e-3 - 1e-3 * is_native, ["argmax"])
+        assert wins == {job: list(TIMED_ROWS) for job in ("small top-k", "deep cut")}
+
+    def test_slow_contenders_end_it_in_time(self, monkeypatch):
+        wins, spent = self.wins(monkeypatch, lambda is_native, *_: 0.4 - 0.3 * is_native)
+        assert wins == {"argmax": [4]}
+        assert spent < trial.NATIVE_LIMIT_S
