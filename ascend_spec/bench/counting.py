@@ -21,7 +21,15 @@ from torch.utils._pytree import tree_leaves
 CORES = 48  # The vector cores of a 910B.
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 _PICKING = ("gather", "index", "index_select", "searchsorted")
-_NOT_READING_FIRST = ("copy_", "fill_", "zero_", "scatter_", "index_put_", "exponential_")
+_NOT_READING_FIRST = (
+    "copy_",
+    "fill_",
+    "zero_",
+    "scatter_",
+    "index_put_",
+    "index_copy_",
+    "exponential_",
+)
 
 
 @dataclass

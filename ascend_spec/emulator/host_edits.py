@@ -171,6 +171,12 @@ def _gating_in_torch(module: Any) -> None:
     module.fused_gdn_gating_patch = gdn.npu_fused_gdn_gating
 
 
+@edits_v2.after("vllm_ascend.ops.triton.fla.fused_gdn_prepare")
+def _many_tokens_to_a_program(module: Any) -> None:
+    """Spares the interpreter a program for each token, which took most of a prefill's time."""
+    module._prepare_config = lambda tokens, *widths: (128, 1 << max(widths[:2]).bit_length())
+
+
 @edits_v2.after("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope")
 def _gated_attention_inputs_in_torch(module: Any) -> None:
     module._triton_split_qkv_rmsnorm_mrope = gdn.split_gated_attention
