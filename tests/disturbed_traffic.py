@@ -125,6 +125,8 @@ def draw_request(draw, context, has_embeds):
         return {"prompt_embeds": table["model.embed_tokens.weight"][encode(prompt)]}, fields
     for feature in draw.sample(features, draw.randint(0, 2)):
         fields |= feature
+    if "regex" in fields and fields["max_tokens"] % 2:  # The reply starts within a thought.
+        prompt = prompt[:-1] + "z"
     return prompt, fields
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -62,13 +63,13 @@ def thinking_up_to_l():
 
 def without_patch(name):
     """For `before`."""
+    return partial(_take_out, name)
 
-    def take_out():
-        from ascend_spec.hosts import patches
 
-        patches.PATCHES = tuple(patch for patch in patches.PATCHES if patch.name != name)
+def _take_out(name):
+    from ascend_spec.hosts import patches
 
-    return take_out
+    patches.PATCHES = tuple(patch for patch in patches.PATCHES if patch.name != name)
 
 
 def engine_args(*, options=None, **args):
