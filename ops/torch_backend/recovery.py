@@ -12,12 +12,7 @@ from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.stats import RowStats, draw
 from ascend_spec.ops.torch_backend.tiles import as_tiles, by_chunk, indices, read_tiles
 
-
-class Target:
-    """Holds what gives p for any of the target's rows."""
-
-    def __init__(self, logits: Tensor, params: RowParams, stats: RowStats) -> None:
-        self.logits, self.params, self.summaries = logits, params, stats.summaries()
+Places = tuple[Tensor | slice, Tensor | slice]  # Requests and columns.
 
 
 class SampledDrafts:
@@ -27,7 +22,7 @@ class SampledDrafts:
         self, q: DraftDistributions, drafts: Tensor, table: RowTable, ignored: Tensor | None
     ) -> None:
         """Treats the drafts of the `ignored` requests [B, 1] as not sampled."""
-        self._logits, self._table = q.logits, table
+        self._logits = q.logits
         # The last column has no draft, and repeats its neighbour.
         steps = table.steps.clamp(max=len(table.steps) - 2)
         self._slots, self._steps = torch.broadcast_tensors(q.slots.long()[:, None], steps)
@@ -44,50 +39,66 @@ class SampledDrafts:
         q = _probabilities(logits[..., None], self._summaries, temperature, filtered)[..., 0]
         return torch.where(self.is_sampled, (p / q).masked_fill_(q == 0, 0), p)
 
-    def surplus(self, target: Target, chain: Tensor, other: Tensor) -> Tensor:
+    def at(self, places: Places) -> tuple[Tensor, Tensor]:
+        """Returns the logits and the summaries of these drafts."""
+        return self._logits[self._slots[places], self._steps[places]], self._summaries[places]
+
+
+class Residuals:
+    """Works out max(w p - q, 0) for a step's sampled drafts."""
+
+    def __init__(
+        self,
+        drafts: SampledDrafts,
+        logits: Tensor,
+        table: RowTable,
+        params: RowParams,
+        stats: RowStats,
+    ) -> None:
+        self._drafts, self._logits, self._table, self._params = drafts, logits, table, params
+        self._summaries = stats.summaries()
+
+    def surplus(self, chain: Tensor, other: Tensor) -> Tensor:
         """Returns the residual's mass in the columns 1..K-1, and `other` where there is none."""
         if chain.shape[1] == 2:
             return other
 
         def sums(chunk: slice) -> list[Tensor]:
-            return [self._residual(target, (chunk, slice(1, -1)), chain).sum((2, 3))]
+            return [self._residual((chunk, slice(1, -1)), chain).sum((2, 3))]
 
-        inner = by_chunk(sums, len(chain), chain.shape[1] * self._logits.shape[2])[0]
-        has_p = self._table.of(target.summaries[:, 2:]) > 0
-        return torch.where(self.is_sampled & has_p, pad(inner, (1, 1)), other)
+        inner = by_chunk(sums, len(chain), chain.shape[1] * self._logits.shape[1])[0]
+        has_p = self._table.of(self._summaries[:, 2:]) > 0
+        return torch.where(self._drafts.is_sampled & has_p, pad(inner, (1, 1)), other)
 
     def recovered_token(
-        self, target: Target, kept: Tensor, chain: Tensor | None, exp_noise: Tensor, other: Tensor
+        self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor, other: Tensor
     ) -> Tensor:
         """Draws from the residual in column `kept`. Where there is none, it returns `other`."""
 
         def tokens(chunk: slice) -> list[Tensor]:
             at = indices(len(kept), kept.device)[chunk, None], kept[chunk]
-            residual = self._residual(target, at, chain)[:, 0]
+            residual = self._residual(at, chain)[:, 0]
             masses = residual.sum(2)
             token = draw(masses, partial(read_tiles, residual), exp_noise[chunk])
-            is_drawn = self.is_sampled[at] & (masses.amax(1, keepdim=True) > 0)
+            is_drawn = self._drafts.is_sampled[at] & (masses.amax(1, keepdim=True) > 0)
             return [torch.where(is_drawn, token, other[chunk])]
 
-        return by_chunk(tokens, len(kept), 2 * self._logits.shape[2])[0]
+        return by_chunk(tokens, len(kept), 2 * self._logits.shape[1])[0]
 
-    def _residual(
-        self, target: Target, at: tuple[Tensor | slice, Tensor | slice], chain: Tensor | None
-    ) -> Tensor:
+    def _residual(self, at: Places, chain: Tensor | None) -> Tensor:
         """Returns it as [requests, columns, tiles, TILE], for the requests and columns in `at`."""
         rows = self._table.rows[at]
-        temperature = target.params.temperature[rows]
+        temperature, filtered = self._params.temperature[rows], _is_filtered(self._params)
 
         def probabilities(logits: Tensor, summaries: Tensor) -> Tensor:
             tiled = as_tiles(logits.flatten(0, 1)).unflatten(0, rows.shape)
             flat = _probabilities(tiled.flatten(2), summaries, temperature, filtered)
             return flat.view(tiled.shape)
 
-        filtered = _is_filtered(target.params)
-        p = probabilities(target.logits[rows], target.summaries[rows])
+        p = probabilities(self._logits[rows], self._summaries[rows])
         if chain is not None:
             p.mul_(chain[at][..., None, None])
-        q = probabilities(self._logits[self._slots[at], self._steps[at]], self._summaries[at])
+        q = probabilities(*self._drafts.at(at))
         return p.sub_(q).clamp_(min=0)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ascend_spec.ops import noise
 from ascend_spec.ops.interface import Batch, DraftDistributions
 from ascend_spec.ops.torch_backend import rules
-from ascend_spec.ops.torch_backend.recovery import SampledDrafts, Target
+from ascend_spec.ops.torch_backend.recovery import Residuals, SampledDrafts
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.stats import row_stats
 
@@ -55,21 +55,21 @@ def decide(
         p.masked_fill_(drafts < 0, 0)
 
     ratio, chain = sampled.ratio(p, by_request) if sampled else p, None
-    target = Target(logits, params, stats) if sampled else None
+    residuals = sampled and Residuals(sampled, logits, table, params, stats)
     if batch.method == "block" and len(table.steps) > 1:
         # NaN here is 0 / 0. A row with no mass ends the block, and fails a request that gets there.
         chain = rules.block_survival(ratio.nan_to_num(0.0))
         surplus = chain * (1 - p.nan_to_num(0.0))
-        if sampled and target:
-            surplus = sampled.surplus(target, chain, surplus)
+        if residuals:
+            surplus = residuals.surplus(chain, surplus)
         kept = rules.block(chain[:, 1:], surplus[:, 1:], uniforms[:, :-1], table.steps[1:])
     else:
         kept = rules.standard(ratio, uniforms)
     if by_picks is not None:
         kept = torch.where(by_picks, rules.while_equal(picks, drafts, max_logits), kept)
     last = picks.gather(1, kept)
-    if sampled and target:
-        last = sampled.recovered_token(target, kept, chain, table.first_rows(exp_noise), last)
+    if residuals:
+        last = residuals.recovered_token(kept, chain, table.first_rows(exp_noise), last)
     return Decision(max_logits, kept, last)
 
 

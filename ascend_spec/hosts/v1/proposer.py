@@ -86,9 +86,8 @@ class SpecProposer(Mixin):
         if size not in sizes_with_a_second_graph(params.events, self.vllm_config):
             return
         tables = [table for table in vars(params).values() if size in table]
-        with self._argmax_graphs.capturing(
-            [(entries, batch), *((table, size) for table in tables)]
-        ):
+        places = [(entries, batch), *((table, size) for table in tables)]
+        with self._argmax_graphs.capturing(places):
             del entries[batch]
             for table in tables:
                 table[size] = [] if isinstance(table[size], list) else None
