@@ -48,6 +48,7 @@ class TritonBackend:
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
         num_reqs, rows_per_req, vocab = logits.shape
         args = _arguments(logits.reshape(-1, vocab), rows_per_req, batch)
+        args.flags |= common.DRAFTING.value  # So that no row is taken to have a draft.
         self._write_row_stats(args, _searches(batch))
         return args.row_stats.view(num_reqs, rows_per_req, -1)[..., :3]
 

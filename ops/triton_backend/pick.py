@@ -134,7 +134,7 @@ def pick_kernel(
 
             edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
             draft = -1
-            if step < count - 1:
+            if (step < count - 1) & ((flags & DRAFTING) == 0):
                 draft = tl.load(before + step)
             in_range = tl.minimum(tl.maximum(draft, 0), vocab - 1)
             stats = _put(tl.zeros((STATS_PER_ROW,), tl.float32), Q_OF_DRAFT, 1.0)

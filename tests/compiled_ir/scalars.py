@@ -43,6 +43,7 @@ _ON_UNSIGNED = {"extui": int, "index_castui": int, "shrui": operator.rshift}
 _FLOATS = {
     "absf": abs,
     "addf": operator.add,
+    "extf": float,
     "maximumf": np.maximum,
     "minimumf": np.minimum,
     "mulf": operator.mul,

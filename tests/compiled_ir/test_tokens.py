@@ -69,6 +69,11 @@ def test_hard_rows(kind, vocab):
     assert_same(target.bfloat16(), draft.bfloat16(), "standard", **MIXED)
 
 
+def test_the_summaries_of_several_drafts_read_nothing_past_their_arguments():
+    target = make_rows("normal", 8, 300, seed=0).view(2, 4, -1).bfloat16()
+    assert_same(target, target[:, :3] * 0.8, "block")
+
+
 @EXTENDED
 @pytest.mark.parametrize("method", METHODS)
 def test_logits_of_the_real_pair(method):
