@@ -100,9 +100,10 @@ def count_waits(worker):
     """Nothing waits on a CPU, so this counts the plugin's calls that would."""
 
     def note(tensor, *args, **kwargs):
-        worker.waits += (
-            "ascend_spec/hosts" in inspect.currentframe().f_back.f_back.f_code.co_filename
-        )
+        caller = inspect.currentframe().f_back.f_back.f_code
+        # A step without tokens waits for the last drafter's NaN watch, and holds nothing up.
+        is_idle = caller.co_name == "send_with_empty_step"
+        worker.waits += "ascend_spec/hosts" in caller.co_filename and not is_idle
 
     if not hasattr(worker, "waits"):
         for name in ("cpu", "item", "tolist"):

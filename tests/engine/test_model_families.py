@@ -112,7 +112,9 @@ def test_a_block_stays_taken_until_it_is_zeroed():
         engine.add_request("0", POISON * 140, sampling_params())
         while engine.has_unfinished_requests():
             engine.step()
-        for _ in range(4):
+        # An idle engine may be asleep, so the wipe waits for the next request.
+        engine.add_request("1", "abc", sampling_params(temperature=0, max_tokens=8))
+        for _ in range(16):
             (has_nan,) = llm.collective_rpc(probes.cache_holds_nan)
             taken.append((has_nan, free - pool.get_num_free_blocks()))
             engine.step()

@@ -30,6 +30,10 @@ class _Leaver:
     is_held: bool  # If not, a block is zeroed when it goes to another request.
     cleared_by: int  # The step whose output brings the last report on it.
 
+    def let_go(self, pool: BlockPool) -> None:
+        self.is_held = False
+        pool.free_blocks([*reversed(self.blocks.values())])  # In the host's order.
+
 
 class Quarantine(Wrapper):
     HOST = KVCacheManager
@@ -118,8 +122,7 @@ class Quarantine(Wrapper):
         """Frees the blocks that are held for these, and returns whether there were any."""
         held = [leaver for leaver in leavers if leaver.is_held]
         for leaver in held:
-            leaver.is_held = False
-            self._pool.free_blocks([*reversed(leaver.blocks.values())])  # In the host's order.
+            leaver.let_go(self._pool)
         return bool(held)
 
     def _blocks_of(self, request_id: str) -> list[KVCacheBlock]:

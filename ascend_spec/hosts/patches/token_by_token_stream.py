@@ -17,7 +17,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
-from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, adopt, override
+from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, adopt, override, write
 
 _UNPARSED = "cmpl-"  # The ids of /v1/completions, which is spared the further chunks.
 
@@ -103,7 +103,7 @@ class _SplittingQueue(Mixin):
         ]
         for delta in deltas:
             piece = copy.copy(result)
-            piece.outputs, piece.finished = [delta], result.finished and delta is deltas[-1]
-            piece.prompt_logprobs = result.prompt_logprobs if delta is deltas[0] else None
+            write(piece, outputs=[delta], finished=result.finished and delta is deltas[-1])
+            write(piece, prompt_logprobs=result.prompt_logprobs if delta is deltas[0] else None)
             self._pieces.append(piece)
         return self._pieces.popleft()
