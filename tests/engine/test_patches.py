@@ -376,9 +376,11 @@ def test_the_context_limit_beside_penalties(oracle, stock):
     plain = [(prompt, GREEDY) for prompt in prompts]
     penalised = ("abc", GREEDY | {"bad_words": ["zz"]})  # Those act as penalties do.
     args = speculating("eagle3") | {"max_model_len": 48, "async_scheduling": True}
+    # 0.29 dies earlier, of the fault that `drafts_at_the_limit` patches.
+    death = "_draft_token_ids" if Releases(29, 29).holds() else "exceed the max model length"
     with (
         Engine(**args, env=STOCK if stock else {}) as engine,
-        pytest.raises(EngineError, match="exceed the max model length") if stock else nullcontext(),
+        pytest.raises(EngineError, match=death) if stock else nullcontext(),
     ):
         for arrival in (2, 3, 4):
             *replies, _ = engine.call(run, [*plain, penalised], [0] * len(plain) + [arrival])

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from ascend_spec.hosts.attach.releases import Releases
 from tests.checkpoints.scripted import reciting
 from tests.support.engine import Engine, speculating, thinking_up_to_l
-from tests.support.host import extended_on_v2, is_patched
+from tests.support.host import extended_on_v2
 from tests.support.traffic import run
 
 DIGITS = {"regex": "[0-9]{3}", "temperature": 0, "max_tokens": 24}
@@ -30,7 +31,8 @@ def test_three_digits_follow_deepseeks_thinking(tmp_path, asynchronous, env):
     is_bound = [
         bool(re.fullmatch(rf"{thought}</think>\d{{3}}", got.text)) for thought, got in pairs
     ]
-    assert all(is_bound) != bool(env and is_patched("grammar_after_reasoning")), outputs
+    # 0.26 has a part of the upstream fix, and gets these replies right.
+    assert all(is_bound) != bool(env and Releases(23, 25).holds()), outputs
 
 
 @pytest.mark.extended
