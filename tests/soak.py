@@ -123,7 +123,7 @@ def soak(server, expected, requests):
             kinds.update(pool.map(lambda number: send(server, client, expected, number), numbers))
             memory.append(resident_bytes(server))
     preemptions = server.metric("vllm:num_preemptions_total")
-    assert set(kinds) == set(KINDS)
+    assert set(kinds) == set(KINDS), kinds
     assert server.metric("ascend_spec:failed_requests_total") == kinds["nan"]
     assert preemptions > 0
     # A leak shows in every stretch, and a heap that is still settling in few of the later ones.
