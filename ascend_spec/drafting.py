@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_spec.batch import SamplingBatch, check_batch
 from ascend_spec.checks import INDEX_DTYPES, check_int, check_logits, check_tensor, check_values
-from ascend_spec.ops.interface import Backend, Batch, DraftDistributions
+from ascend_spec.ops.interface import Backend, DraftDistributions
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
 
@@ -49,14 +49,7 @@ def sample_draft(
         check_int("step", step, 0, MAX_DRAFTS - 1)
     if size == 0:
         return batch.seeds.clone()
-    return draw_draft(draft_logits.detach(), batch, step, backend or TorchBackend())[0]
-
-
-def draw_draft(
-    logits: Tensor, batch: Batch, step: int | Tensor, backend: Backend
-) -> tuple[Tensor, Tensor]:
-    """Returns `sample_draft`'s tokens and the summaries of q, with no checks. Serving uses this."""
-    return backend.sample_draft(logits, batch, step)
+    return (backend or TorchBackend()).sample_draft(draft_logits.detach(), batch, step)[0]
 
 
 class DraftCache:
@@ -89,10 +82,15 @@ class DraftCache:
                 self._slots[request_id] = slot
         return self.find(request_ids)
 
-    def admit(self, request_ids: Sequence[str], others: Iterable[str]) -> None:
-        """Gives slots to as many as fit, first to those that have one. `others` lose theirs."""
+    def admit(self, request_ids: Sequence[str], others: Iterable[str]) -> list[str]:
+        """Gives slots to as many as fit, and returns the rest. `others` lose theirs.
+
+        Those that have a slot keep it.
+        """
         self.release(others)
-        self.assign(sorted(request_ids, key=self._slots.__contains__)[-self.spare_slot :])
+        holders_last = sorted(request_ids, key=self._slots.__contains__)
+        self.assign(holders_last[-self.spare_slot :])
+        return holders_last[: -self.spare_slot]
 
     def find(self, request_ids: Sequence[str]) -> list[int]:
         return [self._slots.get(request_id, self.spare_slot) for request_id in request_ids]

@@ -90,6 +90,7 @@ class Calls:
         }
         if self._spec.draft_mode is DraftMode.ADAPTIVE:
             calls["mixed rules"] = partial(self._run, coupled=self._batch.positions % 2)
+            calls["no q"] = partial(self._run, has_q=False)
         return calls
 
     def check(self, capture: Capture = lambda work: work) -> dict[str, Call]:
@@ -122,12 +123,14 @@ class Calls:
         coupled: Tensor | None = None,
         row_counts: list[int] | None = None,
         repeatable: bool = True,
+        has_q: bool = True,
         **changes: Any,
     ) -> Tensor:
         spec, batch = self._spec, replace(self._batch, **changes)
         logits, drafts, q, bounds = self._target, self._best, None, None
-        if spec.draft_mode is not DraftMode.ARGMAX and coupled is None:
-            steps = [backend.sample_draft(self._draft[:, i], batch, i) for i in range(_DRAFTS)]
+        if spec.draft_mode is not DraftMode.ARGMAX and has_q:
+            draw = partial(backend.sample_draft, coupled=coupled)
+            steps = [draw(self._draft[:, i], batch, i) for i in range(_DRAFTS)]
             drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
             q = DraftDistributions(self._draft, summaries, batch.positions)
         if spec.grammar_masks and edits is not None:

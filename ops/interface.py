@@ -130,9 +130,9 @@ class Backend(Protocol):
         """
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor
+        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Draws a draft from each row of [B, V] logits.
+        """Draws a draft from each row of [B, V] logits. `coupled` is as in `verify`.
 
         Returns the [B] tokens, with -1 where none can be drawn, and the [B, 3] summaries.
         """

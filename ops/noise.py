@@ -84,6 +84,16 @@ def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor =
     return _exp_noise_of(uniforms(key, stream, _noise_length(vocab), step))
 
 
+def for_drafts(
+    seeds: Tensor, positions: Tensor, step: int | Tensor, vocab: int, coupled: Tensor
+) -> Tensor:
+    """Returns the noise for draft `step` of `DRAFT` or, where `coupled` is 1, of `COUPLED`."""
+    # The stream stands above the step in a counter, so a large step reaches another stream.
+    as_step = (Stream.COUPLED - Stream.DRAFT) << (STREAM_SHIFT - STEP_SHIFT)
+    key = keys(seeds, positions + coupled * step)
+    return make_exp_noise(key, Stream.DRAFT, vocab, coupled * (as_step - step) + step)
+
+
 def for_rejection(
     key: Tensor, count: int, vocab: int, coupled: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

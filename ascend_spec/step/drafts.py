@@ -1,6 +1,6 @@
 """Draws the drafter's tokens, and keeps their distributions for the verifier."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from ascend_spec.batch import upload
 from ascend_spec.draft_mode import DraftMode
-from ascend_spec.drafting import DraftCache, draw_draft
+from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.interface import (
     GREEDY_BELOW,
     Backend,
@@ -52,14 +52,11 @@ def draft_mode_of(
         return DraftMode.ARGMAX
     if rule == "coupled":
         return DraftMode.COUPLED
-    # The scheduler drops drafts that a grammar forbids. Dropping a sampled draft because of its
-    # value would bias the output.
-    if request.has_grammar or not has_slot:
-        return DraftMode.ARGMAX
-    # The policy reads a clock, which must not change a seeded text.
-    if server_mode is DraftMode.ADAPTIVE and request.seeded:
-        return DraftMode.ARGMAX
-    return DraftMode.SAMPLED
+    if server_mode is DraftMode.ADAPTIVE:
+        keeps_q = has_slot and not request.is_always_coupled
+        return DraftMode.SAMPLED if keeps_q else DraftMode.COUPLED
+    # Under `probabilistic` a seed's text depends on its kind of draft, so rules do not mix.
+    return DraftMode.SAMPLED if has_slot and not request.has_grammar else DraftMode.ARGMAX
 
 
 class DraftSampler:
@@ -76,8 +73,7 @@ class DraftSampler:
         dtype: torch.dtype,
         device: torch.device,
         mode: DraftMode = DraftMode.SAMPLED,  # Or ADAPTIVE.
-        slots: int
-        | None = None,  # In the cache. Only an ADAPTIVE one may have fewer than requests.
+        slots: int | None = None,  # In the cache. An ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
         self._capacity, depth, self._vocab = shape
@@ -92,7 +88,10 @@ class DraftSampler:
             for name, idle in _IDLE.items()
         }
         self._slots = torch.empty_like(self._buffers["seeds"])
-        self._rough = torch.empty_like(self._slots)
+        self._rough, self._coupled = torch.empty_like(self._slots), torch.zeros_like(self._slots)
+        # The requests that once found the cache full. They stay under `coupled`, because their
+        # drafts have shown noise of later positions, and no choice of rule may depend on that.
+        self.slotless: frozenset[str] = frozenset()
         # `coupled` compares tokens alone, so it needs no q.
         held = slots or self._capacity, depth, self._vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
@@ -117,13 +116,13 @@ class DraftSampler:
 
     def is_argmax(self, captured: bool) -> bool:
         """Returns whether all of the next drafts are argmax. A graph must serve any batch."""
-        return not (captured or self._batch is None or self._samples)
+        return not (captured or self._batch is None or self._draws)
 
     def idle(self) -> None:
         """Prepares for a dummy run, which must leave every request's slot alone."""
         self._requests = None
         self._batch: Batch | None = None
-        self._samples = False
+        self._draws: set[DraftMode] = set()  # The next drafts' kinds, other than ARGMAX.
         for name, idle in _IDLE.items():
             self._buffers[name].fill_(idle)
         if self.cache is not None:
@@ -145,20 +144,24 @@ class DraftSampler:
             for name, buffer in self._buffers.items():
                 if (values := getattr(self._batch, name)) is not None:
                     buffer[:num_reqs] = values
-            by_argmax = [mode is DraftMode.ARGMAX for mode in self._assign_modes(requests)]
-            self._samples = not all(by_argmax)
+            modes = self._assign_modes(requests)
+            self._draws = set(modes) - {DraftMode.ARGMAX}
+            by_argmax = [mode is DraftMode.ARGMAX for mode in modes]
             self._buffers["temperature"][:num_reqs].masked_fill_(
                 upload(by_argmax, self._device, np.bool_), 0
             )
-        if self._has_draws:
+            if self._mode is DraftMode.ADAPTIVE:
+                by_coupling = [mode is DraftMode.COUPLED for mode in modes]
+                self._coupled[:num_reqs] = upload(by_coupling, self._device)
+        if self._draws or self._has_q:
             following = positions if accepted is None else positions + accepted + 1
             self._buffers["positions"][:num_reqs] = following
-            if self.cache is not None:
+            if self.cache is not None and self._has_q:
                 self.cache.forget(self._slots[:num_reqs])
 
     @property
-    def _has_draws(self) -> bool:
-        return self._samples or self._mode is DraftMode.SAMPLED
+    def _has_q(self) -> bool:
+        return DraftMode.SAMPLED in self._draws or self._mode is DraftMode.SAMPLED
 
     def _assign_modes(self, batch: RequestBatch) -> list[DraftMode]:
         """Returns each request's kind of draft, and gives those that need one a slot for q."""
@@ -167,8 +170,13 @@ class DraftSampler:
         if (cache := self.cache) is None:
             return [mode_of(request) for request in batch.requests]
         if self._mode is DraftMode.ADAPTIVE:
-            wanting = [r.id for r in batch.requests if mode_of(r) is DraftMode.SAMPLED]
-            cache.admit(wanting, set(batch.ids).difference(wanting))
+            wanting = [
+                request.id
+                for request in batch.requests
+                if mode_of(request, has_slot=request.id not in self.slotless) is DraftMode.SAMPLED
+            ]
+            if refused := cache.admit(wanting, set(batch.ids).difference(wanting)):
+                self.slotless = self.slotless.union(refused)
             slots = cache.find(batch.ids)
         else:
             slots = cache.assign(batch.ids)
@@ -205,6 +213,9 @@ class DraftSampler:
         rough = all_rough or is_adaptive or by_row(self._rough)
         # In torch that path costs ten times the plain one, and nobody has asked to pay for it.
         unfiltered = captured and is_adaptive and self._backend.name == "torch"
+        # Where rules mix, a batch with one kind of draw needs no flags.
+        kinds = self._draws if known else {DraftMode.SAMPLED, DraftMode.COUPLED}
+        is_mixed = is_adaptive and len(kinds) > 1
         batch = Batch(
             **{
                 name: by_row(buffer)
@@ -212,12 +223,13 @@ class DraftSampler:
                 if (known is None or getattr(known, name) is not None)
                 and not (unfiltered and name in _FILTERS)
             },
-            method=self._method,
-            # Padding drafts by argmax, and so does a request under a grammar.
+            method="coupled" if kinds == {DraftMode.COUPLED} else self._method,
+            # Padding drafts by argmax.
             hints=replace(known.hints if known else Hints(), rough=rough, none_greedy=False),
         )
-        tokens, summaries = draw_draft(drawn_from, batch, step, self._backend)
-        if self.cache is not None and not batch.hints.all_greedy:
+        coupled = by_row(self._coupled) if is_mixed else None
+        tokens, summaries = self._backend.sample_draft(drawn_from, batch, step, coupled=coupled)
+        if self.cache is not None and batch.method != "coupled" and not batch.hints.all_greedy:
             self.cache.store(by_row(self._slots), step, drawn_from, summaries)
         # A failed draw becomes token 0; its q has sum_exp 0, so it is verified as a fixed draft.
         tokens, padding = tokens.clamp_(min=0), len(logits) - len(tokens)
@@ -237,10 +249,12 @@ class DraftSampler:
             return None
         if requests is self._requests:
             slots = self._slots[: len(requests.ids)]
-            return self.cache.distributions(slots) if self._has_draws else None
+            return self.cache.distributions(slots) if self._has_q else None
         return self.cache.distributions(upload(self.cache.find(requests.ids), self._device))
 
-    def release(self, request_ids: Iterable[str]) -> None:
+    def release(self, request_ids: Collection[str]) -> None:
+        if not self.slotless.isdisjoint(request_ids):
+            self.slotless = self.slotless.difference(request_ids)
         if self.cache is not None:
             self.cache.release(request_ids)
 

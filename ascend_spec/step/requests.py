@@ -43,6 +43,15 @@ class Request:
         return self.temperature >= GREEDY_BELOW
 
     @property
+    def is_always_coupled(self) -> bool:
+        """Returns whether its drafts can have no q, on a server that chooses the kind of draft.
+
+        The policy reads a clock, which must not change a seeded text. And the scheduler drops the
+        drafts that a grammar forbids, which would bias the output if they were verified by their q.
+        """
+        return self.seeded or self.has_grammar
+
+    @property
     def penalised(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
@@ -73,15 +82,23 @@ class RequestBatch:
         self.biased = [i for i, request in numbered if request.logit_bias]
         self.budgeted = [i for i, request in numbered if request.thinking]
         self.penalised = [i for i, request in numbered if request.penalised]
-        seeded = {request.seeded for request in requests if request.draws}
-        self.has_seeded_draws, self.has_unseeded_draws = True in seeded, False in seeded
+        self.has_seeded_draws = any(request.seeded and request.draws for request in requests)
         self._batch = _sampling_batch(requests, method, vocab).to(device)
         self._memo: dict[object, object] = {}
+        self._coupled: dict[frozenset[str], Tensor | bool] = {}
         self._parts: dict[tuple[int, int], RequestBatch] = {}
 
     @cached_property
     def seeded(self) -> Tensor:
         return upload([request.seeded for request in self.requests], self.device)
+
+    def coupled(self, slotless: frozenset[str]) -> Tensor | bool:
+        """Returns who is under `coupled` where rules mix: [B] flags, or one for all that draw."""
+        if slotless not in self._coupled:
+            flags = [r.is_always_coupled or r.id in slotless for r in self.requests]
+            kinds = {flag for flag, r in zip(flags, self.requests, strict=True) if r.draws}
+            self._coupled[slotless] = upload(flags, self.device) if len(kinds) > 1 else any(kinds)
+        return self._coupled[slotless]
 
     def part(self, first: int, last: int) -> "RequestBatch":
         if (first, last) not in self._parts:

@@ -28,12 +28,12 @@ class Verifier:
         backend: Backend,
         draft_sampler: DraftSampler | None = None,
         token_dtype: torch.dtype = torch.int64,
-        couples_seeds: bool = False,  # Seeded requests use `coupled`, whatever the batch's rule.
+        mixes_rules: bool = False,  # Those who can have no q use `coupled`, whatever the rule.
         all_repeat: bool = False,  # Unseeded texts must repeat too, as an offline engine's do.
     ) -> None:
         self._all_repeat = all_repeat
         self.backend, self.draft_sampler, self._token_dtype = backend, draft_sampler, token_dtype
-        self._editor, self._couples_seeds = Editor(), couples_seeds
+        self._editor, self._mixes_rules = Editor(), mixes_rules
         self._rule: dict[str, Method] = {}
 
     def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
@@ -80,10 +80,11 @@ class Verifier:
         is_processed = inputs.logprobs_mode in ("processed_logits", "processed_logprobs")
         # Processed logprobs find the thresholds again, and must find the same.
         serving["repeatable"] = self._all_repeat or requests.has_seeded_draws or is_processed
-        if self._couples_seeds and requests.has_seeded_draws:
-            if requests.has_unseeded_draws:
-                serving["coupled"] = requests.seeded
-            else:
+        if self._mixes_rules:
+            slotless = self.draft_sampler.slotless if self.draft_sampler else frozenset()
+            if isinstance(coupled := requests.coupled(slotless), Tensor):
+                serving["coupled"] = coupled
+            elif coupled:
                 batch = requests.at(inputs.positions, method="coupled")
         result = verify_rows(raw, bounds, inputs.drafts, batch, q, self.backend, **serving)
         for index, token_id in inputs.given_tokens.items():

@@ -35,7 +35,7 @@ class TorchBackend:
         return torch.stack([_summaries(stats, params, invalid)[0] for stats in found], dim=1)
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor
+        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         invalid, vocab = _invalid_parameters(batch), logits.shape[1]
         if batch.hints.all_greedy:
@@ -45,6 +45,8 @@ class TorchBackend:
         if batch.method == "coupled":
             key = noise.keys(batch.seeds, batch.positions + step)
             exp_noise = noise.make_exp_noise(key, noise.Stream.COUPLED, vocab)
+        elif coupled is not None:
+            exp_noise = noise.for_drafts(batch.seeds, batch.positions, step, vocab, coupled)
         else:
             key = noise.keys(batch.seeds, batch.positions)
             exp_noise = noise.make_exp_noise(key, noise.Stream.DRAFT, vocab, step)

@@ -53,9 +53,9 @@ class TritonBackend:
         return args.row_stats.view(num_reqs, rows_per_req, -1)[..., :3]
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor
+        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        args = _arguments(logits, 1, batch)
+        args = _arguments(logits, 1, batch, coupled)
         args.flags |= common.DRAFTING.value
         if isinstance(step, Tensor):
             args.steps, args.shared_step = step.long().expand(len(batch)).contiguous(), -1
@@ -84,7 +84,7 @@ class TritonBackend:
         repeatable: bool = True,
     ) -> VerifyResult:
         num_reqs, max_drafts = draft_token_ids.shape
-        args = _arguments(logits, max_drafts + 1, batch)
+        args = _arguments(logits, max_drafts + 1, batch, coupled)
         if cu_num_logits is not None:
             args.bounds = cu_num_logits.long().contiguous()
             args.flags |= common.RAGGED.value
@@ -92,9 +92,6 @@ class TritonBackend:
             if draft_token_ids.dtype != torch.int32:
                 draft_token_ids = draft_token_ids.clamp(-1, MAX_VOCAB).int()
             args.drafts = draft_token_ids.contiguous()
-        if coupled is not None:
-            args.coupled = coupled
-            args.flags |= common.SOME_COUPLED.value
         if edits is not None:
             args.edits = edits.table
             args.flags |= common.EDITED.value
@@ -204,7 +201,9 @@ def _num_spans(args: KernelArgs, span: Any) -> int:
     return args.num_reqs * args.rows_per_req * math.ceil(args.vocab / span.value)
 
 
-def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
+def _arguments(
+    logits: Tensor, rows_per_req: int, batch: Batch, coupled: Tensor | None = None
+) -> KernelArgs:
     """Returns the arguments for a call without drafts, edits or q, and allocates its buffers."""
     row_stride, stride = logits.stride()
     num_rows, vocab = logits.shape
@@ -260,6 +259,9 @@ def _arguments(logits: Tensor, rows_per_req: int, batch: Batch) -> KernelArgs:
     if batch.min_p is not None:
         args.min_ps = batch.min_p.contiguous()
         args.flags |= common.HAS_MIN_P.value
+    if coupled is not None:
+        args.coupled = coupled.contiguous()
+        args.flags |= common.SOME_COUPLED.value
     return args
 
 

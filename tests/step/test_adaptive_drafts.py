@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ascend_spec import verify
+from ascend_spec import SamplingBatch, sample_draft, verify
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.step.drafts import DraftSampler, draft_mode_of
@@ -31,7 +31,7 @@ def has_q(sampler, batch):
     [
         (DraftMode.ARGMAX, "coupled", "argmax argmax argmax argmax argmax"),
         (DraftMode.SAMPLED, "block", "sampled sampled argmax argmax argmax"),
-        (DraftMode.ADAPTIVE, "standard", "sampled argmax argmax argmax argmax"),
+        (DraftMode.ADAPTIVE, "standard", "sampled coupled coupled argmax coupled"),
         (DraftMode.ADAPTIVE, "coupled", "coupled coupled coupled argmax coupled"),
     ],
 )
@@ -48,8 +48,8 @@ def test_who_samples_and_no_q_outlives_its_draft(captured):
     sampler = DraftSampler(
         TorchBackend(), "standard", (8, 1, VOCAB), torch.float32, CPU, DraftMode.ADAPTIVE, 2
     )
-    kinds = [{"seeded": True}, {"temperature": 0.0}, {"has_grammar": True}, {}, {}, {}]
-    *by_argmax, a, b, c = (Request(id=str(i), seed=i, **kind) for i, kind in enumerate(kinds))
+    kinds = [{"seeded": True}, {"temperature": 0.0}, {"has_grammar": True}, {}, {}, {}, {}]
+    *without_q, a, b, c, d = (Request(id=str(i), seed=i, **kind) for i, kind in enumerate(kinds))
 
     def sampled(requests, wanted=True):
         sampler.want(wanted)
@@ -57,14 +57,48 @@ def test_who_samples_and_no_q_outlives_its_draft(captured):
         logits = make_rows("normal", len(requests), VOCAB, 0) / 9
         drafts = sampler.logits_with_draw_on_top(logits, 0, captured).argmax(1)
         drawn = (drafts != logits.argmax(1)).tolist()
-        assert has_q(sampler, batch) == has_q(sampler, batch_of(requests)) == drawn
-        return [request for request, is_drawn in zip(requests, drawn, strict=True) if is_drawn]
+        assert drawn == [wanted and request.draws for request in requests]
+        assert (kept := has_q(sampler, batch)) == has_q(sampler, batch_of(requests))
+        return [request for request, is_kept in zip(requests, kept, strict=True) if is_kept]
 
-    assert sampled([*by_argmax, a, b]) == [a, b]
+    assert sampled([*without_q, a, b]) == [a, b]
     assert sampled([a, b, c]) == sampled([c, a, b]) == [a, b]
     assert sampled([a, b, c], wanted=False) == []
-    assert sampled([a, c]) == [a, c]
+    assert sampled([a, c, d]) == [a, d]
     assert len(sampler.cache.logits) == 3
+    assert sampler.slotless == {c.id}
+    sampler.release([c.id])
+    assert not sampler.slotless
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("method", ["standard", "block"])
+@pytest.mark.parametrize("plain", [0, 3])
+def test_each_kind_drafts_and_is_verified_as_under_its_own_rule(backend, method, plain, captured):
+    kinds = [{"seeded": True}, {"has_grammar": True}, {"temperature": 0.0}, *[{}] * plain]
+    requests = [Request(id=str(i), seed=i, **kind) for i, kind in enumerate(kinds)]
+    count, shape = len(requests), (8, 2, VOCAB)
+    sampler = DraftSampler(backend, method, shape, torch.float32, CPU, DraftMode.ADAPTIVE, 2)
+    sampler.prepare(batch := batch_of(requests, method), positions := torch.arange(count))
+    rules = [
+        "coupled" if r.is_always_coupled or r.id in sampler.slotless else method for r in requests
+    ]
+    assert rules.count("coupled") == 2 + bool(plain)
+    target = make_rows("normal", 3 * count, VOCAB, 0).view(count, 3, VOCAB) / 4
+    draft = target[:, :2] + make_rows("normal", 2, VOCAB, 9) / 8
+    drafts = torch.stack([sampler.sample(draft[:, i], i, captured) for i in range(2)], 1)
+    inputs = {"logits": target.flatten(0, 1), "drafts": drafts, "positions": positions}
+    found = Verifier(backend, sampler, mixes_rules=True).run(
+        StepInputs(requests=batch, layout=RowLayout([3] * count, CPU), **inputs)
+    )
+    temperature = torch.tensor([request.temperature for request in requests])
+    for i, rule in enumerate(rules):
+        alone = SamplingBatch(
+            temperature=temperature, seeds=torch.arange(count), positions=positions, method=rule
+        )
+        assert drafts[i].tolist() == [sample_draft(draft[:, j], alone, j)[i] for j in range(2)]
+        expected = verify(target, drafts, alone, draft_logits=draft).token_ids
+        assert found.token_ids[i].tolist() == expected[i].tolist()
 
 
 @pytest.mark.parametrize("method", ["standard", "block"])
@@ -80,7 +114,7 @@ def test_a_seed_is_coupled_whatever_its_neighbours_are(backend, method, seeded):
     draft = target[:, :2] + make_rows("normal", 2, VOCAB, 9) / 2
     drafts = torch.stack([sampler.sample(draft[:, i], i, False) for i in range(2)], 1)
     inputs = {"logits": target.flatten(0, 1), "drafts": drafts, "positions": positions}
-    found = Verifier(backend, sampler, couples_seeds=True).run(
+    found = Verifier(backend, sampler, mixes_rules=True).run(
         StepInputs(requests=batch, layout=RowLayout([3] * 4, CPU), **inputs)
     )
     by_rule = {

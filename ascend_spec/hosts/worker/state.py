@@ -35,8 +35,8 @@ class SpecState:
         model: ModelConfig = vllm_config.model_config
         self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
         self.plan, self._config, self._dtype, self._device = plan, vllm_config, model.dtype, device
-        couples_seeds = plan.draft_mode is DraftMode.ADAPTIVE
-        self.verifier = Verifier(backend, None, token_dtype, couples_seeds, plan.is_offline)
+        mixes_rules = plan.draft_mode is DraftMode.ADAPTIVE
+        self.verifier = Verifier(backend, None, token_dtype, mixes_rules, plan.is_offline)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
         self.step_config = SpecStepConfig()
 
