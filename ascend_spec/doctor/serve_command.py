@@ -56,6 +56,7 @@ class ServeCommand:
 
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
+    from ascend_spec.hosts.attach import traits
     from ascend_spec.hosts.attach.plan import Plan
     from ascend_spec.hosts.attach.storage import OFF_BECAUSE, recall
 
@@ -86,9 +87,14 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         yield Finding("ok", "delegated", ", ".join(delegated))
     yield from (Finding("warning", "plan", warning) for warning in plan.warnings)
     transfer = config.kv_transfer_config
-    if plan.ranks_share_a_length and transfer is not None and transfer.is_kv_consumer:
-        detail = "the start is refused if this decode node uses MC2, which only its workers know"
-        yield Finding("warning", "schedule", detail)
+    is_a_decode_node = transfer is not None and transfer.is_kv_consumer
+    if plan.ranks_share_a_length and is_a_decode_node and traits.V1_RUNNER.holds():
+        from ascend_spec.hosts.attach.plan_v1 import refuse_a_captured_drafter
+
+        try:
+            refuse_a_captured_drafter(config, "MC2, which only this node's workers know of")
+        except ConfigError as refusal:
+            yield Finding("warning", "schedule", f"the start may be refused: {one_line(refusal)}")
 
     features, run = features_of(config, dict(os.environ)), run_on_this_release()
     tested = ", ".join(feature for feature in features if feature in run)

@@ -148,6 +148,7 @@ def _slot_mapping_on_cpu(module: Any) -> None:
 
 
 @edits_v1.after("vllm_ascend.spec_decode.dflash_proposer")
+@edits_v1.after("vllm_ascend.spec_decode.dspark_proposer")
 def _dflash_inputs_in_torch(module: Any) -> None:
     kernels = [name for name in vars(module) if name.startswith("copy_and_expand_dflash")]
     vars(module).update(dict.fromkeys(kernels, inputs.Launchable(inputs.lay_out_dflash_inputs)))

@@ -20,7 +20,7 @@ from ascend_spec.ops.interface import (
     Hints,
     Method,
 )
-from ascend_spec.ops.torch_backend.tiles import one_hot
+from ascend_spec.step.draft_vocab import largest_at, widened
 from ascend_spec.step.profiling import traced
 from ascend_spec.step.requests import Request, RequestBatch
 
@@ -76,7 +76,7 @@ class DraftSampler:
         slots: int | None = None,  # In the cache. An ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
-        self._capacity, depth, self._vocab = shape
+        self._capacity, depth, self.vocab = shape
         self._mode, self._wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
@@ -93,7 +93,7 @@ class DraftSampler:
         # drafts have shown noise of later positions, and no choice of rule may depend on that.
         self.slotless: frozenset[str] = frozenset()
         # `coupled` compares tokens alone, so it needs no q.
-        held = slots or self._capacity, depth, self._vocab
+        held = slots or self._capacity, depth, self.vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self._allocated = self.cache
         self.idle()
@@ -193,8 +193,8 @@ class DraftSampler:
         """
         num_reqs, draft_vocab = min(len(logits) // depth, self._capacity), logits.shape[1]
         drawn_from = logits[: num_reqs * depth].to(self._dtype)
-        if draft_vocab != self._vocab:
-            drawn_from = pad(drawn_from, (0, self._vocab - draft_vocab), value=-torch.inf)
+        if draft_vocab != self.vocab:
+            drawn_from = pad(drawn_from, (0, self.vocab - draft_vocab), value=-torch.inf)
         if depth > 1:
             step = step + torch.arange(depth, device=self._device).repeat(num_reqs)
 
@@ -236,13 +236,18 @@ class DraftSampler:
         return pad(tokens, (0, padding)) if padding else tokens
 
     def logits_with_draw_on_top(
-        self, logits: Tensor, step: int, captured: bool, depth: int = 1
+        self,
+        logits: Tensor,
+        step: int,
+        captured: bool,
+        depth: int = 1,
+        offsets: Tensor | None = None,  # If `logits` are of a reduced vocabulary.
     ) -> Tensor:
         """Returns a tensor like `logits` that is largest at the draw, for a host's own argmax."""
         if self.is_argmax(captured):
             return logits
-        tokens = self.sample(logits, step, captured, depth)
-        return one_hot(tokens[:, None], torch.empty_like(logits))
+        tokens = self.sample(widened(logits, offsets, self.vocab), step, captured, depth)
+        return largest_at(tokens, offsets, logits)
 
     def distributions(self, requests: RequestBatch) -> DraftDistributions | None:
         if self.cache is None:

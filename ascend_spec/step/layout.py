@@ -68,6 +68,30 @@ class RowLayout:
         return upload(index.clip(min=0), self._device)
 
 
+class DeviceRowLayout(RowLayout):
+    """Is a layout that only the device knows, as under the host's adaptive verification.
+
+    Reading `counts` waits for the device. Only edits and processed logprobs need that.
+    """
+
+    def __init__(self, bounds: Tensor, num_rows: int, rows_per_req: int) -> None:
+        self._bounds, self._device, self.uniform = bounds.long(), bounds.device, False
+        self.num_reqs, self.num_rows, self.rows_per_req = len(bounds) - 1, num_rows, rows_per_req
+
+    @cached_property
+    def counts(self) -> np.ndarray:  # type: ignore[override]
+        return np.diff(self._bounds.cpu().numpy())
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        return self._bounds
+
+    @cached_property
+    def _at(self) -> Tensor:
+        rows = self._bounds[:-1, None] + torch.arange(self.rows_per_req, device=self._device)
+        return rows.minimum(self._bounds[1:, None] - 1)
+
+
 def layout_of(row_counts: Iterable[int], device: torch.device, rows_per_req: int = 0) -> RowLayout:
     """Returns a cached layout. Most steps repeat the one before, and so reuse its uploads."""
     return _recent_layouts(tuple(row_counts), device, rows_per_req)

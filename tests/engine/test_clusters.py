@@ -10,7 +10,7 @@ import requests
 
 from tests.support import shapes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
-from tests.support.host import IS_V1, is_patched, on_v1
+from tests.support.host import IS_V1, is_patched, on_v1, on_v2
 from tests.support.oracle import Oracle
 from tests.support.proxy import proxy
 from tests.support.reference import SIGNIFICANCE
@@ -20,6 +20,7 @@ from tests.support.shapes import OverHttp, drafting, model_args
 MODEL, EXTENDED = "deepseek", pytest.mark.extended
 FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
 DP2 = {"data_parallel_size": 2, "enable_expert_parallel": True}
+BY_LOAD = {"1": 3, "2": 1}
 ONE_FRONT_END = {"api_server_count": 1}
 RECOMPUTE = {"recompute_scheduler_enable": True}
 RECOMPUTE = {"additional_config": RECOMPUTE if IS_V1 else {"scheduler_config": RECOMPUTE}}
@@ -139,12 +140,16 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
             shapes.assert_same(by_itself, shapes.without_speculation(MODEL)[0], MODEL)
 
 
-@on_v1
 @EXTENDED
 @pytest.mark.parametrize(
-    ("schedule", "graphs"), [({"1": 3, "2": 1}, FULL), ("auto", {})], ids=["graphs", "auto"]
+    ("schedule", "graphs", "method"),
+    [
+        pytest.param(BY_LOAD, FULL, "deepseek_mtp", id="graphs"),
+        pytest.param("auto", {}, "deepseek_mtp", id="auto"),
+        pytest.param(BY_LOAD, FULL, "dspark", id="DSpark", marks=on_v2),
+    ],
 )
-def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
+def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs, method):
     def complete(loads):
         """Each rank gets so many requests."""
         urls = [
@@ -160,7 +165,7 @@ def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
     meeting = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
     watched = {"worker_cls": "tests.support.workers.StepLoggingWorker"}
     nodes = [DP2 | meeting | graphs | watched | {"data_parallel_rank": rank} for rank in (0, 1)]
-    speculation = drafting("deepseek_mtp", sampled=False)
+    speculation = drafting(method, sampled=False)
     with cluster(tmp_path, nodes, "coupled", speculation, draft_len_schedule=schedule) as servers:
         for loads in ((3, 0), (1, 2), (0, 1), (3, 1)):
             complete(loads)
@@ -169,11 +174,10 @@ def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs):
     mode = "FULL" if graphs else "NONE"
     lengths = {int(step[-1]) for step in counts if step.startswith(f"busy {mode}")}
     assert lengths >= {0, 1, 3} if schedule != "auto" else len(lengths) > 1, counts
-    assert any(counts[f"idle {mode} {length}"] for length in (0, 1, 2)), counts
+    assert not graphs or any(counts[f"idle FULL {length}"] for length in (0, 1, 2)), counts
     assert sum(counts[step] for step in counts if mode in step) > 0.8 * counts.total(), counts
 
 
-@on_v1
 @EXTENDED
 def test_a_schedule_on_a_decode_node(tmp_path):
     speculation, schedule = drafting("deepseek_mtp"), {"1": 2, "4": 1}
@@ -187,16 +191,33 @@ def test_a_schedule_on_a_decode_node(tmp_path):
         shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
 
 
-@on_v1
 @EXTENDED
-def test_a_schedule_is_refused_where_ranks_do_not_meet(tmp_path):
-    node = DP2 | ONE_FRONT_END | {"worker_cls": "tests.support.workers.WorkerThatMeetsNoRank"}
+def test_ranks_that_do_not_meet_each_verify_their_own_length_in_full_graphs(tmp_path):
+    # On 0.35 the ranks of a MoE drafter always meet.
+    speculation = drafting(
+        "deepseek_mtp" if IS_V1 else "eagle3", sampled=False, enforce_eager=IS_V1
+    )
+    meeting = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
+    decode_side = connector(tmp_path, "kv_consumer") | RECOMPUTE | DP2 | meeting | FULL
+    decode_side["worker_cls"] = "tests.support.workers.Mc2Worker"
+    nodes = [connector(tmp_path, "kv_producer")]
+    nodes += [decode_side | {"data_parallel_rank": rank} for rank in (0, 1)]
+    with Engine(**model_args(MODEL)) as engine:
+        (expected,) = engine.tokens(["abc"], temperature=0, max_tokens=60, ignore_eos=True)
     with (
-        pytest.raises(AssertionError),
-        cluster(tmp_path, [node], "coupled", drafting("mtp"), draft_len_schedule="auto"),
+        cluster(tmp_path, nodes, "coupled", speculation, draft_len_schedule=BY_LOAD) as servers,
+        proxy(servers[0].url, servers[1].url) as light,
+        proxy(servers[0].url, servers[2].url) as heavy,
     ):
-        pass
-    assert "ranks skip their all-reduce" in (tmp_path / "0.log").read_text()
+        for urls in ([light, heavy, heavy, heavy], [heavy, heavy]):
+            deployment, params = OverHttp(urls, servers[1:]), [{"max_tokens": 60}] * len(urls)
+            replies = deployment.complete(["abc"] * len(urls), params, temperature=0)
+            assert [reply.tokens for reply in replies] == [expected] * len(urls)
+        steps = [re.findall(r"STEP (.*)", server.log_file.read_text()) for server in servers[1:]]
+    # Ranks that met would verify alike, or leave their graphs.
+    together = Counter(zip(*map(reversed, steps), strict=False))
+    assert together["busy FULL 3", "busy FULL 0"] > 3, together
+    assert together["idle FULL 3", "busy FULL 1"] > 3, together
 
 
 @EXTENDED

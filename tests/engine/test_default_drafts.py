@@ -1,4 +1,4 @@
-"""A command without `draft_sample_method` gets sampled drafts for its unseeded requests."""
+"""A command without `draft_sample_method` draws its drafts, for every kind of request."""
 
 import pytest
 
@@ -30,19 +30,22 @@ def first_draft_rate(engine, params):
         ),
     ],
 )
-def test_unseeded_requests_gain_and_seeded_ones_keep_their_text(graphs):
+def test_every_kind_of_request_gains_and_seeded_ones_keep_their_text(graphs):
     with Engine(**speculating("eagle3", draft_sample_method="greedy")) as engine:
         assert "drafts: eagle3, argmax\n" in engine.log
         assert "draft-logit cache" not in engine.log
         texts = engine.tokens(["abc"] * 3, SEEDS)
-    with Engine(**speculating("eagle3"), **graphs) as engine:
+    with Engine(**speculating("eagle3"), **graphs, before=probes.with_draft_slots(4)) as engine:
         assert "drafts: eagle3, sampled, as this engine is offline" in engine.log
         assert engine.tokens(["abc"] * 6, [*SEEDS, {}, {"top_p": 0.5}, {}])[:3] == texts
-        rates = []
-        for sampled in (True, False):
-            engine.call(steering.force, [(3, sampled)])
-            rates.append(first_draft_rate(engine, [{}] * TRIALS))
-        assert rates[0] > rates[1] + 0.1
+        engine.call(steering.force, [(3, False)])
+        by_argmax = first_draft_rate(engine, [{}] * TRIALS)
+        engine.call(steering.force, [(3, True)])
+        engine.call(steering.wait_for_grammars)
+        seeded = [{"seed": seed} for seed in range(TRIALS)]
+        # Most of the first kind find the cache full.
+        for params in ([{}] * TRIALS, seeded, [{"regex": "[a-z]+"}] * TRIALS):
+            assert first_draft_rate(engine, params) > by_argmax + 0.1, params[0]
 
 
 @on_v1

@@ -23,8 +23,12 @@ KINDS = [
 
 
 def p_values(engine, oracle, kinds, seeded=True):
+    """A kind's own `seed`, True or False, overrules `seeded`."""
     prompts, asked, _ = zip(*kinds * TRIALS, strict=True)
-    params = [{**request, "seed": seed if seeded else None} for seed, request in enumerate(asked)]
+    params = [
+        {**request, "seed": seed if request.get("seed", seeded) else None}
+        for seed, request in enumerate(asked)
+    ]
     samples = engine.tokens(list(prompts), params, max_tokens=LENGTH, ignore_eos=True)
     return [
         oracle.p_value(prompt, samples[kind :: len(kinds)], **exact)
@@ -73,10 +77,15 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         async_scheduling=asynchronous,
         num_gpu_blocks_override=32 if IS_V1 else 12,
         max_num_batched_tokens=2048,
+        before=probes.with_draft_slots(6 if IS_V1 else 2),
     ) as engine:
         engine.call(steering.force_by_what_was_accepted)
-        # Without the grammar, whose compile in a thread would change the order of the seeds.
-        assert min(p_values(engine, oracle, KINDS[:2], seeded=False)) > SIGNIFICANCE
+        engine.call(steering.wait_for_grammars)
+        engine.on_workers(probes.record_kinds_of_draft)
+        kinds = [*KINDS, ("ab", {"seed": True}, {})]
+        assert min(p_values(engine, oracle, kinds, seeded=False)) > SIGNIFICANCE
+        (batches,) = engine.on_workers(probes.recorded, "kinds")
+        assert {"sampled", "seeded", "grammar", "slotless"} in batches
         first, second, third = engine.acceptance()
         assert first > second > third > 0.02
 

@@ -12,6 +12,7 @@ SCHEDULE = {"draft_len_schedule": {"2": 3}}
 AUTO = {"draft_len_schedule": "auto"}
 MOE_RANKS = {"model": "moe_target", "data_parallel_size": 2}
 LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}}
+O_PROJ_TP = {"additional_config": {"finegrained_tp_config": {"oproj_tensor_parallel_size": 2}}}
 SHARDED = {"sharded_sampling": True}
 ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
@@ -43,7 +44,13 @@ def only_v2(*case):
         ("num_speculative_tokens may be 255 at most", {}, {"drafts": 256}, {"max_num_seqs": 1}),
         only_v1("FULL, .* Use FULL_DECODE_ONLY", SCHEDULE, {}, with_graphs("FULL", [4])),
         only_v1("lmhead_tensor_parallel_size", SCHEDULE, {}, MOE_RANKS | LM_HEAD_TP),
-        only_v2("on this host do not share a length", AUTO, {}, MOE_RANKS),
+        only_v2("oproj_tensor_parallel_size, which needs a full", AUTO, {}, MOE_RANKS | O_PROJ_TP),
+        only_v1(
+            "would cost the drafter its full graphs",
+            AUTO,
+            {"method": "dflash"},
+            with_graphs("FULL_DECODE_ONLY", [4]),
+        ),
         only_our_sp(
             "a MoE drafter under data parallelism",
             {"drafter_sp": "on"},
@@ -88,7 +95,9 @@ def test_refusal(message, options, settings, args):
 
         additional = {**args.get("additional_config", {}), "ascend_spec": options}
         model = checkpoint(args.get("model", "target"))
-        stated = engine_args(**speculating("eagle3", **settings) | args | {"model": model})
+        stated = engine_args(
+            **speculating(**{"method": "eagle3"} | settings) | args | {"model": model}
+        )
         EngineArgs(**{**stated, "additional_config": additional}).create_engine_config()
         raise AssertionError("accepted")
 

@@ -58,7 +58,8 @@ def test_who_samples_and_no_q_outlives_its_draft(captured):
         drafts = sampler.logits_with_draw_on_top(logits, 0, captured).argmax(1)
         drawn = (drafts != logits.argmax(1)).tolist()
         assert drawn == [wanted and request.draws for request in requests]
-        assert (kept := has_q(sampler, batch)) == has_q(sampler, batch_of(requests))
+        kept = has_q(sampler, batch)
+        assert kept == has_q(sampler, batch_of(requests))
         return [request for request, is_kept in zip(requests, kept, strict=True) if is_kept]
 
     assert sampled([*without_q, a, b]) == [a, b]

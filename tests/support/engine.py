@@ -37,6 +37,8 @@ def speculating(method, drafts=3, **settings):
     config = {"method": method, "num_speculative_tokens": drafts, **settings}
     if method == "ngram":
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    elif method in ("dspark", "dflash"):
+        config.setdefault("model", checkpoint(f"block_{method}"))
     elif method != "mtp":
         config.setdefault("model", checkpoint(method))
     return {

@@ -3,7 +3,7 @@
 import pytest
 
 from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import adapter_name
+from ascend_spec.hosts.attach.releases import Releases, adapter_name
 from ascend_spec.hosts.patches import PATCHES
 
 IS_V1 = adapter_name() == "v1"
@@ -24,6 +24,7 @@ def only_with(trait):
 
 on_v1 = pytest.mark.skipif(not IS_V1, reason="concerns the V1 adapter")
 on_v2 = pytest.mark.skipif(IS_V1, reason="concerns the V2 adapter")
+with_dspark = only_with(Releases(24))
 with_our_sp = only_with(traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER)
 # 0.35 is slow to emulate, so what only repeats the V1 adapter's result is left to `full`.
 extended_on_v2 = pytest.mark.engine if IS_V1 else pytest.mark.extended

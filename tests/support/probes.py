@@ -57,6 +57,33 @@ def record_draft_logits(worker):
     model.compute_logits = recording
 
 
+def record_kinds_of_draft(worker):
+    """Keep, for each step that verifies sampled drafts, the kinds of request in it."""
+    verifier, worker.kinds = verifier_of(worker), []
+
+    def kind(request):
+        if request.is_always_coupled:
+            return "seeded" if request.seeded else "grammar"
+        return "slotless" if request.id in verifier.draft_sampler.slotless else "sampled"
+
+    def watch(inputs):
+        if inputs.drafts.shape[1] and verifier.draft_sampler.distributions(inputs.requests):
+            worker.kinds.append(set(map(kind, inputs.requests.requests)))
+
+    before(verifier, "verify", watch)
+
+
+def with_draft_slots(count):
+    """For `before`: the draft cache holds so many requests."""
+
+    def install():
+        from ascend_spec.step import drafts
+
+        drafts.slots_within = lambda *args: count
+
+    return install
+
+
 def record_drafter_rows(worker):
     """Keep (tokens, rows of hidden states) for each pass of the drafter."""
     worker.drafter_rows = []

@@ -100,6 +100,8 @@ def model_args(model):
 def drafting(method, drafts=3, sampled=True, **settings):
     if method in ("eagle3", "dflash"):
         settings["model"] = checkpoint(f"deepseek_{method}")
+    elif method == "dspark":
+        settings["model"] = checkpoint("block_dspark_deepseek")
     if sampled:
         settings["draft_sample_method"] = "probabilistic"
     return {"speculative_config": {"method": method, "num_speculative_tokens": drafts, **settings}}

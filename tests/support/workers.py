@@ -3,6 +3,7 @@ import os
 from vllm_ascend.worker.worker import NPUWorker
 
 from tests.support import probes
+from tests.support.host import IS_V1
 
 
 class OwnWorker(NPUWorker):
@@ -34,28 +35,53 @@ class LeakingWorker(NPUWorker):
 
 
 class StepLoggingWorker(NPUWorker):
-    """0.23: prints each step's graph mode and the number of tokens that it drafts."""
+    """Prints each step's graph mode, and the number of drafts that it verifies."""
 
     def init_device(self):
         super().init_device()
         runner, busy = self.model_runner, []
-        probes.before(runner, "_prepare_inputs", lambda *args: busy.append(True))
-        determine = runner._determine_batch_execution_and_padding
+        prepare = "_prepare_inputs" if IS_V1 else "add_requests"
+        probes.before(runner, prepare, lambda *args: busy.append(True))
 
-        def logged(*args, **kwargs):
-            mode, *others = determine(*args, **kwargs)
-            state = "busy" if busy and busy.pop() else "idle"
-            print(f"STEP {state} {mode.name} {runner.drafter._draft_len}", flush=True)
-            return mode, *others
+        def show(mode, rows_per_req):
+            print(f"STEP {'busy' if busy else 'idle'} {mode.name} {rows_per_req - 1}", flush=True)
+            busy.clear()
 
-        runner._determine_batch_execution_and_padding = logged
+        if IS_V1:
+            determine = runner._determine_batch_execution_and_padding
+
+            def logged(*args, **kwargs):
+                mode, *others = determine(*args, **kwargs)
+                eager_rows = kwargs["max_num_scheduled_tokens"]
+                show(mode, runner.uniform_decode_query_len if mode.value else min(eager_rows, 9))
+                return mode, *others
+
+            runner._determine_batch_execution_and_padding = logged
+        else:
+            from vllm.v1.worker.gpu import model_runner
+
+            dispatch = model_runner.dispatch_cg_and_sync_dp
+
+            def logged(manager, num_reqs, num_tokens, rows_per_req, *args, **kwargs):
+                batch, sync = dispatch(manager, num_reqs, num_tokens, rows_per_req, *args, **kwargs)
+                show(batch.cg_mode, batch.uniform_token_count or rows_per_req or 10)
+                return batch, sync
+
+            model_runner.dispatch_cg_and_sync_dp = logged
+            probes.before(runner, "_dummy_run", lambda *args, **kwargs: busy.clear())
 
 
-class WorkerThatMeetsNoRank(NPUWorker):
-    """0.23: as on a decode node under MC2, which needs 16 ranks."""
+class Mc2Worker(StepLoggingWorker):
+    """Uses MC2, as the host does from 16 ranks. A decode node's ranks then skip their all-reduce."""
 
-    def init_device(self):
-        super().init_device()
-        from vllm_ascend import utils
+    def __init__(self, *args, **kwargs):
+        from vllm_ascend import ascend_forward_context as context
 
-        utils.should_skip_allreduce_across_dp_group = lambda *args: True
+        def select(num_tokens, config, capacity, *args):
+            fits = num_tokens is None or num_tokens <= capacity
+            return context.MoECommType.MC2 if fits else context.MoECommType.ALLGATHER
+
+        context._select_a2_moe_comm_method = select
+        selectors = getattr(context, "_MOE_COMM_SELECTORS", {})
+        selectors.update(dict.fromkeys(selectors, select))
+        super().__init__(*args, **kwargs)

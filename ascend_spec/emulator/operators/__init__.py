@@ -15,6 +15,7 @@ from ascend_spec.emulator.operators import (  # noqa: F401
     gdn,
     inputs,
     lora,
+    mc2,
     mla,
     moe,
     quantised,

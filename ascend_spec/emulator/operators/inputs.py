@@ -49,9 +49,10 @@ def lay_out_dflash_inputs(
     parallel_drafting_token_id: int,
     **pointers: Any,
 ) -> None:
-    """Lays out DFlash's inputs.
+    """Lays out the inputs of DFlash and DSpark.
 
-    The target's tokens become context. A request's queries are its next token and K masks.
+    The target's tokens become context. A request's queries are its next token and masks. Each mask
+    gives a draft, and under `SAMPLE_FROM_ANCHOR` so does that token.
     """
     given = {name.removesuffix("_ptr"): value for name, value in pointers.items()}
     context, size, width = slice(total_input_tokens), batch_size, num_query_per_req
@@ -61,7 +62,8 @@ def lay_out_dflash_inputs(
     def queries(name: str) -> Tensor:
         return given[f"out_{name}"][: size * width].view(size, width)
 
-    rejected, offsets = given["num_rejected_tokens"], torch.arange(width)
+    rejected = given["num_rejected_tokens"] if given["HAS_NUM_REJECTED"] else 0
+    offsets, first = torch.arange(width), 0 if given.get("SAMPLE_FROM_ANCHOR") else 1
     last_kept = given["query_start_loc"][1 : size + 1] - 1 - rejected
     queries("query_positions").copy_(given["target_positions"][last_kept, None] + 1 + offsets)
     places = (given["seq_lens"][:size] - rejected)[:, None] + offsets
@@ -69,7 +71,8 @@ def lay_out_dflash_inputs(
     queries("query_slot_mapping").copy_(blocks * block_size + places % block_size)
     queries("input_ids")[:, 0] = given["next_token_ids"][:size]
     queries("input_ids")[:, 1:] = parallel_drafting_token_id
-    given["out_token_indices"].copy_(torch.arange(size * width).view(size, width)[:, 1:].flatten())
+    drafting = torch.arange(size * width).view(size, width)[:, first:].flatten()
+    given["out_token_indices"][: len(drafting)] = drafting
 
 
 @stands_for(CUSTOM, "npu_copy_and_expand_eagle_inputs")

@@ -12,6 +12,7 @@ from ascend_spec.hosts.attach.planning import (
     host_varies_length,
     options_of,
     plan_for,
+    ranks_draft_in_step,
     uses_context_parallelism,
 )
 from ascend_spec.options import CannotServe, ConfigError
@@ -21,7 +22,8 @@ if traits.HAS_A_DEVICE_CONFIG_MODULE.holds():
 else:
     from vllm_ascend.utils import is_310p
 
-_EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model", "dflash")
+BLOCK_METHODS = ("dflash", "dspark")  # These make all drafts in one pass.
+_EXTENDED_METHODS = ("eagle", "eagle3", "mtp", "draft_model", *BLOCK_METHODS)
 # These have a drafting loop or a cache layout of their own.
 _UNEXTENDED_DRAFTERS = {"DFlash2DraftModel", "Glm5NextMTPModel"}
 # Dense, although its config inherits the expert counts of its target.
@@ -75,10 +77,6 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
     if plan.sharded:
         _check_sharding_can_work(vllm_config)
     if plan.lengths:
-        in_step = (
-            vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
-        )
-        plan = replace(plan, ranks_share_a_length=bool(in_step))
         _check_schedule_can_work(vllm_config, plan)
         if vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
             plan = plan.warning("steps with fewer drafts than the most run as piecewise graphs.")
@@ -102,11 +100,11 @@ def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
     speculative, choice = vllm_config.speculative_config, options_of(vllm_config).drafter_sp
     if not traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
         return False
-    if not _extends_drafter(speculative):
+    if not _extends_drafter(speculative) or speculative.method == "dspark":
         if choice != "auto":
             raise ConfigError(
-                f'drafter_sp="{choice}" applies to {", ".join(_EXTENDED_METHODS)} drafters, '
-                "where the plugin extends them. Remove it."
+                f'drafter_sp="{choice}" applies to the drafters that the plugin extends, other '
+                "than DSpark. Remove it."
             )
         return False
     needed = _needs_sp(vllm_config)
@@ -123,7 +121,7 @@ def _drafter_uses_sp(vllm_config: VllmConfig) -> bool:
             need = "the target's tensor parallelism: remove draft_tensor_parallel_size"
         elif speculative.target_model_config.is_multimodal_model:
             need = "a text-only target, for a dense drafter"
-        elif vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe:
+        elif ranks_draft_in_step(vllm_config):
             need = "a MoE drafter under data parallelism"
         elif speculative.method == "dflash":
             need = "a drafter other than DFlash"
@@ -165,7 +163,7 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     speculative = vllm_config.speculative_config
     if not _extends_drafter(speculative):
         return f"the host's {speculative.method} drafter"
-    if speculative.parallel_drafting and speculative.method != "dflash":
+    if speculative.parallel_drafting and speculative.method not in BLOCK_METHODS:
         return "parallel_drafting"
     if speculative.target_parallel_config.prefill_context_parallel_size > 1:
         return "prefill context parallelism"
@@ -221,15 +219,33 @@ def _check_schedule_can_work(vllm_config: VllmConfig, plan: Plan) -> None:
     elif finegrained.get("lmhead_tensor_parallel_size"):
         cause = "lmhead_tensor_parallel_size, whose ranks pad their logits to the longest draft"
         remedy = "Switch that off"
-    elif speculative.parallel_drafting:
+    elif speculative.parallel_drafting and speculative.method not in BLOCK_METHODS:
         cause, remedy = "parallel_drafting, which drafts all tokens at once", "Switch that off"
     elif uses_context_parallelism(vllm_config):
         cause, remedy = "context parallelism, which fixes the length", "Switch that off"
     else:
+        if speculative.parallel_drafting:
+            refuse_a_captured_drafter(vllm_config, f"{speculative.method} drafts")
         return
     raise ConfigError(
         f"draft_len_schedule cannot work with {cause}. {remedy}, or remove the schedule."
     )
+
+
+def refuse_a_captured_drafter(vllm_config: VllmConfig, cause: str) -> None:
+    """Refuses a schedule under which the drafter makes more drafts than a step has verified.
+
+    The host captures a drafter only for as many as that, so it would lose its full graphs.
+    """
+    speculative = vllm_config.speculative_config
+    is_eager = bool(speculative.enforce_eager) or speculative.method == "draft_model"
+    is_eager |= speculative.method == "dspark" and not traits.CAPTURES_DSPARK.holds()
+    has_full_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    if has_full_graphs and _extends_drafter(speculative) and not is_eager:
+        raise ConfigError(
+            f"draft_len_schedule would cost the drafter its full graphs, with {cause}. Add "
+            '"enforce_eager": true to --speculative-config, or remove the schedule.'
+        )
 
 
 def _has_its_own_loop(speculative: SpeculativeConfig) -> bool:

@@ -11,6 +11,8 @@ _EXTENDED = (
     f"{_SPECULATORS}.eagle.speculator.EagleSpeculator",
     f"{_SPECULATORS}.mtp.speculator.MTPSpeculator",
     f"{_SPECULATORS}.standalone_ar.speculator.StandaloneARSpeculator",
+    f"{_SPECULATORS}.dflash.speculator.DFlashSpeculator",
+    f"{_SPECULATORS}.dspark.speculator.DSparkSpeculator",
 )
 _WITHOUT_LOGITS = ("ngram", "ngram_gpu", "suffix")
 
@@ -57,7 +59,6 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
         host_samples = speculative.draft_sample_method == "probabilistic" and obstacle
         features |= {
             f'rejection_sample_method="{method}"': method not in ("standard", "block"),
-            "enable_adaptive_verification": speculative.enable_adaptive_verification,
             f"sampled drafts with {obstacle}": host_samples
             and speculative.method not in _WITHOUT_LOGITS,
         }
@@ -72,4 +73,6 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
         return "prefill context parallelism"
     if speculative is not None and speculative.use_local_argmax_reduction:
         return "use_local_argmax_reduction"
+    if speculative is not None and speculative.prefill_context_kv_only:
+        return "prefill_context_kv_only"
     return None

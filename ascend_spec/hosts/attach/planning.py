@@ -35,6 +35,12 @@ def uses_context_parallelism(vllm_config: VllmConfig) -> bool:
     return bool(parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1)
 
 
+def ranks_draft_in_step(vllm_config: VllmConfig) -> bool:
+    """Returns whether data-parallel ranks meet in every pass, as those of a MoE model do."""
+    model = vllm_config.model_config
+    return bool(vllm_config.parallel_config.data_parallel_size > 1 and model and model.is_moe)
+
+
 def host_varies_length(vllm_config: VllmConfig) -> bool:
     speculative = vllm_config.speculative_config
     has_option = speculative is not None and traits.HAS_LENGTH_BY_BATCH_SIZE.holds()
@@ -63,7 +69,8 @@ def plan_for(
         on_nan=options.on_nan,
         schedule=schedule if isinstance(schedule, DraftLenSchedule) else None,
         auto_length=schedule == AUTO,
-        lengths=_lengths_of(schedule, vllm_config),
+        lengths=draft_lengths(schedule, vllm_config),
+        ranks_share_a_length=schedule is not None and ranks_draft_in_step(vllm_config),
         # The frontend marks other offline engines, once it is known that they are.
         is_offline=vllm_config.parallel_config.distributed_executor_backend == "external_launcher",
         extends_drafter=extends_drafter,
@@ -92,7 +99,8 @@ def plan_for(
     return plan
 
 
-def _lengths_of(schedule: DraftLenSchedule | str | None, config: VllmConfig) -> tuple[int, ...]:
+def draft_lengths(schedule: DraftLenSchedule | str | None, config: VllmConfig) -> tuple[int, ...]:
+    """Returns all lengths that a schedule can choose, rising."""
     if isinstance(schedule, DraftLenSchedule):
         sizes = range(1, config.scheduler_config.max_num_seqs + 1)
         return tuple(sorted(set(map(schedule.draft_len, sizes))))

@@ -1,12 +1,20 @@
-"""Hands `draft_len_schedule` to a V2 host, which runs it as its own option by batch size."""
+"""Hands `draft_len_schedule` to a V2 host, which runs it as its own option by batch size.
+
+The host drops that option for a MoE model's data-parallel ranks. There it only gets the graphs.
+"""
 
 import functools
 
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.options import ConfigError
-from ascend_spec.schedule import DraftLenSchedule, auto_lengths
+from ascend_spec.hosts.attach.planning import draft_lengths, ranks_draft_in_step
+from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.options import ConfigError, Options
+from ascend_spec.schedule import AUTO, DraftLenSchedule
+
+# With any of these above 1, the host stops at a step that has no full graph.
+_NEED_FULL_GRAPHS = ("oproj", "mlp", "shared_expert", "gproj", "qkv_iproj")
 
 
 def hand_to_the_host(vllm_config: VllmConfig, schedule: DraftLenSchedule | str) -> None:
@@ -14,32 +22,47 @@ def hand_to_the_host(vllm_config: VllmConfig, schedule: DraftLenSchedule | str) 
     speculative = vllm_config.speculative_config
     if isinstance(schedule, DraftLenSchedule):
         ranges = schedule.ranges()
-    else:
-        ranges = _ranges_with_each_length(vllm_config.num_speculative_tokens)
-        capture_each_length_for_any_batch()
+    else:  # No step follows these. They make the host capture the drafter at each length.
+        lengths = reversed(draft_lengths(schedule, vllm_config))
+        ranges = [(size, size, length) for size, length in enumerate(lengths, start=1)]
     if speculative.num_speculative_tokens_per_batch_size not in (None, ranges):
         raise ConfigError(
             "draft_len_schedule and num_speculative_tokens_per_batch_size are both set. "
             "Remove one of the two."
         )
-    if vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe:
+    if speculative.prefill_context_kv_only:
         raise ConfigError(
-            "draft_len_schedule cannot work with data parallelism on a MoE model, whose ranks must "
-            "draft in step, and on this host do not share a length. Remove it, or run independent "
-            "servers."
+            "draft_len_schedule cannot work with prefill_context_kv_only, under which nothing is "
+            "drafted. Remove the schedule."
         )
-    write(speculative, num_speculative_tokens_per_batch_size=ranges)
+    capture_each_length_for_any_batch()
+    if ranks_draft_in_step(vllm_config):
+        _check_ranks_can_share(vllm_config)
+    else:
+        write(speculative, num_speculative_tokens_per_batch_size=ranges)
 
 
-def _ranges_with_each_length(longest: int) -> list[tuple[int, int, int]]:
-    """Returns ranges that make the host capture each length of "auto". No step follows them."""
-    lengths = reversed(auto_lengths(longest))
-    return [(size, size, length) for size, length in enumerate(lengths, start=1)]
+def _check_ranks_can_share(vllm_config: VllmConfig) -> None:
+    finegrained = vllm_config.additional_config.get("finegrained_tp_config", {})
+    for name in (f"{part}_tensor_parallel_size" for part in _NEED_FULL_GRAPHS):
+        if finegrained.get(name, 0) > 1:
+            raise ConfigError(
+                f"draft_len_schedule cannot work with {name}, which needs a full graph at every "
+                "step. Switch that off, or remove the schedule."
+            )
+    if vllm_config.parallel_config.decode_context_parallel_size > 1:
+        raise ConfigError(
+            "draft_len_schedule cannot work with decode context parallelism, which fixes the "
+            "length. Switch that off, or remove the schedule."
+        )
 
 
 @functools.cache
 def capture_each_length_for_any_batch() -> None:
-    """Makes the graphs of "auto" cover every batch size. Each process that sizes them calls it."""
+    """Makes the graphs cover every batch size, where the length does not follow from that size.
+
+    Each process that sizes them calls it.
+    """
     _AnyBatchAtAnyLength(VllmConfig).attach()
 
 
@@ -51,10 +74,12 @@ class _AnyBatchAtAnyLength(Wrapper):
         self, stock: Stock, host: VllmConfig, decode_query_len: int
     ) -> dict[int, int]:
         most_requests: dict[int, int] = stock(host, decode_query_len)
-        longest, speculative = host.num_speculative_tokens, host.speculative_config
-        # "auto" is told by its ranges, since the drafter's copy of the config may lack our options.
-        ranges = speculative and speculative.num_speculative_tokens_per_batch_size
-        if ranges != _ranges_with_each_length(longest) or decode_query_len <= longest:
+        longest = host.num_speculative_tokens
+        schedule = Options.parse(given_options(host)).draft_len_schedule
+        is_free = schedule == AUTO or (schedule and ranks_draft_in_step(host))
+        if not (is_free and 0 < longest < decode_query_len):
             return most_requests
-        widths = (decode_query_len - longest + length for length in auto_lengths(longest))
+        # An idle rank's step, and the host's warm-up, have the longest.
+        lengths = sorted({*draft_lengths(schedule, host), longest})
+        widths = (decode_query_len - longest + length for length in lengths)
         return dict.fromkeys(widths, host.scheduler_config.max_num_seqs)

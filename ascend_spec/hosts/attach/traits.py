@@ -9,7 +9,8 @@ TAKES_FOREIGN_OPTIONS = Releases(23, 26)  # In `additional_config`. Later ones r
 DRAWS_NOISE_AHEAD = Releases(23, 24)  # The option `enable_async_exponential`.
 LEAVES_DRAFTER_SP_TO_THE_PROPOSER = Releases(23, 26)  # Later, each draft model does its own.
 HAS_LENGTH_BY_BATCH_SIZE = Releases(24)  # The option `num_speculative_tokens_per_batch_size`.
-PADS_NEW_REQUESTS = Releases(25, runner="v1")  # With placeholder drafts, for a uniform step.
+CAPTURES_DSPARK = Releases(24, 24)  # Later V1 hosts run it without graphs.
+PADS_NEW_REQUESTS = Releases(25)  # With placeholder drafts, for a uniform step.
 SAMPLES_DRAFTS = Releases(27, runner="v1")  # Under draft_sample_method="probabilistic".
 TELLS_THE_PROPOSER_ITS_LENGTH = Releases(27, runner="v1")
 SKIPS_DRAFTS_AT_THE_LIMIT = Releases(27, runner="v1")  # Of the target's context, or the drafter's.
@@ -17,4 +18,5 @@ HONOURS_THINKING_BUDGETS = Releases(27)
 KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous scheduling.
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)
+DRAFTS_IN_DSPARKS_VOCABULARY = Releases(30, runner="v1")  # By `compute_draft_logits`.
 DISCOUNTS_REJECTED_TOKENS_ON_DEVICE = Releases(30, runner="v1")  # In later draft steps' lengths.

@@ -1,4 +1,4 @@
-"""Runs `draft_len_schedule` in a V1 host's scheduler, which expects the longest draft each step."""
+"""Runs `draft_len_schedule` in a scheduler that expects the longest draft at each step."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from ascend_spec.hosts.core.draft_controller import DraftController
 class DraftTrimmer(Wrapper):
     """Cuts each request's drafts to the length that the controller chose."""
 
-    HOST, RELEASES = Scheduler, traits.V1_RUNNER
+    HOST = Scheduler
     plugin: DraftController
 
     @override

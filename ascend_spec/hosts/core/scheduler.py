@@ -49,7 +49,7 @@ class SpecScheduler(Mixin):
         self._seed_keeper = SeedKeeper(plan, parallel.pipeline_parallel_size)
         self._validator = RequestValidator(self.vllm_config)
         self._validating_clients: set[int] = set()
-        if plan.lengths and traits.V1_RUNNER.holds():
+        if plan.lengths and not host_lengths:
             DraftTrimmer(self, self.draft_controller).attach()
 
     def greet_frontend(self, client_index: int) -> EngineStatus:
@@ -82,7 +82,7 @@ class SpecScheduler(Mixin):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.num_scheduled_tokens:
             length = self.draft_controller.configure(scheduler_output)
-            if self.draft_controller.plan.auto_length and traits.V2_RUNNER.holds():
+            if self.draft_controller.plan.lengths and traits.V2_RUNNER.holds():
                 write(scheduler_output, num_spec_tokens_to_schedule=length)
         super()._update_after_schedule(scheduler_output)
 

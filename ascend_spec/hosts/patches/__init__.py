@@ -16,7 +16,7 @@ from vllm.config import VllmConfig
 
 from ascend_spec.hosts.attach.patching import Wrapper
 from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import host_varies_length
+from ascend_spec.hosts.attach.planning import host_varies_length, options_of
 from ascend_spec.hosts.attach.releases import Releases
 from ascend_spec.hosts.attach.traits import (
     KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
@@ -73,7 +73,8 @@ def _may_sleep(config: Any) -> bool:
 
 
 def _replays_several_lengths(config: Any) -> bool:
-    return host_varies_length(config) and not config.speculative_config.enable_adaptive_verification
+    varies = host_varies_length(config) or options_of(config).draft_len_schedule
+    return bool(varies and not config.speculative_config.enable_adaptive_verification)
 
 
 # fmt: off

@@ -7,6 +7,7 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.attach.plan_v1 import BLOCK_METHODS
 from ascend_spec.hosts.attach.planning import uses_context_parallelism
 
 
@@ -18,7 +19,7 @@ class OwnDraftInput(Wrapper):
         self, stock: Stock, *, cad: AscendCommonAttentionMetadata, next_token_ids: Tensor, **kw: Any
     ) -> Any:
         proposer = self.host
-        if proposer.method == "dflash":  # It lays out its inputs afresh.
+        if proposer.method in BLOCK_METHODS:  # They lay out their inputs afresh.
             return stock(cad=cad, next_token_ids=next_token_ids, **kw)
         if proposer.needs_extra_input_slots:
             # The host counts requests by this table, which keeps the rows of a padded batch.

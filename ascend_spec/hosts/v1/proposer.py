@@ -1,4 +1,4 @@
-"""Extends the host's EAGLE, EAGLE3, MTP and draft-model proposers."""
+"""Extends the host's EAGLE, EAGLE3, MTP, draft-model, DFlash and DSpark proposers."""
 
 import copy
 import itertools
@@ -20,6 +20,7 @@ from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Mixin, override, write
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
+from ascend_spec.hosts.v1.dspark import drawing_for_dspark
 from ascend_spec.hosts.worker.argmax_graphs import ArgmaxGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.profiling import traced
@@ -31,11 +32,12 @@ class SpecProposer(Mixin):
     def attach(self, state: SpecState) -> None:
         """Sets it up. It stands for `__init__`: the host has built it, but loaded no model yet."""
         self._spec, plan = state, state.plan
-        if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds():
+        if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
         self._argmax_graphs, self._captures_argmax = ArgmaxGraphs(), False
         self._just_captured: tuple[BatchDescriptor, Any] | None = None
         self._draft_len: int = self.num_speculative_tokens
+        self._drafts_all = False
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(speculative.enforce_eager) or host_loads_eagerly or plan.eager_drafter
@@ -50,7 +52,12 @@ class SpecProposer(Mixin):
             write(self, _enable_probabilistic_draft_probs=False)  # The plugin draws them.
 
     def draft_next(self, length: int) -> None:
-        self._draft_len = length
+        if not self._drafts_all:
+            self._draft_len = length
+
+    def draft_all(self) -> None:
+        """Makes it draft the most from now on. The scheduler then verifies the first few."""
+        self._drafts_all = True
 
     @override
     def _get_model(self) -> torch.nn.Module:
@@ -144,6 +151,11 @@ class SpecProposer(Mixin):
             sampler = None
         elif captured and sampler is not None and isinstance(self._runnable, ACLGraphWrapper):
             self._just_captured = context.batch_descriptor, get_draft_graph_params()
+        if self.method == "dspark":
+            nan_drafts, depth = self._spec.reporter.nan_drafts, self.num_speculative_tokens
+            with drawing_for_dspark(self.model, sampler, nan_drafts, depth, captured):
+                yield
+            return
         # A parallel drafter gives all of a request's drafts in one pass, in consecutive rows.
         depth = self.num_speculative_tokens if self.parallel_drafting else 1
 

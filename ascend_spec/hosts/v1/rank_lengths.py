@@ -1,19 +1,12 @@
-"""Finds one draft length for the data-parallel ranks of a MoE model, whose passes must match.
+"""Runs a schedule on the data-parallel ranks of a MoE model, whose passes must match."""
 
-The ranks vote at every step. The result goes back to the schedulers, which order it a step or two
-later. Until all do, ranks draft the longest that any was ordered, and run without full graphs if
-they verify different lengths.
-"""
-
-from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from vllm.config import CUDAGraphMode
-from vllm_ascend.utils import should_skip_allreduce_across_dp_group
 from vllm_ascend.worker import model_runner_v1
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 from vllm_ascend.worker.worker import NPUWorker
@@ -21,8 +14,8 @@ from vllm_ascend.worker.worker import NPUWorker
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
+from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState
-from ascend_spec.options import ConfigError
 
 _GRAPH_MODES = 1  # Their row in the host's tensor, of which it takes the lowest.
 
@@ -33,12 +26,6 @@ class SharedLength(Wrapper):
 
     def __init__(self, runner: Any, state: SpecState, graphs: LengthGraphs, worker: Any) -> None:
         super().__init__(runner, state)
-        if should_skip_allreduce_across_dp_group(runner.vllm_config):
-            raise ConfigError(
-                "draft_len_schedule cannot work on a decode node whose data-parallel ranks skip "
-                "their all-reduce, as they do under MC2: they could not agree on a length. "
-                "Remove it."
-            )
         self.graphs, self.last_drafted, self._is_busy = graphs, runner.num_spec_tokens, False
         _IdleSteps(worker, self).attach()
 
@@ -66,28 +53,16 @@ class SharedLength(Wrapper):
         config, vote = self.plugin.step_config, LengthVote(self.host.uniform_decode_query_len - 1)
         if self._is_busy and config.draft_len is not None and config.proposed_len is not None:
             vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
-        widened = torch.cat([by_rank, by_rank.new_zeros(len(vote), by_rank.shape[1])])
-        widened[len(by_rank) :, self.host.dp_rank] = by_rank.new_tensor(vote)
-        dist.all_reduce(widened, group=group)
-        by_rank.copy_(widened[: len(by_rank)])
-        rows = widened.tolist()
-        votes = [LengthVote(*column) for column in zip(*rows[len(by_rank) :], strict=True)]
-        is_full = min(rows[_GRAPH_MODES]) == CUDAGraphMode.FULL.value
+        votes = exchange_votes(
+            by_rank, vote, self.host.dp_rank, partial(dist.all_reduce, group=group)
+        )
+        is_full = by_rank[_GRAPH_MODES].min() == CUDAGraphMode.FULL.value
         if is_full and len({vote.verified for vote in votes}) > 1:
             by_rank[_GRAPH_MODES] = CUDAGraphMode.NONE.value
         if lengths := count_votes(votes, self.plugin.plan.auto_length):
             self.last_drafted, agreed = lengths
             self.graphs.draft(self.last_drafted)
             self.plugin.reporter.note_agreed_len(agreed)
-
-
-def count_votes(votes: Sequence[LengthVote], is_auto: bool) -> tuple[int, int] | None:
-    """Returns the length to draft now and that to order next, or None if all ranks are idle."""
-    if not (busy := [vote for vote in votes if vote.ordered >= 0]):
-        return None
-    # Under "auto" the first busy rank leads, so that its probes can run.
-    proposed = busy[0].proposed if is_auto else min(vote.proposed for vote in busy)
-    return max(vote.ordered for vote in busy), proposed
 
 
 class _IdleSteps(Wrapper):

@@ -1,5 +1,6 @@
 """Hands each step's requests to the plugin's sampler and proposer."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from vllm.distributed import get_pp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
+from vllm_ascend.utils import should_skip_allreduce_across_dp_group
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState, NPUModelRunner
 
 from ascend_spec.batch import upload
 from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.attach.plan_v1 import refuse_a_captured_drafter
 from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.v1.batch import RequestTracker
 from ascend_spec.hosts.v1.grammar import grammar_mask
@@ -45,10 +48,23 @@ class SpecRunner(Mixin):
             proposer = adopt(self.drafter, SpecProposer)
             proposer.attach(state)
         if plan.lengths:
-            graphs = LengthGraphs(self, plan.lengths, proposer)
-            graphs.attach()
-            if plan.ranks_share_a_length:
-                SharedLength(self, state, graphs, worker).attach()
+            self._follow_the_schedule(proposer, worker)
+
+    def _follow_the_schedule(self, proposer: SpecProposer | None, worker: Any) -> None:
+        """Makes each step verify its own length, and draft no more than that where it can."""
+        state, config = self._spec, self.vllm_config
+        drafts_all = config.speculative_config.parallel_drafting
+        if state.plan.ranks_share_a_length and should_skip_allreduce_across_dp_group(config):
+            # Ranks that do not meet cannot vote, so each drafts the most and verifies its own.
+            refuse_a_captured_drafter(config, "a decode node whose ranks skip their all-reduce")
+            state.revise(replace(state.plan, ranks_share_a_length=False))
+            drafts_all = True
+        if proposer is not None and drafts_all:
+            proposer.draft_all()
+        graphs = LengthGraphs(self, state.plan.lengths, proposer)
+        graphs.attach()
+        if state.plan.ranks_share_a_length:
+            SharedLength(self, state, graphs, worker).attach()
 
     def patch_targets(self) -> list[object]:
         """Returns the host's objects that patches may wrap in this engine."""

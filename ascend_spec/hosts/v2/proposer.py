@@ -1,6 +1,6 @@
-"""Samples the drafts of the host's EAGLE, EAGLE3, MTP and draft-model speculators.
+"""Samples the drafts of the host's speculators.
 
-It is a wrapper and no mixin, because the host chooses some fast paths by a speculator's exact type.
+These are wrappers and no mixins, as the host chooses some fast paths by a speculator's exact type.
 """
 
 from contextlib import ExitStack
@@ -9,21 +9,33 @@ from typing import Any
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.worker.argmax_graphs import ArgmaxGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.step.draft_vocab import widened
+from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.profiling import traced
 
 _ARGMAX_GRAPHS = "ascend_spec_argmax_graphs"
 
 
+def proposer_for(speculator: DraftModelSpeculator, state: SpecState) -> "SpecProposer":
+    kinds = DSparkProposer, DFlashProposer, AutoRegressiveProposer
+    return next(kind for kind in kinds if isinstance(speculator, kind.HOST))(speculator, state)
+
+
 class SpecProposer(Wrapper):
-    HOST = AutoRegressiveSpeculator
+    """Holds what all kinds of drafter share: their graphs, and the draw from hidden states."""
+
+    HOST = DraftModelSpeculator
     plugin: SpecState
 
-    def __init__(self, speculator: AutoRegressiveSpeculator, state: SpecState) -> None:
+    def __init__(self, speculator: DraftModelSpeculator, state: SpecState) -> None:
         super().__init__(speculator, state)
         self._eager = speculator.speculative_config.enforce_eager
         self._capturing = self._captures_argmax = False
@@ -52,7 +64,7 @@ class SpecProposer(Wrapper):
 
     def _capture_argmax(self, capture: Stock) -> None:
         """Captures the full graphs again. A manager holds them, as the host may drop it."""
-        managers = self.host.prefill_cudagraph_manager, self.host.decode_cudagraph_manager
+        managers = self._graph_managers()
         graphs, wanted = ArgmaxGraphs(), [self._with_a_second_graph(each) for each in managers]
         places = [
             (m.graphs, batch) for m, own in zip(managers, wanted, strict=True) for batch in own
@@ -81,17 +93,93 @@ class SpecProposer(Wrapper):
         if (sampler := self.plugin.draft_sampler) is not None:
             if dummy_run:
                 sampler.idle()
-            if graphs := getattr(self.host.prefill_cudagraph_manager, _ARGMAX_GRAPHS, None):
+            if graphs := getattr(self._graph_managers()[0], _ARGMAX_GRAPHS, None):
                 graphs.use(sampler.is_argmax(captured=False))
         return stock(*args, dummy_run=dummy_run, **kwargs)
 
     @override
     def sample_draft(
-        self, stock: Stock, hidden_states: Tensor, *args: Any, **kwargs: Any
+        self,
+        stock: Stock,
+        hidden_states: Tensor,
+        sample_src_positions: Tensor,
+        idx_mapping: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        draft_step: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
-        self.plugin.reporter.nan_drafts.watch(hidden_states)
-        sampler = self.plugin.draft_sampler
-        if sampler is None or self._captures_argmax or sampler.is_argmax(self._capturing):
-            return stock(hidden_states, *args, **kwargs)
+        depth = kwargs.get("num_steps", 1)  # DFlash has a row for each of a request's drafts.
+        self.plugin.reporter.nan_drafts.watch(hidden_states[::depth])
+        if (sampler := self._sampler_if_drawing()) is None:
+            given = sample_src_positions, idx_mapping, temperature, seeds, draft_step
+            return stock(hidden_states, *given, *args, **kwargs)
         logits = self.host.compute_draft_logits(hidden_states, 0)
-        return sampler.sample(logits, self.host.current_draft_step, self._capturing)
+        self.host._maybe_predict_acceptance(logits, idx_mapping, draft_step)
+        return sampler.sample(logits, self._first_step(), self._capturing, depth)
+
+    def _sampler_if_drawing(self) -> DraftSampler | None:
+        sampler = self.plugin.draft_sampler
+        is_argmax = sampler is None or self._captures_argmax or sampler.is_argmax(self._capturing)
+        return None if is_argmax else sampler
+
+    def _graph_managers(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _first_step(self) -> int | Tensor:
+        """Returns the draft step of each request's first row in this pass."""
+        return 0
+
+
+class AutoRegressiveProposer(SpecProposer):
+    """Serves EAGLE, EAGLE3, MTP and draft models, which make one pass for each draft."""
+
+    HOST = AutoRegressiveSpeculator
+
+    def _graph_managers(self) -> list[Any]:
+        return [self.host.prefill_cudagraph_manager, self.host.decode_cudagraph_manager]
+
+    def _first_step(self) -> Tensor:
+        return self.host.current_draft_step
+
+
+class DFlashProposer(SpecProposer):
+    """Serves DFlash, which makes all drafts in one pass."""
+
+    HOST = DFlashSpeculator
+
+    def _graph_managers(self) -> list[Any]:
+        return [self.host.query_cudagraph_manager]
+
+
+class DSparkProposer(DFlashProposer):
+    """Serves DSpark, which after that pass draws each draft with a bias from the one before."""
+
+    HOST = DSparkSpeculator
+
+    def attach(self) -> None:
+        if self.plugin.plan.serves_sampling:
+            # The first would leave the bias to the host's draw. The second would give each rank
+            # only some of the batch's rows.
+            write(self.host, _fuse_markov_bias=False, _sharded_sequential_comm=None)
+        super().attach()
+
+    @override
+    def _sample_logits(
+        self,
+        stock: Stock,
+        logits: Tensor,
+        idx_map: Tensor,
+        sample_pos: Tensor,
+        step: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if step == 0:  # NaN in the pass reaches every logit. With a top-k, it is in the largest.
+            self.plugin.reporter.nan_drafts.watch(logits.amax(1, keepdim=True))
+        if (sampler := self._sampler_if_drawing()) is None:
+            return stock(logits, idx_map, sample_pos, step, *args, **kwargs)
+        self.host._maybe_predict_acceptance(logits, idx_map, self.host._step_cols[step])
+        offsets = getattr(self.host.model, "draft_id_to_target_id", None)
+        return sampler.sample(widened(logits, offsets, sampler.vocab), step, self._capturing)

@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
 from ascend_spec.draft_mode import DraftMode
@@ -23,7 +23,8 @@ from ascend_spec.hosts.v2.nan_guard import (
     NanWithoutDrafts,
     faults_in,
 )
-from ascend_spec.hosts.v2.proposer import SpecProposer
+from ascend_spec.hosts.v2.proposer import proposer_for
+from ascend_spec.hosts.v2.rank_lengths import SharedLength
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
@@ -37,7 +38,7 @@ class SpecRunner(Mixin):
         """Keeps the state. The host builds its sampler as it loads the model, and so do we."""
         self._spec = state
         self._spec_sampler: SpecRejectionSampler | None = None
-        if state.plan.auto_length:
+        if state.plan.lengths:
             capture_each_length_for_any_batch()
 
     def patch_targets(self) -> list[object]:
@@ -47,9 +48,11 @@ class SpecRunner(Mixin):
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        state = self._spec
+        if state.plan.ranks_share_a_length:
+            SharedLength(self, state).attach()
         if self.sampler is None:
             return
-        state = self._spec
         plan = replace(state.plan, sharded=self.batch_sharder is not None)
         # A model or a device can bring a sampler, which is known only now.
         if plan.serves_sampling and type(self.sampler) is not Sampler:
@@ -60,13 +63,15 @@ class SpecRunner(Mixin):
         if plan.draft_mode is DraftMode.SAMPLED:
             self._replace_host_draft_logits(self.speculator)
         if plan.extends_drafter:
-            SpecProposer(self.speculator, state).attach()
+            proposer_for(self.speculator, state).attach()
             if isinstance(self.speculator, NanWithoutDrafts.HOST):
                 NanWithoutDrafts(self.speculator, state).attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)
             self._spec_sampler = SpecRejectionSampler(self.sampler, *settings, *hooks)
+            if self.speculative_config and self.speculative_config.enable_adaptive_verification:
+                write(self._spec_sampler, enable_adaptive_verification=True)
             write(self, rejection_sampler=self._spec_sampler)
         else:
             for kept in filter(None, (self.sampler, self.rejection_sampler)):
@@ -101,7 +106,7 @@ class SpecRunner(Mixin):
         self._spec.reporter.send_with(None)  # Drops a report that a dummy run has left.
         return self._spec.reporter.send_with(super().sample_tokens(*args, **kwargs))
 
-    def _replace_host_draft_logits(self, speculator: AutoRegressiveSpeculator) -> None:
+    def _replace_host_draft_logits(self, speculator: DraftModelSpeculator) -> None:
         """Frees the host's cache for ours. The host sizes the KV cache by the memory in use."""
         freed = speculator.draft_logits.values.nbytes
         write(speculator, draft_logits=None, use_draft_logits=False)

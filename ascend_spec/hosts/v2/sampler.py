@@ -20,7 +20,7 @@ from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.inputs import StepInputs
-from ascend_spec.step.layout import layout_of
+from ascend_spec.step.layout import DeviceRowLayout, RowLayout, layout_of
 from ascend_spec.step.verifier import Verifier
 
 
@@ -69,10 +69,7 @@ class SpecRejectionSampler(RejectionSampler):
             batch.expanded_local_pos,
             prefill_lens,
         )
-        bounds = batch.cu_num_logits_np
-        rows_per_req = 1 if bounds[-1] == batch.num_reqs else self.num_speculative_steps + 1
-        layout = layout_of((bounds[1:] - bounds[:-1]).tolist(), device, rows_per_req)
-        logprobs_dims = sampler.get_logprobs_dims(slots)
+        layout, logprobs_dims = self._layout_of(batch, device), sampler.get_logprobs_dims(slots)
         result = (self.verifier.verify if self._sharded else self.verifier.run)(
             StepInputs(
                 requests=self._slots.batch_of(slots.tolist(), logits.shape[1], device),
@@ -104,6 +101,13 @@ class SpecRejectionSampler(RejectionSampler):
             by_row = torch.zeros_like(inputs, dtype=torch.int32)
             by_row[layout.bounds[:-1]] = result.faults
         return OutputWithFaults(result.token_ids, logprobs, by_row, *counts, faults=result.faults)
+
+    def _layout_of(self, batch: InputBatch, device: torch.device) -> RowLayout:
+        bounds, num_rows = batch.cu_num_logits_np, len(batch.logits_indices)
+        rows_per_req = 1 if num_rows == batch.num_reqs else self.num_speculative_steps + 1
+        if self.enable_adaptive_verification and bounds[-1] != num_rows:
+            return DeviceRowLayout(batch.cu_num_logits, num_rows, rows_per_req)
+        return layout_of((bounds[1:] - bounds[:-1]).tolist(), device, rows_per_req)
 
     def with_all_shares(self, gathered: SamplerOutput, batch: InputBatch) -> OutputWithFaults:
         """Returns a sharded step's whole output, and prepares the drafts of all its requests."""

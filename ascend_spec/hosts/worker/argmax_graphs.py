@@ -9,6 +9,8 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from ascend_spec.hosts.attach.planning import ranks_draft_in_step
+
 Place = tuple[dict[Any, Any], Any]  # One of the host's tables, and a key of it.
 
 # Each graph takes streams of the device, and piecewise graphs leave few of those.
@@ -18,8 +20,7 @@ _MOST_BESIDE_PIECEWISE = 16
 def sizes_with_a_second_graph(sizes: Iterable[int], vllm_config: VllmConfig) -> list[int]:
     """Returns those of a drafter's captured sizes that get one."""
     # A MoE model's data-parallel ranks replay collectives together, and so need the same graph.
-    ranks_meet = vllm_config.parallel_config.data_parallel_size > 1
-    if (ranks_meet and vllm_config.model_config.is_moe) or vllm_config.lora_config:
+    if ranks_draft_in_step(vllm_config) or vllm_config.lora_config:
         return []
     has_piecewise = vllm_config.compilation_config.cudagraph_mode.has_piecewise_cudagraphs()
     return sorted(set(sizes))[: _MOST_BESIDE_PIECEWISE if has_piecewise else None]

@@ -1,0 +1,98 @@
+"""Runs a schedule on the data-parallel ranks of a MoE model.
+
+Each rank may verify a length of its own, since all make the same drafter passes. Ranks that meet
+at each step also vote, because they keep their full graphs only while they verify alike.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.distributed import get_dp_group
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.dp_utils import should_skip_dp_coordination
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm_ascend.worker.v2.model_runner import NPUModelRunner
+
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
+from ascend_spec.hosts.worker.state import SpecState
+
+# Rows of the tensor that the host all-reduces.
+_TOKENS, _GRAPH_MODE, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ = range(4)
+
+
+class SharedLength(Wrapper):
+    HOST = NPUModelRunner
+    plugin: SpecState
+    drafted: int | None = None  # At the end of this step, if the busy ranks have said.
+
+    def attach(self) -> None:
+        super().attach()
+        if self.host.speculator is not None:
+            _SamePasses(self.host.speculator, self).attach()
+
+    @override
+    def gather_batch_req_state(
+        self, stock: Stock, scheduler_output: SchedulerOutput, dummy_run: bool
+    ) -> Any:
+        """Prepares the vote, as the host's all-reduce comes next."""
+        state, rows_per_req = gathered = stock(scheduler_output, dummy_run)
+        config, vote = self.plugin.step_config, LengthVote((rows_per_req or 0) - 1)
+        if state is not None and config.draft_len is not None and config.proposed_len is not None:
+            vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
+        if should_skip_dp_coordination():
+            self._follow([vote])
+        else:
+            self._vote_in_the_next_all_reduce(vote)
+        return gathered
+
+    def _vote_in_the_next_all_reduce(self, vote: LengthVote) -> None:
+        group = get_dp_group()
+        all_reduce = group.cpu_all_reduce_
+
+        def with_votes(by_rank: Tensor) -> Tensor:
+            write(group, cpu_all_reduce_=all_reduce)
+            votes = exchange_votes(by_rank, vote, self.host.dp_rank, all_reduce)
+            # Under fault tolerance, a rank that has failed leaves its column empty.
+            live = {rank: votes[rank] for rank in by_rank[_TOKENS].nonzero()[:, 0].tolist()}
+            _fit_idle_ranks(by_rank, live)
+            self._follow(list(live.values()))
+            return by_rank
+
+        write(group, cpu_all_reduce_=with_votes)
+
+    def _follow(self, votes: list[LengthVote]) -> None:
+        self.drafted = None
+        if lengths := count_votes(votes, self.plugin.plan.auto_length):
+            self.drafted, agreed = lengths
+            self.plugin.reporter.note_agreed_len(agreed)
+
+
+def _fit_idle_ranks(by_rank: Tensor, votes: dict[int, LengthVote]) -> None:
+    """Gives an idle rank's dummy request the busy ranks' length, so that all can replay a graph."""
+    idle = [rank for rank, vote in votes.items() if vote.ordered < 0]
+    verified = {vote.verified for vote in votes.values() if vote.ordered >= 0}
+    is_full = by_rank[_GRAPH_MODE, list(votes)].min() == CUDAGraphMode.FULL.value
+    if idle and is_full and len(verified) == 1 and (rows := verified.pop() + 1):
+        for row in (_TOKENS, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ):
+            by_rank[row, idle] = rows
+
+
+class _SamePasses(Wrapper):
+    """Makes the drafter's passes follow the vote. The host then drops this rank's surplus."""
+
+    HOST = BaseSpeculator
+    plugin: SharedLength
+
+    @override
+    def propose(
+        self, stock: Stock, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
+    ) -> Tensor:
+        length, sync = self.plugin.drafted, kwargs.get("dp_sync_state")
+        if num_speculative_tokens == 0 and sync is not None and sync.skip_drafts:
+            length = 0  # The host has found that no rank can use any.
+        # One graph holds all passes after the first, so it is those or none.
+        length = length if length in (0, 1) else None
+        return stock(*args, num_speculative_tokens=length, **kwargs)

@@ -1,0 +1,32 @@
+"""Lets the data-parallel ranks of a MoE model vote on a draft length, in the host's all-reduce.
+
+The result goes back to the schedulers, which order it a step or two later. Until all do, ranks
+draft the longest that any was ordered, and have no full graphs if they verify different lengths.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_spec.hosts.messages import LengthVote
+
+
+def exchange_votes(
+    by_rank: Tensor, vote: LengthVote, rank: int, all_reduce: Callable[[Tensor], object]
+) -> list[LengthVote]:
+    """All-reduces the host's [values, ranks] in place, and returns the votes that rode with it."""
+    widened = torch.cat([by_rank, by_rank.new_zeros(len(vote), by_rank.shape[1])])
+    widened[len(by_rank) :, rank] = by_rank.new_tensor(vote)
+    all_reduce(widened)
+    by_rank.copy_(widened[: len(by_rank)])
+    return [LengthVote(*column) for column in widened[len(by_rank) :].T.tolist()]
+
+
+def count_votes(votes: Sequence[LengthVote], is_auto: bool) -> tuple[int, int] | None:
+    """Returns the length to draft now and that to order next, or None if all ranks are idle."""
+    if not (busy := [vote for vote in votes if vote.ordered >= 0]):
+        return None
+    # Under "auto" the first busy rank leads, so that its probes can run.
+    proposed = busy[0].proposed if is_auto else min(vote.proposed for vote in busy)
+    return max(vote.ordered for vote in busy), proposed
