@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -19,7 +20,13 @@ NAME = "emulated Ascend910B1"
 
 
 class Event:
-    __init__ = record = wait = reset = synchronize = do_nothing
+    __init__ = wait = reset = synchronize = do_nothing
+
+    def record(self, stream: object = None) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        return 1000 * (end._recorded_at - self._recorded_at)
 
     def query(self) -> bool:
         return True

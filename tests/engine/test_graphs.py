@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ascend_spec import emulator
-from tests.support import probes
+from tests.support import probes, steering
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import IS_V1, on_v1
 
@@ -82,6 +82,22 @@ def test_greedy_traffic_replays_what_the_stock_drafter_does_and_the_nan_watch(or
     assert again == (tokens, greedy)
     assert greedy - stock == NAN_WATCH | ({} if IS_V1 else OWN_DRAFT_KV)
     assert (sampled - stock).total() > 100
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not emulator.is_active(), reason="reads the emulator's graphs")
+def test_a_step_without_drafts_replays_the_drafter_without_its_lm_head(oracle):
+    args = speculating("mtp", 1) | with_graphs("FULL_DECODE_ONLY", [4, 8]) | {"max_num_seqs": 4}
+    with Engine(**args, options={"draft_len_schedule": "auto"}) as engine:
+        engine.on_workers(record_replays)
+        heads = []
+        for length in (1, 0, 1):
+            engine.call(steering.force, [(length, False)])
+            assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+            (replayed,) = engine.on_workers(probes.recorded, "replayed")
+            products = (n for name, n in replayed[-1].items() if name.startswith(("mm", "linear")))
+            heads.append(sum(products))
+    assert heads[0] == heads[1] + 1 == heads[2]
 
 
 @on_v1

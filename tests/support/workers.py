@@ -72,7 +72,7 @@ class StepLoggingWorker(NPUWorker):
 
 
 class Mc2Worker(StepLoggingWorker):
-    """Uses MC2, as the host does from 16 ranks. A decode node's ranks then skip their all-reduce."""
+    """Uses MC2, as the host does from 16 ranks. Decode ranks then skip their all-reduce."""
 
     def __init__(self, *args, **kwargs):
         from vllm_ascend import ascend_forward_context as context

@@ -238,8 +238,7 @@ def refuse_a_captured_drafter(vllm_config: VllmConfig, cause: str) -> None:
     The host captures a drafter only for as many as that, so it would lose its full graphs.
     """
     speculative = vllm_config.speculative_config
-    is_eager = bool(speculative.enforce_eager) or speculative.method == "draft_model"
-    is_eager |= speculative.method == "dspark" and not traits.CAPTURES_DSPARK.holds()
+    is_eager = speculative.enforce_eager or speculative.method in ("draft_model", "dspark")
     has_full_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
     if has_full_graphs and _extends_drafter(speculative) and not is_eager:
         raise ConfigError(

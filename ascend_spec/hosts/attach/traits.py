@@ -9,7 +9,6 @@ TAKES_FOREIGN_OPTIONS = Releases(23, 26)  # In `additional_config`. Later ones r
 DRAWS_NOISE_AHEAD = Releases(23, 24)  # The option `enable_async_exponential`.
 LEAVES_DRAFTER_SP_TO_THE_PROPOSER = Releases(23, 26)  # Later, each draft model does its own.
 HAS_LENGTH_BY_BATCH_SIZE = Releases(24)  # The option `num_speculative_tokens_per_batch_size`.
-CAPTURES_DSPARK = Releases(24, 24)  # Later V1 hosts run it without graphs.
 PADS_NEW_REQUESTS = Releases(25)  # With placeholder drafts, for a uniform step.
 SAMPLES_DRAFTS = Releases(27, runner="v1")  # Under draft_sample_method="probabilistic".
 TELLS_THE_PROPOSER_ITS_LENGTH = Releases(27, runner="v1")

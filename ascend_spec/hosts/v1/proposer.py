@@ -21,7 +21,7 @@ from ascend_spec.hosts.attach.patching import Mixin, override, write
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark
-from ascend_spec.hosts.worker.argmax_graphs import ArgmaxGraphs, sizes_with_a_second_graph
+from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.profiling import traced
 
@@ -34,7 +34,7 @@ class SpecProposer(Mixin):
         self._spec, plan = state, state.plan
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
-        self._argmax_graphs, self._captures_argmax = ArgmaxGraphs(), False
+        self._argmax_graphs, self._captures_argmax = SecondGraphs(), False
         self._just_captured: tuple[BatchDescriptor, Any] | None = None
         self._draft_len: int = self.num_speculative_tokens
         self._drafts_all = False

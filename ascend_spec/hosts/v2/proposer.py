@@ -15,13 +15,13 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.worker.argmax_graphs import ArgmaxGraphs, sizes_with_a_second_graph
+from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.draft_vocab import widened
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.profiling import traced
 
-_ARGMAX_GRAPHS = "ascend_spec_argmax_graphs"
+_ARGMAX_GRAPHS, _HEADLESS_GRAPHS = "ascend_spec_argmax_graphs", "ascend_spec_headless_graphs"
 
 
 def proposer_for(speculator: DraftModelSpeculator, state: SpecState) -> "SpecProposer":
@@ -59,13 +59,18 @@ class SpecProposer(Wrapper):
             stock()
         finally:
             self._capturing = False
-        if self.plugin.draft_sampler is not None:
-            self._capture_argmax(stock)
+        self._capture_second_graphs(stock)
 
-    def _capture_argmax(self, capture: Stock) -> None:
-        """Captures the full graphs again. A manager holds them, as the host may drop it."""
-        managers = self._graph_managers()
-        graphs, wanted = ArgmaxGraphs(), [self._with_a_second_graph(each) for each in managers]
+    def _capture_second_graphs(self, capture: Stock) -> None:
+        if self.plugin.draft_sampler is not None:
+            self._captures_argmax = True
+            wanted = [self._with_a_second_graph(each) for each in self._graph_managers()]
+            self._capture_again(_ARGMAX_GRAPHS, wanted, capture)
+            self._captures_argmax = False
+
+    def _capture_again(self, name: str, wanted: list[list[Any]], capture: Stock) -> None:
+        """Captures these batches of each manager. The first holds them, as the host may drop it."""
+        managers, graphs = self._graph_managers(), SecondGraphs()
         places = [
             (m.graphs, batch) for m, own in zip(managers, wanted, strict=True) for batch in own
         ]
@@ -77,10 +82,8 @@ class SpecProposer(Wrapper):
             for manager, batches in zip(managers, wanted, strict=True):
                 undo.callback(write, manager, _capture_descs=manager._capture_descs)
                 write(manager, _capture_descs={CUDAGraphMode.FULL: batches})
-            self._captures_argmax = True
             capture()
-            self._captures_argmax = False
-        setattr(managers[0], _ARGMAX_GRAPHS, graphs)
+        setattr(managers[0], name, graphs)
 
     def _with_a_second_graph(self, manager: Any) -> list[Any]:
         sizes = (batch.num_tokens for batch in manager.graphs)
@@ -95,7 +98,12 @@ class SpecProposer(Wrapper):
                 sampler.idle()
             if graphs := getattr(self._graph_managers()[0], _ARGMAX_GRAPHS, None):
                 graphs.use(sampler.is_argmax(captured=False))
-        return stock(*args, dummy_run=dummy_run, **kwargs)
+        headless = getattr(self._graph_managers()[0], _HEADLESS_GRAPHS, None) or SecondGraphs()
+        headless.use(kwargs.get("num_speculative_tokens") == 0)
+        try:
+            return stock(*args, dummy_run=dummy_run, **kwargs)
+        finally:
+            headless.use(False)
 
     @override
     def sample_draft(
@@ -136,6 +144,21 @@ class AutoRegressiveProposer(SpecProposer):
     """Serves EAGLE, EAGLE3, MTP and draft models, which make one pass for each draft."""
 
     HOST = AutoRegressiveSpeculator
+    _captures_headless = False
+
+    @override
+    def _prefill(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs | ({"skip_sample": True} if self._captures_headless else {}))
+
+    def _capture_second_graphs(self, capture: Stock) -> None:
+        """Adds a first pass without the LM head, for steps that neither verify nor make drafts."""
+        super()._capture_second_graphs(capture)
+        if 0 in self.plugin.plan.lengths:
+            batches = self._with_a_second_graph(self.host.prefill_cudagraph_manager)
+            without_drafts = [batch for batch in batches if batch.uniform_token_count == 1]
+            self._captures_headless = True
+            self._capture_again(_HEADLESS_GRAPHS, [without_drafts, []], capture)
+            self._captures_headless = False
 
     def _graph_managers(self) -> list[Any]:
         return [self.host.prefill_cudagraph_manager, self.host.decode_cudagraph_manager]

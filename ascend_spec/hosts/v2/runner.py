@@ -63,9 +63,9 @@ class SpecRunner(Mixin):
         if plan.draft_mode is DraftMode.SAMPLED:
             self._replace_host_draft_logits(self.speculator)
         if plan.extends_drafter:
-            proposer_for(self.speculator, state).attach()
             if isinstance(self.speculator, NanWithoutDrafts.HOST):
                 NanWithoutDrafts(self.speculator, state).attach()
+            proposer_for(self.speculator, state).attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)

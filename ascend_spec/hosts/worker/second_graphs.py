@@ -1,6 +1,7 @@
-"""Keeps a second version of a drafter's graphs, which takes the argmax as the stock host's does.
+"""Keeps a second version of a drafter's graphs, for steps that need less of it.
 
-A graph freezes its path, so with one version greedy traffic would pay for sampling at every step.
+A graph freezes its path. With one version, greedy traffic would pay for a draw at every step, and
+a step without drafts for the LM head.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,24 +27,24 @@ def sizes_with_a_second_graph(sizes: Iterable[int], vllm_config: VllmConfig) -> 
     return sorted(set(sizes))[: _MOST_BESIDE_PIECEWISE if has_piecewise else None]
 
 
-class ArgmaxGraphs:
+class SecondGraphs:
     """Swaps the two versions in the host's own tables."""
 
     def __init__(self) -> None:
         self._aside: list[tuple[Place, Any]] = []
-        self._is_argmax = False
+        self._is_second = False
 
     @contextmanager
     def capturing(self, places: list[Place]) -> Iterator[None]:
-        """Takes what the block puts in these places as their argmax version."""
-        assert not self._is_argmax
-        sampling = [(place, place[0][place[1]]) for place in places]
+        """Takes what the block puts in these places as their second version."""
+        assert not self._is_second
+        first = [(place, place[0][place[1]]) for place in places]
         yield
-        self._aside += _exchanged(sampling)
+        self._aside += _exchanged(first)
 
-    def use(self, argmax: bool) -> None:
-        if argmax != self._is_argmax:
-            self._is_argmax, self._aside = argmax, _exchanged(self._aside)
+    def use(self, second: bool) -> None:
+        if second != self._is_second:
+            self._is_second, self._aside = second, _exchanged(self._aside)
 
 
 def _exchanged(values: list[tuple[Place, Any]]) -> list[tuple[Place, Any]]:
