@@ -5,9 +5,13 @@ Intervals are at 95% and treat drafts as independent.
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import NamedTuple
+
+from ascend_spec.traffic import CONTEXTS, KINDS, UNVERIFIED
 
 Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -16,6 +20,24 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+
+class Drafts(NamedTuple):
+    """Describes some drafts that the plugin has counted."""
+
+    kind: str
+    context: str
+    accepted: int  # Of each, or `UNVERIFIED`.
+
+
+def students_t(freedom: int) -> float:
+    """Returns the 97.5% point of Student's t, by Fisher's expansion.
+
+    It is within 4% from two degrees of freedom on.
+    """
+    z = Z_95
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5) / 384
+    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
 
 
 def proportion(hits: int, trials: int) -> Estimate:
@@ -35,13 +57,17 @@ class Counts:
     accepted: int = 0
     per_position: tuple[int, ...] = ()  # Drafts that were accepted at least this far.
     output_tokens: int | None = 0  # None where the source does not say.
+    traffic: Mapping[Drafts, int] = field(default_factory=dict)  # Empty without the plugin.
 
     def __add__(self, other: "Counts") -> "Counts":
         return self._combine(other, 1)
 
+    def __sub__(self, part: "Counts") -> "Counts":
+        return self._combine(part, -1)
+
     def since(self, earlier: "Counts") -> "Counts | None":
         """Returns the change, or None if `earlier` cannot have grown into these (a reset, say)."""
-        change = self._combine(earlier, -1)
+        change = self - earlier
         changes = (change.drafts, change.accepted, change.output_tokens or 0, *change.per_position)
         return None if min(changes) < 0 or change.flaw else change
 
@@ -57,6 +83,37 @@ class Counts:
         if self.accepted > min(most, self.draft_tokens):
             return f"{self.accepted:,} tokens are accepted, which is more than were drafted"
         return None
+
+    @property
+    def verified(self) -> "Counts":
+        """Returns the counts without the drafts that a grammar cut to nothing.
+
+        Without the plugin's count of those, all missing draft tokens are taken to be theirs.
+        """
+        if self.traffic:
+            cut = sum(n for drafts, n in self.traffic.items() if drafts.accepted == UNVERIFIED)
+            kept = self.drafts - cut
+        else:
+            kept = math.ceil(self.draft_tokens / max(len(self.per_position), 1))
+        return replace(self, drafts=min(max(kept, *self.per_position, 0), self.drafts))
+
+    @property
+    def by_kind(self) -> dict[str, "Counts"]:
+        return self._parts("kind", KINDS)
+
+    @property
+    def by_context(self) -> dict[str, "Counts"]:
+        return self._parts("context", CONTEXTS)
+
+    def _parts(self, label: str, order: tuple[str, ...]) -> dict[str, "Counts"]:
+        parts = dict.fromkeys(order, Counts())
+        for drafts, count in self.traffic.items():
+            name, accepted = getattr(drafts, label), max(drafts.accepted, 0)
+            places = range(max(len(self.per_position), accepted))
+            reached = tuple(count * (place < accepted) for place in places)
+            part = Counts(count, count * len(places), sum(reached), reached, None, {drafts: count})
+            parts[name] = parts.get(name, Counts()) + part
+        return {name: counts for name, counts in parts.items() if counts.drafts}
 
     @property
     def cumulative(self) -> list[Estimate]:
@@ -91,10 +148,13 @@ class Counts:
         outputs = None
         if self.output_tokens is not None and other.output_tokens is not None:
             outputs = self.output_tokens + sign * other.output_tokens
+        traffic = Counter(self.traffic)
+        traffic.update({drafts: sign * count for drafts, count in other.traffic.items()})
         return Counts(
             self.drafts + sign * other.drafts,
             self.draft_tokens + sign * other.draft_tokens,
             self.accepted + sign * other.accepted,
             tuple(ours + sign * theirs for ours, theirs in positions),
             outputs,
+            +traffic,
         )

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from ascend_spec.acceptance.counts import Counts
 from ascend_spec.acceptance.report import Report, Timing
 from ascend_spec.tools import ToolError
 
@@ -18,6 +17,7 @@ class Comparison:
     ratio: float  # This run's length over the other's.
     p_value: float
     differs: bool
+    time_ratios: dict[int, float]  # This run's time for a token over the other's, by batch size.
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Payoff:
     best_speedup: float  # Estimated.
 
 
-def compare(ours: Counts, other: Report) -> Comparison:
+def compare(report: Report, other: Report) -> Comparison:
     """Tests the mean length and each shared position, with Bonferroni's correction."""
-    theirs = other.counts
+    ours, theirs = report.counts, other.counts
     if not theirs.drafts:
         raise ToolError(f"{other.source} holds no drafts to compare with.")
     lengths = ours.mean_length.value, theirs.mean_length.value
@@ -41,7 +41,14 @@ def compare(ours: Counts, other: Report) -> Comparison:
         gaps.append((mine / ours.drafts - others / theirs.drafts, error))
     z = max(abs(gap) / max(error, 1e-12) for gap, error in gaps)
     p_value = min(1.0, len(gaps) * 2 * NormalDist().cdf(-z))
-    return Comparison(other.source, lengths[1], lengths[0] / lengths[1], p_value, p_value < 0.05)
+    paces = {timing.batch_size: timing.seconds_per_token for timing in other.timings}
+    times = {
+        timing.batch_size: timing.seconds_per_token / paces[timing.batch_size]
+        for timing in report.timings
+        if paces.get(timing.batch_size)
+    }
+    ratio = lengths[0] / lengths[1]
+    return Comparison(other.source, lengths[1], ratio, p_value, p_value < 0.05, times)
 
 
 def differences(report: Report, other: Report) -> list[str]:

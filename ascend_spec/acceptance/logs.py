@@ -4,12 +4,14 @@ import re
 from collections import defaultdict
 
 from ascend_spec.acceptance.counts import Counts
+from ascend_spec.acceptance.falls import Falls
 from ascend_spec.acceptance.report import Report, Timing
 
 MARK = "SpecDecoding"
 _WRAPPED_LINES = 8
 # Colours, as they are or escaped; any break of a line; the marks of a quote or of emphasis.
 _DRESSING = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|␛)?\[[\d;]*m|\\n|[\s>|│*`]")
+_TIME = re.compile(r"\d\d-\d\d \d\d:\d\d:\d\d")
 _ENTRY = re.compile(
     r"length:(?P<length>[\d.]+),.*?Accepted:(?P<accepted>\d+)tokens,Drafted:(?P<drafted>\d+)tokens,"
     r"(?:\w+:\d+tokens,)*Per-positionacceptancerate:(?P<rates>[01]\.\d{3}(?:,[01]\.\d{3})*)"
@@ -38,6 +40,7 @@ class LogReader:
         self._logged, self._summed = Report(""), Report("")
         self._entry: list[str] = []
         self._entry_line, self._cut_lines = 0, list[int]()
+        self._falls, self._entry_time = Falls(), ""
         self._summary: dict[str, list[float]] = defaultdict(list)
 
     def read(self, number: int, line: str) -> None:
@@ -47,6 +50,9 @@ class LogReader:
             for entry in entries:
                 self._end_entry()
                 self._entry, self._entry_line, self.has_entries = [entry], number, True
+                self._entry_time = "".join(
+                    f" ({time})" for time in _TIME.findall(before[-200:])[-1:]
+                )
         elif self._entry:
             self._entry.append(line)
             if len(self._entry) > _WRAPPED_LINES:
@@ -72,7 +78,13 @@ class LogReader:
             return None
         for number in self._cut_lines:
             self._logged.note(f"Line {number} of the log is cut short, and left out.")
-        self._logged.note("A log does not count drafts; their number comes from its rounded rates.")
+        for note in self._falls.notes():
+            self._logged.note(note)
+        self._logged.note(
+            "A log does not count drafts; their number comes from its rounded rates. It cannot "
+            "show the steps of an interval in which a grammar cut every draft. /metrics counts "
+            "those, so its mean length can be lower, and fail a gate that the log passes."
+        )
         return self._logged
 
     def _end_entry(self) -> None:
@@ -85,7 +97,8 @@ class LogReader:
         if found and (found["goes_on"] or abs(1 + sum(rates) - float(found["length"])) < 0.011):
             accepted, drafted = int(found["accepted"]), int(found["drafted"])
             drafts = _drafts_behind(accepted, drafted, rates)
-            self._logged.add(_counts(drafts, drafted, accepted, rates, None))
+            self._logged.add(interval := _counts(drafts, drafted, accepted, rates, None))
+            self._falls.add(interval, f"line {self._entry_line}{self._entry_time}")
         elif len(self._cut_lines) < 10:
             self._cut_lines.append(self._entry_line)
 

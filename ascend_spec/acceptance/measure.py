@@ -21,6 +21,7 @@ class Reply:
     tokens: int = 0
     decode_seconds: float = 0.0  # From the first token to the last.
     too_long: Prompt | None = None  # If set, nothing was generated for it.
+    seconds: float = 0.0  # From the request to its last token, where a server is asked.
 
 
 class Source(Protocol):

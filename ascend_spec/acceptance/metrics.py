@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_spec.acceptance.counts import Counts
+from ascend_spec import traffic
+from ascend_spec.acceptance.counts import Counts, Drafts
 
 DRAFTS = "vllm:spec_decode_num_drafts"
 DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens"
@@ -17,7 +18,8 @@ PLUGIN = "ascend_spec:info"
 RESET_NOTE = "The counters were reset during the run; what came just before that is missing."
 
 _STARTED = "process_start_time_seconds"
-NAMES = (DRAFTS, DRAFT_TOKENS, ACCEPTED, PER_POSITION, OUTPUT_TOKENS, PLUGIN, _STARTED)
+_BY_TRAFFIC = f"{traffic.METRIC}_total"
+NAMES = (DRAFTS, DRAFT_TOKENS, ACCEPTED, PER_POSITION, OUTPUT_TOKENS, PLUGIN, _BY_TRAFFIC, _STARTED)
 _Labels = tuple[tuple[str, str], ...]
 
 
@@ -38,6 +40,7 @@ class Snapshot:
         """Parses lines of `/metrics` text, each given with its line number."""
         values: dict[_Labels, dict[str, int]] = defaultdict(dict)
         positions: dict[_Labels, dict[int, int]] = defaultdict(dict)
+        by_traffic: dict[_Labels, dict[Drafts, int]] = defaultdict(dict)
         created, settings, started = {}, {}, None
         for number, line in lines:
             if not line.startswith(NAMES):
@@ -47,7 +50,11 @@ class Snapshot:
                 labels = dict(sample.labels)
                 position = labels.pop("position", "")
                 engine, name = tuple(sorted(labels.items())), sample.name.removesuffix("_total")
-                if name == PER_POSITION:
+                if name == traffic.METRIC:
+                    kind, context, accepted = (labels.pop(label) for label in Drafts._fields)
+                    ours = by_traffic[tuple(sorted(labels.items()))]
+                    ours[Drafts(kind, context, min(int(accepted), 255))] = int(sample.value)
+                elif name == PER_POSITION:
                     positions[engine][int(position)] = int(sample.value)
                 elif name == _STARTED:
                     started = sample.value
@@ -72,6 +79,7 @@ class Snapshot:
                 totals.get(ACCEPTED, sum(positions[engine].values())),
                 tuple(count for _, count in sorted(positions[engine].items())),
                 totals.get(OUTPUT_TOKENS),
+                by_traffic[tuple(pair for pair in engine if pair[0] != "model_name")],
             )
             for engine, totals in values.items()
         }

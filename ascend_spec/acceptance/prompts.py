@@ -1,7 +1,6 @@
 """Reads prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
 
 import hashlib
-import itertools
 import json
 import math
 import random
@@ -80,8 +79,8 @@ def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
     groups, draw = defaultdict(list), random.Random(seed)
     for prompt in draw.sample(prompts, len(prompts)):
         groups[prompt.category].append(prompt)
-    turns = itertools.zip_longest(*groups.values())
-    return [prompt for turn in turns for prompt in turn if prompt is not None]
+    turns = (turn for group in groups.values() for turn in enumerate(group))
+    return [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
 
 
 def digest(prompts: Sequence[Prompt]) -> str:

@@ -18,6 +18,8 @@ def render(report: Report) -> str:
         parts += [_familiar_lines(report.counts), _positions(report.counts)]
     if report.counts.drafts and len(report.categories) > 1:
         parts.append(_breakdown("category", report.categories))
+    by_traffic = {"kind of request": report.counts.by_kind, "context": report.counts.by_context}
+    parts += [_breakdown(name, own) for name, own in by_traffic.items() if len(own) > 1]
     if report.counts.drafts and report.fleet:
         parts.append(_breakdown("replica", {**report.fleet, "total": report.counts}))
     if report.timings:
@@ -41,11 +43,13 @@ def settings_line(settings: Mapping[str, object]) -> str:
 
 def render_comparison(comparison: Comparison) -> str:
     verdict = "differ beyond noise" if comparison.differs else "do not differ beyond noise"
+    ratios = comparison.time_ratios.items()
+    times = ", ".join(f"{ratio:.2f} times as long at batch size {size}" for size, ratio in ratios)
     return (
         f"{printable(comparison.source)} has a mean acceptance length of "
         f"{comparison.mean_acceptance_length:.2f}; this run has {comparison.ratio:.2f} times that. "
         f"The runs {verdict} (p = {comparison.p_value:.2g})."
-    )
+    ) + f" A token of this run takes {times}." * bool(times)
 
 
 def render_payoffs(payoffs: Sequence[Payoff], emulated: bool) -> str:

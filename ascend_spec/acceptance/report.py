@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascend_spec.acceptance.counts import Counts
+from ascend_spec.acceptance.counts import Counts, Drafts
 
 FORMAT_VERSION = 1
 
@@ -58,7 +58,12 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         replicas = {name: _counts_to_json(counts) for name, counts in self.fleet.items()}
-        optional = {"replicas": replicas, "settings": self.settings}
+        optional = {
+            "replicas": replicas,
+            "settings": self.settings,
+            "kinds": {name: _counts_to_json(c) for name, c in self.counts.by_kind.items()},
+            "contexts": {name: _counts_to_json(c) for name, c in self.counts.by_context.items()},
+        }
         return {
             "format_version": FORMAT_VERSION,
             "source": self.source,
@@ -111,6 +116,7 @@ class Report:
 
 
 def _counts_to_json(counts: Counts) -> dict[str, Any]:
+    traffic = [{**drafts._asdict(), "drafts": count} for drafts, count in counts.traffic.items()]
     return {
         "total_num_output_tokens": counts.output_tokens,
         "num_drafts": counts.drafts,
@@ -123,6 +129,7 @@ def _counts_to_json(counts: Counts) -> dict[str, Any]:
         "acceptance_intervals": [list(rate[1:]) for rate in counts.cumulative],
         "conditional_acceptance_per_position": [rate.value for rate in counts.conditional],
         "conditional_acceptance_intervals": [list(rate[1:]) for rate in counts.conditional],
+        **({"traffic": traffic} if traffic else {}),
     }
 
 
@@ -134,4 +141,10 @@ def _counts_from_json(data: dict[str, Any]) -> Counts:
         int(data["num_accepted_tokens"]),
         tuple(map(int, data["num_accepted_tokens_per_position"])),
         None if outputs is None else int(outputs),
+        {
+            Drafts(str(row["kind"]), str(row["context"]), min(int(row["accepted"]), 255)): int(
+                row["drafts"]
+            )
+            for row in data.get("traffic", ())
+        },
     )

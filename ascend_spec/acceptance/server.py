@@ -28,14 +28,19 @@ class ServerSource:
             yield from pool.imap_unordered(self._chat, prompts)
 
     def _chat(self, prompt: Prompt) -> Reply:
-        body: dict[str, Any] = {"messages": prompt.messages, **prompt.sampling}
-        if prompt.tools:  # They are still in the prompt, and the server needs no parser for calls.
-            body |= {"tools": prompt.tools, "tool_choice": "none"}
-        body["stream_options"], arrivals, tokens = {"include_usage": True}, [], 0
+        body = chat_body(prompt) | {"stream_options": {"include_usage": True}}
+        sent, arrivals, tokens = time.perf_counter(), [], 0
         try:
             for event in self._client.stream("/v1/chat/completions", body):
                 arrivals.append(time.perf_counter())
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
         except PromptTooLong:
             return Reply(too_long=prompt)
-        return Reply(tokens, arrivals[-1] - arrivals[0] if arrivals else 0.0)
+        decoding = arrivals[-1] - arrivals[0] if arrivals else 0.0
+        return Reply(tokens, decoding, seconds=time.perf_counter() - sent)
+
+
+def chat_body(prompt: Prompt) -> dict[str, Any]:
+    body: dict[str, Any] = {"messages": prompt.messages, **prompt.sampling}
+    # Tools are still in the prompt, and the server then needs no parser for calls.
+    return body | ({"tools": prompt.tools, "tool_choice": "none"} if prompt.tools else {})

@@ -53,11 +53,17 @@ def watch(
             _say(
                 f"mean acceptance length {with_interval(length, 2)}, {window.drafts} drafts{where}"
             )
-            if length.high - 1 < max(COLLAPSED_SHARE * usual, DEAD_BELOW):
+            # Drafts that a grammar cut were never verified, and do not count against the drafter.
+            floor = max(COLLAPSED_SHARE * usual, DEAD_BELOW)
+            if window.verified.drafts and window.verified.mean_length.high - 1 < floor:
+                share = window.by_kind.get("grammar", Counts()).drafts / window.drafts
+                grammar = f". {share:.0%} were of requests with a grammar" * (share > 0.5)
                 return (
                     f"acceptance collapsed{where}: the mean length is {length.value:.2f} over the "
-                    f"last {window.drafts} drafts, against {1 + usual:.2f}"
+                    f"last {window.drafts} drafts, against {1 + usual:.2f}{grammar}"
                 )
+            if length.high - 1 < floor:
+                _say("Most of those were cut before they were verified, as a grammar does.")
             past.add_engines(name, {"": window})
             recent.replicas[name] = Counts()
 

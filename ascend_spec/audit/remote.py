@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -37,7 +37,13 @@ _PLAIN_SAMPLING = {
 }
 
 
-def audit_server(findings: Findings, client: Client, tokens: int, concurrency: int) -> None:
+def audit_server(
+    findings: Findings,
+    client: Client,
+    tokens: int,
+    concurrency: int,
+    is_enough: Callable[[], bool] = lambda: False,  # Ends it early. The test allows for that.
+) -> None:
     metrics = client.metrics()
     findings.emulated = emulator.METRIC in metrics
     if "vllm:spec_decode_num_drafts" not in metrics:
@@ -48,7 +54,7 @@ def audit_server(findings: Findings, client: Client, tokens: int, concurrency: i
     evidence = Evidence(len(RANKS))
     try:
         with ThreadPool(concurrency) as pool:
-            replies = pool.imap(lambda prompt: _sample(client, prompt), prompts)
+            replies = pool.imap(lambda p: [] if is_enough() else _sample(client, p), prompts)
             for reply in tqdm(replies, total=len(prompts), desc="sampling", unit="request"):
                 for chosen, top in reply:
                     record(evidence, chosen, top)

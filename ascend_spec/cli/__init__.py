@@ -8,15 +8,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ascend_spec.cli import acceptance, audit, bench, doctor, emulate, tune
+from ascend_spec.cli import acceptance, audit, bench, doctor, emulate, qualify, tune
 from ascend_spec.cli.common import CANNOT_RUN, INTERRUPTED, complain
 from ascend_spec.options import ConfigError
 from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tools.serve_words import find_serve
 
 EXAMPLES = """\
 examples:
+  ascend-spec qualify vllm serve MODEL --speculative-config JSON
   ascend-spec acceptance --url http://127.0.0.1:8000
-  ascend-spec tune --model MODEL --speculative-config JSON --prompts question.jsonl
+  ascend-spec tune --prompts question.jsonl vllm serve MODEL --speculative-config JSON
   ascend-spec audit
   ascend-spec bench
   ascend-spec doctor
@@ -33,12 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("ascend-spec"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (acceptance, tune, audit, bench, doctor, emulate):
+    for command in (qualify, acceptance, tune, audit, bench, doctor, emulate):
         command.add_parser(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A category may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     argv = list(sys.argv[1:] if argv is None else argv)
-    args, unknown = parser.parse_known_args(argv)
+    # `tune` shares flags with vLLM, so it must not see those of a whole command.
+    place = find_serve(argv) if argv[:1] == ["tune"] else None
+    args, unknown = parser.parse_known_args(argv[:place])
+    unknown += argv[place:] if place else []
     if unknown and "engine_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.argv, args.engine_flags = argv, unknown

@@ -13,7 +13,7 @@ from ascend_spec.acceptance import judge
 from ascend_spec.acceptance.causes import likely_causes
 from ascend_spec.acceptance.gates import Gate
 from ascend_spec.acceptance.prompts import Prompt
-from ascend_spec.acceptance.render import render, render_comparison, render_payoffs
+from ascend_spec.acceptance.render import EMULATED, render, render_comparison, render_payoffs
 from ascend_spec.acceptance.report import Report
 from ascend_spec.acceptance.saved import read_saved
 from ascend_spec.cli.common import (
@@ -176,7 +176,7 @@ def _prompts(args: argparse.Namespace, report: Report) -> list[Prompt]:
     if settings["temperature"] == 0:
         report.note("At temperature 0 this cannot show what sampled drafts gain.")
     elif any("seed" in prompt.sampling for prompt in prompts):
-        report.note("Requests with a seed draft by argmax, unless the server is told otherwise.")
+        report.note("Requests with a seed draft `coupled`, which gains less than sampled drafts.")
     return prompts
 
 
@@ -208,10 +208,12 @@ def _present(
         references = [*others, *([baseline] if baseline else [])]
         remark("warning", [text for run in references for text in judge.differences(report, run)])
         for other in others:
-            comparison = judge.compare(report.counts, other)
+            comparison = judge.compare(report, other)
             data.setdefault("comparison", asdict(comparison))
             data.setdefault("comparisons", []).append(asdict(comparison))
             parts.append(render_comparison(comparison))
+            if comparison.time_ratios and (report.emulated or other.emulated):
+                parts[-1] += f" {EMULATED}"
         if baseline:
             payoffs = judge.payoffs(report, baseline)
             data["speedups"] = [asdict(payoff) for payoff in payoffs]

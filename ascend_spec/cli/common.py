@@ -57,6 +57,8 @@ def json_object(text: str) -> dict[str, Any]:
             return value
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise argparse.ArgumentTypeError("the JSON is nested too deeply") from error
     raise argparse.ArgumentTypeError("expected a JSON object")
 
 

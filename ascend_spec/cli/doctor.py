@@ -1,6 +1,7 @@
 """Defines `ascend-spec doctor`, which checks the set-up."""
 
 import argparse
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -19,9 +20,10 @@ from ascend_spec.cli.common import (
     stdout_to_stderr,
     use_npu_or_emulator,
 )
-from ascend_spec.doctor import Finding
-from ascend_spec.doctor.serve_command import ServeCommand, check_command
+from ascend_spec.doctor import Finding, verdict_of
+from ascend_spec.doctor.serve_command import check_command
 from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tools.serve_command import ServeCommand
 from ascend_spec.tools.text import printable
 
 FORMAT_VERSION = 1
@@ -32,6 +34,7 @@ Exit codes: 0; 1 if it found a problem; 2 if it could not run.
 examples:
   ascend-spec doctor
   ascend-spec doctor vllm serve MODEL --tensor-parallel-size 8 --speculative-config ...
+  ascend-spec doctor launch.sh 0,1 8000    # a script, with its arguments
   ascend-spec doctor --model HuggingFaceTB/SmolLM2-360M-Instruct --speculative-config \\
       '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
 """
@@ -52,7 +55,7 @@ def add_parser(commands: Any) -> None:
         "command",
         nargs=argparse.REMAINDER,
         metavar="vllm serve ...",
-        help="a whole command, last: says what the plugin would serve, delegate or refuse",
+        help="a command or its script, last: what the plugin would serve, delegate or refuse",
     )
 
 
@@ -68,12 +71,14 @@ def run(args: argparse.Namespace) -> int:
         if args.model or args.additional_config:
             raise ToolError("the command has its own model and configs. Give it or them, not both.")
         # It must be read as on a device, and not with the emulator's defaults.
-        os.environ.update(command.variables, ASCEND_SPEC_HOST_DEFAULTS="1")
+        command.enter_its_environment()
+        os.environ["ASCEND_SPEC_HOST_DEFAULTS"] = "1"
     findings: list[Finding] = []
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     try:
         for finding in _examine(args, command):
             findings.append(finding)  # One by one, so that an interruption keeps them.
+        findings.append(verdict_of(findings))
     finally:
         if args.json and findings:
             header = {"format_version": FORMAT_VERSION, "emulated": emulator.is_active()}
@@ -98,13 +103,22 @@ def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator
         return
     with stdout_to_stderr():
         try:
-            if command is not None and versions.outcome == "ok":
-                yield from check_command(command.engine_args())
-            if args.model:
-                from ascend_spec.doctor.pairing import check_pairing, read_config
+            from ascend_spec.doctor.pairing import check_pairing, read_config
 
-                yield from check_pairing(args.model, args.speculative_config)
-                vocab = read_config(args.model).get("vocab_size", vocab)
+            model, speculative = args.model, args.speculative_config
+            if command is not None and versions.outcome == "ok":
+                engine_args = command.engine_args()
+                model, speculative = engine_args.model, copy.copy(engine_args.speculative_config)
+                yield from (Finding("warning", "script", note) for note in command.notes)
+                yield from check_command(engine_args)
+            if speculative:
+                try:
+                    yield from check_pairing(model, speculative)
+                    vocab = read_config(model).get("vocab_size", vocab)
+                except ToolError as error:  # vLLM has more ways to find a model than this check.
+                    if command is None:
+                        raise
+                    yield Finding("warning", "drafter", f"it is not compared: {error}")
             if versions.outcome == "ok":
                 yield from check_on_device(vocab)
             if args.weights and versions.outcome == "ok":

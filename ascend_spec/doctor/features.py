@@ -13,15 +13,20 @@ _IN_EVERY_SUITE = {
     *_EVERYWHERE,
     *("hybrid GDN", "piecewise graphs", "data parallelism"),
     *("disaggregation", "recompute scheduler", "sharded sampling", "sleep mode"),
+    *("prefix caching on a hybrid", "external_launcher", "dflash drafts"),
 }
 _IN_THE_V1_SUITE = {
     *_IN_EVERY_SUITE,
-    *("sparse attention", "eagle drafts", "dflash drafts"),
+    *("sparse attention", "eagle drafts"),
     *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
     *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
     *("balance scheduler", "LoRA"),
 }
-_RUN = {**dict.fromkeys([(0, 23), (0, 26), (0, 30)], _IN_THE_V1_SUITE), (0, 35): _IN_EVERY_SUITE}
+_RUN = {
+    (0, 23): _IN_THE_V1_SUITE,
+    **dict.fromkeys([(0, 26), (0, 30)], _IN_THE_V1_SUITE | {"dspark drafts"}),
+    (0, 35): _IN_EVERY_SUITE | {"dspark drafts", "adaptive verification", "external DP"},
+}
 
 # Switches of the host and the plugin, by their key in --additional-config, at any depth.
 _SWITCHES = {
@@ -51,7 +56,7 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
     from ascend_spec.hosts.attach.storage import given_options
 
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
-    transfer = config.kv_transfer_config
+    transfer, speculative = config.kv_transfer_config, config.speculative_config
     present = {
         "piecewise graphs": graphs.cudagraph_mode.has_piecewise_cudagraphs(),
         "full-decode graphs": graphs.cudagraph_mode.has_full_cudagraphs(),
@@ -72,10 +77,13 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
         "sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
         "LoRA": config.lora_config is not None,
         "sleep mode": model.enable_sleep_mode,
+        "prefix caching on a hybrid": model.is_hybrid and config.cache_config.enable_prefix_caching,
+        "external_launcher": parallel.distributed_executor_backend == "external_launcher",
+        "adaptive verification": getattr(speculative, "enable_adaptive_verification", False),
     }
     found = [_attention(model), *_weights(config)]
-    if config.speculative_config is not None:
-        found.append(f"{config.speculative_config.method} drafts")
+    if speculative is not None:
+        found.append(f"{speculative.method} drafts")
     found += [name for name, is_on in present.items() if is_on]
     found += [name for key, name in _VARIABLES.items() if variables.get(key, "0") != "0"]
     return list(

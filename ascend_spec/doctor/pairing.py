@@ -50,7 +50,7 @@ def check_pairing(model: str, speculative: dict[str, Any]) -> Iterator[Finding]:
 
     drafter = read_config(drafter_name)
     clues = method or f"{drafter_name} {drafter.get('architectures')}".lower()
-    is_head = "eagle" in clues or "mtp" in clues
+    is_head = any(clue in clues for clue in ("eagle", "mtp", "dflash", "dspark"))
     yield _check_vocabulary(target, drafter, is_head)
     yield _check_tokenizer(model, drafter_name)
     yield from _check_context(target, drafter)

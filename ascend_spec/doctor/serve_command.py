@@ -1,58 +1,13 @@
 """Reports what the plugin would do with a whole `vllm serve` command. No weights are loaded."""
 
-import io
 import os
-import re
-import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from ascend_spec.doctor import Finding
+from ascend_spec.doctor import NEVER_RUN, Finding
 from ascend_spec.doctor.features import features_of, run_on_this_release
 from ascend_spec.options import KEY, ConfigError
-from ascend_spec.tools import ToolError, one_line
-
-
-@dataclass(frozen=True)
-class ServeCommand:
-    variables: dict[str, str]
-    arguments: list[str]  # After `vllm serve`.
-
-    @classmethod
-    def parse(cls, given: Sequence[str]) -> "ServeCommand":
-        """Parses a command from a shell's words, or from one string as it stands in a script."""
-        words = list(given[1:] if given[0] == "--" else given)
-        variables: dict[str, str] = {}
-        if len(words) == 1:
-            try:
-                words = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", words[0]), comments=True)
-            except ValueError as error:
-                raise ToolError(f"cannot read the command: {str(error).lower()}.") from error
-        while words and (match := re.fullmatch(r"export|env|(\w+)=(.*)", words[0], re.DOTALL)):
-            variables |= {match[1]: match[2]} if match[1] else {}
-            del words[0]
-        if len(words) < 2 or (Path(words[0]).name, words[1]) != ("vllm", "serve"):
-            raise ToolError("the command must start with `vllm serve`, after any VARIABLE=value.")
-        return cls(variables, words[2:])
-
-    def engine_args(self) -> Any:
-        from vllm import AsyncEngineArgs
-        from vllm.entrypoints.cli.serve import ServeSubcommand
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-        parser, complaint = FlexibleArgumentParser(), io.StringIO()
-        ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-        try:
-            with redirect_stderr(complaint):
-                parsed = parser.parse_args(["serve", *self.arguments])
-        except SystemExit as error:
-            reason = complaint.getvalue().rpartition("error: ")[2].strip()
-            raise ToolError(f"vllm serve refuses the command: {reason}") from error
-        parsed.model = parsed.model_tag or parsed.model
-        return AsyncEngineArgs.from_cli_args(parsed)
+from ascend_spec.tools import one_line
 
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
@@ -102,7 +57,7 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         "ok", "run in tests", f"{tested or 'none'}; on an emulated device, not all at once"
     )
     if untested := [feature for feature in features if feature not in run]:
-        yield Finding("warning", "never run", ", ".join(untested))
+        yield Finding("warning", NEVER_RUN, ", ".join(untested))
 
 
 def _first_cause(error: Exception) -> Exception:

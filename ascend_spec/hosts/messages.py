@@ -7,7 +7,7 @@ The frontend's wire format is fixed, so there a report is JSON in a trace header
 import copy
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypedDict
 
 from vllm.sampling_params import SamplingParams
@@ -122,6 +122,9 @@ class EngineStatus(TypedDict):
     time_ratios: Mapping[str, Mapping[str, float]]  # As in the plan.
 
 
+DraftCount = tuple[str, str, int, int]  # Kind of request, context, tokens accepted, drafts.
+
+
 @dataclass(frozen=True)
 class FrontendReport:
     """Tells the frontend what to count and show."""
@@ -129,9 +132,11 @@ class FrontendReport:
     fault: int = 0  # Of the request whose output carries this report.
     nan_drafts: int = 0
     status: EngineStatus | None = None  # When it has changed.
+    drafts: Sequence[DraftCount] = field(default_factory=list)
+    engine: str = ""  # That made those drafts.
 
     def post_in(self, carrier: EngineCoreOutput) -> None:
-        headers = {**(carrier.trace_headers or {}), _HEADER: json.dumps(asdict(self))}
+        headers = {**(carrier.trace_headers or {}), _HEADER: json.dumps(vars(self))}
         write(carrier, trace_headers=headers)
 
     @staticmethod

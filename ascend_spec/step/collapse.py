@@ -34,6 +34,6 @@ class CollapseAlarm:
             )
         return (
             f"almost no draft is accepted: {found}. Likely causes: a drafter made for another "
-            "model or tokenizer, MTP weights that are missing or badly quantised, or a very high "
-            "temperature."
+            "model or tokenizer, MTP weights that are missing or badly quantised, a very high "
+            "temperature, or strict grammars."
         )

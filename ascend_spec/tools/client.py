@@ -23,7 +23,11 @@ class PromptTooLong(ToolError):
 
 
 class Client:
-    def __init__(self, url: str, timeout: float, model: str | None = None) -> None:
+    def __init__(
+        self, url: str, timeout: float, model: str | None = None, behind: "Client | None" = None
+    ) -> None:
+        """`behind` is the server whose metrics count, if `url` is that of a proxy."""
+        self._behind = behind
         url = url if "://" in url else f"http://{url}"
         self._url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics")
         try:
@@ -42,11 +46,11 @@ class Client:
     def model(self) -> str:
         if self._model is not None:
             return self._model
-        with self._request("/v1/models") as response:
+        with (self._behind or self)._request("/v1/models") as response:
             return str(response.json()["data"][0]["id"])
 
     def metrics(self) -> str:
-        with self._request("/metrics") as response:
+        with (self._behind or self)._request("/metrics") as response:
             return response.text
 
     def post(self, path: str, body: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import re
 import sys
 import zlib
@@ -16,12 +17,21 @@ from ascend_spec.tools import ToolError
 
 # Without such a list, short texts are taken for rare encodings.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
-_LONGEST_LINE = 1 << 20
+_LONGEST_LINE, _LARGEST_TEXT = 1 << 20, 1 << 30
 
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     with _opened(path) as stream:
-        return decoded(path, stream.read(), encoding)
+        is_too_large = str(path) != "-" and path.stat().st_size > _LARGEST_TEXT
+        # In pieces, since a pipe or a packed file does not tell its size.
+        pieces = iter(lambda: stream.read(_LONGEST_LINE), b"")
+        most = 0 if is_too_large else _LARGEST_TEXT // _LONGEST_LINE
+        data = list(itertools.islice(pieces, most))
+        if is_too_large or stream.read(1):
+            raise ToolError(f"{path} is larger than the limit of 1 GiB. Use a part of it.")
+    whole = b"".join(data)
+    data.clear()
+    return decoded(path, whole, encoding)
 
 
 def decoded(path: Path, data: bytes, encoding: str | None) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascend_spec.acceptance.render import unmeasured_note
+from ascend_spec.acceptance.render import unmeasured_note, with_interval
 from ascend_spec.options import KEY
 from ascend_spec.tune.results import ARGMAX, Results, Row
 
@@ -33,18 +33,26 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
         else:
             advice.reasons.append(
                 f"At concurrency {concurrency}, only {len(rows)} of {len(results.tried)} settings "
-                "got two turns, so nothing is recommended for it. Raise --seconds."
+                "got two turns, so nothing is recommended for it. Raise --seconds to about "
+                f"{results.seconds_needed:.0f}."
             )
     if not tables:
         return advice
     drafts = _best_drafts(list(tables.values()), advice.reasons)
-    lengths = _best_lengths(tables, drafts, advice.reasons)
+    given = max(setting.length for setting in results.tried)
+    lengths = _best_lengths(tables, drafts, given, advice.reasons)
+    for concurrency, speedup in results.speedups().items():
+        advice.reasons.append(
+            f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
+            "times the speed of no speculation." + " It does not pay." * (speedup.high < 1)
+        )
     if not (longest := max(lengths.values())):
         advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
         return advice
-    if longest == max(setting.length for setting in results.tried):
+    if longest == given:
         advice.reasons.append(f"No K above {longest} was measured. It may be faster still.")
 
+    command = speculative | {"num_speculative_tokens": given}, additional.get(KEY) or {}
     speculative = without(speculative, TUNED_SPECULATION) | {"num_speculative_tokens": longest}
     options = without(additional.get(KEY), TUNED_OPTIONS)
     if drafts in ("block", "coupled"):
@@ -57,6 +65,9 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
         advice.reasons += [unmeasured_note(max(lengths))] * (lengths[max(lengths)] > 0)
     else:
         advice.reasons.append(f"No concurrency above {max(lengths)} was measured.")
+    if (speculative, options) == command:
+        advice.reasons.append("No setting is surely faster than the command's own: keep it.")
+        return advice
     additional = without(additional, (KEY,)) | ({KEY: options} if options else {})
     configs = {"--speculative-config": speculative, "--additional-config": additional}
     advice.flags = " ".join(
@@ -91,10 +102,13 @@ def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
     )
 
 
-def _best_lengths(tables: dict[int, list[Row]], drafts: str, reasons: list[str]) -> dict[int, int]:
+def _best_lengths(
+    tables: dict[int, list[Row]], drafts: str, given: int, reasons: list[str]
+) -> dict[int, int]:
     """Returns the draft length to recommend for each concurrency, in rising order of concurrency.
 
-    The lengths differ only if no one length is near the best at every concurrency.
+    The `given` length stands if it is near the best at every concurrency. The lengths differ only
+    if no one length is.
     """
     near: dict[int, dict[int, float]] = {}  # The share of the best speed, by length, falling.
     for concurrency, table in sorted(tables.items()):
@@ -109,5 +123,5 @@ def _best_lengths(tables: dict[int, list[Row]], drafts: str, reasons: list[str])
             reasons.append(f"At concurrency {concurrency}, K={lengths} cannot be told apart.")
     if shared := set.intersection(*map(set, near.values())):
         best = max(shared, key=lambda length: sum(shares[length] for shares in near.values()))
-        return dict.fromkeys(near, best)
+        return dict.fromkeys(near, given if given in shared else best)
     return {concurrency: next(iter(shares)) for concurrency, shares in near.items()}

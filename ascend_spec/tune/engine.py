@@ -19,8 +19,6 @@ class TunableEngine(EngineSource):
 
         `given` are vLLM's `EngineArgs`.
         """
-        if given.data_parallel_size > 1:
-            raise ToolError("tune measures one replica. Remove --data-parallel-size.")
         args = _opened_up(given, {"draft_len_schedule": "auto"})
         try:  # The config alone is quick to build, and says whether K can vary.
             _opened_up(args, {"draft_len_schedule": "auto"}).create_engine_config()

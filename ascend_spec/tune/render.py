@@ -40,6 +40,7 @@ def to_json(results: Results, advice: Advice) -> dict[str, Any]:
             for concurrency in results.turns
             for row in results.ranked(concurrency)
         ],
+        "speedups_over_no_speculation": results.speedups(),
         "flags": advice.flags,
         "notes": [*results.notes, *advice.reasons],
         "emulated": results.emulated,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ascend_spec.acceptance.counts import Z_95, Estimate
+from ascend_spec.acceptance.counts import Estimate, students_t
 
 FEWEST_TURNS = 2
 ARGMAX = "argmax"
@@ -53,6 +53,26 @@ class Results:
     # By concurrency, and then by setting or by length.
     turns: dict[int, dict[Setting, list[Turn]]] = field(default_factory=dict)
     waits: dict[tuple[int, int], list[float]] = field(default_factory=lambda: defaultdict(list))
+    without_speculation: dict[int, float] = field(default_factory=dict)  # Seconds for a token.
+    seconds_needed: float = 0.0  # For every setting to get its turns.
+
+    @property
+    def has_a_table(self) -> bool:
+        return any(len(self.ranked(concurrency)) == len(self.tried) for concurrency in self.turns)
+
+    def speedups(self) -> dict[int, Estimate]:
+        """Returns the fastest setting's speed over no speculation's, by concurrency."""
+        plain = self.without_speculation
+        best = {
+            size: rows[0] for size in self.turns if size in plain and (rows := self.ranked(size))
+        }
+        paces = {size: row.seconds_per_token for size, row in best.items()}
+        return {
+            size: Estimate(
+                *(plain[size] / max(part, 1e-9) for part in (pace.value, pace.high, pace.low))
+            )
+            for size, pace in paces.items()
+        }
 
     def ranked(self, concurrency: int) -> list[Row]:
         """Returns the settings' rows, fastest first. A setting with too few turns has no row."""
@@ -98,22 +118,12 @@ def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
         ]
         squares += statistics.pvariance(speeds) * len(speeds)
         freedom += len(speeds) - 1
-    return _students_t(freedom) * math.sqrt(squares / freedom)
+    return students_t(freedom) * math.sqrt(squares / freedom)
 
 
 def _ratio(amounts: Sequence[float], bases: Sequence[float]) -> Estimate:
     """Estimates the ratio of the two sums, taking the pairs as independent."""
     count, value = len(amounts), sum(amounts) / sum(bases)
     squares = sum((amount - value * base) ** 2 for amount, base in zip(amounts, bases, strict=True))
-    margin = _students_t(count - 1) * math.sqrt(squares * count / (count - 1)) / sum(bases)
+    margin = students_t(count - 1) * math.sqrt(squares * count / (count - 1)) / sum(bases)
     return Estimate(value, max(value - margin, 0.0), value + margin)
-
-
-def _students_t(freedom: int) -> float:
-    """Returns the 97.5% point of Student's t, by Fisher's expansion.
-
-    It is within 4% from two degrees of freedom on.
-    """
-    z = Z_95
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5) / 384
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))

@@ -18,7 +18,7 @@ from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError
 from ascend_spec.tune.results import FEWEST_TURNS, Results, Setting, Step, Turn
 
-_STEPS_PER_TURN = 4
+_STEPS_PER_TURN, _ALLOWANCE_FOR_PREFILLS = 4, 1.5
 _FULL_ENOUGH = 0.75  # Of the concurrency. Below it, the requests give way to new ones.
 
 
@@ -54,16 +54,26 @@ class Trials:
         try:
             with tqdm(total=seconds, desc="tuning", bar_format=bar) as progress:
                 for concurrency, end in zip(concurrencies, ends, strict=True):
+                    began, steps = self._clock(), 0
                     for _ in self._steps_at(concurrency):
-                        spent = self._clock() - start
+                        spent, steps = self._clock() - start, steps + 1
                         progress.update(min(spent, seconds) - progress.n)
                         if spent >= seconds * end / ends[-1]:
                             break
+                    share = (3 + math.log2(concurrency)) / ends[-1]
+                    self._note_the_need((self._clock() - began) / steps / share)
                     self._stop_the_requests()
         finally:
             if self._too_long:
                 self._results.notes.append(skipped_note(self._too_long))
         self._results.complete = True
+
+    def _note_the_need(self, seconds_for_each_step: float) -> None:
+        """Works out the shortest run in which this concurrency gets a whole table."""
+        steps_per_turn = _STEPS_PER_TURN + self._engine.steps_to_take_hold
+        steps = FEWEST_TURNS * len(self._results.tried) * steps_per_turn
+        needed = _ALLOWANCE_FOR_PREFILLS * steps * seconds_for_each_step
+        self._results.seconds_needed = max(self._results.seconds_needed, needed)
 
     def _steps_at(self, concurrency: int) -> Iterator[None]:
         turns = self._results.turns[concurrency] = defaultdict(list)

@@ -1,12 +1,19 @@
 groups:
   - name: ascend_spec
     rules:
-      # For each engine, where enough drafts were made to tell.
+      # A draft that a grammar cut before it was verified says nothing against the drafter.
+      - record: engine:spec_verified_drafts:rate5m
+        expr: >
+          rate(vllm:spec_decode_num_drafts_total[5m]) - ignoring (model_name) group_left
+          sum without (kind, context, accepted) (rate(ascend_spec:drafts_total{accepted="-1"}[5m]))
+          or rate(vllm:spec_decode_num_drafts_total[5m])
+
+      # For each engine, where enough drafts were verified to tell.
       - record: engine:spec_accepted_per_draft:rate5m
         expr: >
           rate(vllm:spec_decode_num_accepted_tokens_total[5m])
-          / rate(vllm:spec_decode_num_drafts_total[5m])
-          and increase(vllm:spec_decode_num_drafts_total[5m]) >= 200
+          / engine:spec_verified_drafts:rate5m
+          and engine:spec_verified_drafts:rate5m * 300 >= 200
 
       - alert: SpecAcceptanceCollapsed
         expr: >
@@ -33,10 +40,10 @@ groups:
         annotations:
           summary: Requests on {{ $labels.instance }} failed for {{ $labels.cause }}. Its log names them.
 
-      # Leave this one out on 310P, which has no other back end.
+      # Leave this one out on 310P, and where an option of yours keeps the host's sampler.
       - alert: SpecFellBackToTorch
-        expr: ascend_spec:info{backend="torch"}
+        expr: ascend_spec:info{backend=~"torch|host"}
         for: 1m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.instance }} samples with the slower torch back end. Its start-up log says why."
+          summary: "{{ $labels.instance }} samples with the {{ $labels.backend }} back end, and not the kernels. Its start-up log says why."

@@ -84,7 +84,7 @@ def test_joint_distribution(oracle, method, settings, rule):
         assert engine.acceptance()[0] > 0.3
 
         engine.on_workers(probes.bias_the_sampler)
-        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE
+        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False, trials=80)[0] < SIGNIFICANCE
 
 
 @EXTENDED
@@ -145,4 +145,4 @@ def test_the_hosts_adaptive_verification(oracle, method):
         assert engine.acceptance()[0] > 0.3
 
         engine.on_workers(probes.bias_the_sampler)
-        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE
+        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False, trials=80)[0] < SIGNIFICANCE

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -52,6 +53,33 @@ def test_doctor_passes_this_installation():
     found = {finding["topic"]: finding["outcome"] for finding in report["findings"]}
     assert (code, found["hooks"], found["back end"]) == (0, "ok", "ok")
     assert report["emulated"] == emulator.is_active()
+
+
+@pytest.mark.extended
+def test_doctor_finds_a_wrong_head_in_a_command(tmp_path):
+    config = shutil.copytree(checkpoint("eagle3"), tmp_path / "head") / "config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"vocab_size": 99, "hidden_size": 32})
+    )
+    speculative = speculating("eagle3", model=str(config.parent))["speculative_config"]
+    words = [
+        "vllm",
+        "serve",
+        checkpoint("target"),
+        "-sc",
+        json.dumps(speculative),
+        "--enforce-eager",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "ascend_spec.cli", "doctor", *words],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 1
+    assert "problem  vocabulary" in done.stdout
+    assert "problem  hidden size" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("problem  verdict: not ready (problems: ")
 
 
 @on_v1

@@ -22,9 +22,9 @@ KINDS = [
 ]
 
 
-def p_values(engine, oracle, kinds, seeded=True):
+def p_values(engine, oracle, kinds, seeded=True, trials=TRIALS):
     """A kind's own `seed`, True or False, overrules `seeded`."""
-    prompts, asked, _ = zip(*kinds * TRIALS, strict=True)
+    prompts, asked, _ = zip(*kinds * trials, strict=True)
     params = [
         {**request, "seed": seed if request.get("seed", seeded) else None}
         for seed, request in enumerate(asked)

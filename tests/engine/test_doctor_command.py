@@ -22,7 +22,8 @@ MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
 @pytest.fixture(scope="module")
 def examine():
     def in_the_hosts_process(llm, words):
-        from ascend_spec.doctor.serve_command import ServeCommand, check_command
+        from ascend_spec.doctor.serve_command import check_command
+        from ascend_spec.tools.serve_command import ServeCommand
 
         command = ServeCommand.parse(words)
         os.environ.update(command.variables)
@@ -82,6 +83,11 @@ def test_sharded_sampling_by_either_name(examine):
     found = examine("vllm", "serve", checkpoint("deepseek"), *flags)
     assert "sharded sampling" in found["run in tests"]
     assert found["served"].startswith("sampling")
+
+
+def test_a_missing_folder(examine):
+    with pytest.raises(Exception, match="there is no folder /models/none"):
+        examine("vllm", "serve", "/models/none")
 
 
 def test_a_flag_that_vllm_lacks(examine):

@@ -84,7 +84,7 @@ def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path)
     """The target drafts for itself: only argmax drafts and a mismatch of noise can be rejected."""
     args = speculating("draft_model", drafts=2, model=checkpoint("target"))
     flags = ["--prompts", prompts, "--concurrency", 4, "--seconds", 30 if IS_V1 else 90]
-    flags += ["--json", "--plot", tmp_path / "p.png"]
+    flags += ["--json", "--no-baseline", "--plot", tmp_path / "p.png"]
     code, report = command(
         "tune", *flags_of(**args), *flags, before=with_the_right_lengths_in_every_draft_step
     )
@@ -99,12 +99,15 @@ def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path)
 
 @on_v1
 @EXTENDED
-def test_tune_where_the_length_cannot_vary(prompts):
+def test_tune_with_a_servers_command_whose_length_cannot_vary(prompts):
     args = speculating("eagle3", 2) | with_graphs("FULL", [6]) | {"max_num_seqs": 4}
     flags = ["--prompts", prompts, "--concurrency", 2, "--seconds", 10, "--json"]
-    _, report = command("tune", *flags_of(**args), *flags)
+    serve = ["vllm", "serve", *flags_of(**args)[1:], "--port", 1, "-dp", 2, "--api-key", "k"]
+    _, report = command("tune", *flags, *serve)
     assert {row["setting"]["length"] for row in report["rows"]} == {2}
-    assert "Only one K is measured" in report["notes"][0]
+    assert "left out: --port, --data-parallel-size, --api-key." in report["notes"][0]
+    assert "Only one K is measured" in report["notes"][1]
+    assert report["speedups_over_no_speculation"]["2"][0] > 0
 
 
 @on_v1
@@ -138,7 +141,7 @@ def test_doctor_tries_the_weights(prompts, useless):
         serve = ["vllm", "serve", *flags_of(**args)[1:]]
         code, report = command("doctor", "--json", "--weights", "--prompts", prompts, *serve)
         assert (
-            report["findings"][-1].items() >= {"topic": "predictions", "outcome": outcome}.items()
+            report["findings"][-2].items() >= {"topic": "predictions", "outcome": outcome}.items()
         )
         assert code == (outcome == "problem")
 
@@ -157,6 +160,7 @@ def test_a_fleet_with_a_weak_replica_in_acceptance_and_in_prometheus(prompts, us
         assert (code, list(report["replicas"])) == (1, urls)
         assert f"The replica {weak} has" in report["hints"][0]
         assert any("too long for the context" in note for note in report["notes"])
+        assert report["kinds"]["greedy"]["num_drafts"] == report["num_drafts"]
         assert requests.post(f"{weak}/v1/completions", json={"prompt": POISON}).status_code == 500
         assert query("min(engine:spec_accepted_per_draft:rate5m) < 0.1")  # The last to be sent to.
 

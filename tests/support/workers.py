@@ -1,5 +1,10 @@
+import itertools
 import os
+import signal
+import time
+from pathlib import Path
 
+import torch
 from vllm_ascend.worker.worker import NPUWorker
 
 from tests.support import probes
@@ -85,3 +90,25 @@ class Mc2Worker(StepLoggingWorker):
         selectors = getattr(context, "_MOE_COMM_SELECTORS", {})
         selectors.update(dict.fromkeys(selectors, select))
         super().__init__(*args, **kwargs)
+
+
+class PlantedWorker(NPUWorker):
+    """Gives the plugin's verifier the fault that the file in $PLANTED names at the time."""
+
+    def initialize_from_config(self, *args, **kwargs):
+        super().initialize_from_config(*args, **kwargs)
+        if not hasattr(self, "spec_state"):
+            return
+        backend, steps = self.spec_state.verifier.backend, itertools.count()
+        verify = backend.verify
+
+        def faulty(logits, *args, **kwargs):
+            fault, step = Path(os.environ["PLANTED"]).read_text(), next(steps)
+            if fault == "dies" and step > 30:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.15 * (fault == "slow"))
+            if fault == "wrong token" and step % 4 == 0 and args[2].hints.all_greedy:
+                logits = logits.index_fill(1, torch.tensor([ord("z")]), 99)
+            return verify(logits * (1.5 if fault == "biased" else 1), *args, **kwargs)
+
+        backend.verify = faulty

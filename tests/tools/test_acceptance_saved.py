@@ -84,7 +84,8 @@ def test_intervals_cover_and_comparisons_tell_noise_from_a_difference():
 
     def alarms(rate):
         return sum(
-            compare(counts, Report("", simulated(generator, rate))).differs for counts in runs
+            compare(Report("", counts), Report("", simulated(generator, rate))).differs
+            for counts in runs
         )
 
     assert alarms(0.6) <= 50

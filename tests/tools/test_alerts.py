@@ -24,6 +24,9 @@ def failures(name, values):
     return {f'ascend_spec:failed_requests_total{{instance="{name}", cause="nan"}}': values}
 
 
+CUT = {
+    'ascend_spec:drafts_total{instance="b", engine="0", kind="grammar", accepted="-1"}': "0+950x90"
+}
 COLLAPSED, APART = "SpecAcceptanceCollapsed", "SpecReplicaApartFromItsFleet"
 CASES = {
     "healthy": (replica("a", STEADY) | replica("b", "0+1300x90") | info("a", "triton"), []),
@@ -31,8 +34,10 @@ CASES = {
     "fallen": (replica("b", "0+1500x60 90000+400x30"), [COLLAPSED]),
     "always weaker": (replica("a", STEADY) | replica("b", "0+500x90"), [APART]),
     "of another model": (replica("a", STEADY) | replica("b", "0+500x90", model="n"), []),
+    "cut by a grammar": (replica("b", "0+75x90") | CUT, []),
     "nearly idle": (replica("a", STEADY) | replica("b", "0+0x90", drafts="0+2x90"), []),
     "failures": (failures("a", "3+0x90") | failures("b", "0+0x85 1+0x5"), ["SpecRequestsFailed"]),
+    "host": (info("b", "host"), ["SpecFellBackToTorch"]),
     "torch": (info("b", "torch"), ["SpecFellBackToTorch"]),
 }
 

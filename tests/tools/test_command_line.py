@@ -21,7 +21,7 @@ def run(*command):
 
 
 @pytest.mark.parametrize(
-    "command", ["", "acceptance", "tune", "audit", "bench", "doctor", "emulate"]
+    "command", ["", "qualify", "acceptance", "tune", "audit", "bench", "doctor", "emulate"]
 )
 def test_help_shows_examples_without_importing_torch(command):
     result = run(sys.executable, "-X", "importtime", *COMMAND[1:], *command.split(), "--help")

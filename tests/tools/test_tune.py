@@ -98,13 +98,25 @@ def test_it_recommends_nothing_past_its_evidence(tmp_path):
     results, advice = tuned([0.5] * 4, seconds=100)
     assert advice.flags is None
     assert "Raise --seconds" in advice.reasons[0]
+    assert not results.has_a_table
+    assert tuned([0.5] * 4, seconds=results.seconds_needed)[0].has_a_table
     results, advice = tuned([0.1] * 4, [32], 2000)
     assert (advice.flags, "without speculation" in advice.reasons[-1]) == (None, True)
-    results, advice = tuned([0.2] * 4, [2], 600)
+    results, _ = tuned([0.2] * 4, [2], 600)
+    advice = advise(results, {"method": "mtp", "num_speculative_tokens": 3}, {})
     assert any("cannot be told apart" in reason for reason in advice.reasons)
+    assert (advice.flags, advice.reasons[-1].endswith("keep it.")) == (None, True)
     assert " =2 " in render.render(results, advice)
     render.save_plot(results, tmp_path / "plot.svg")
     assert "Concurrency 2" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_best_setting_beside_no_speculation():
+    results, _ = tuned([0.5] * 4, [2], 800)
+    results.without_speculation = {2: 0.3}
+    (speedup,) = results.speedups().values()
+    assert speedup.value == pytest.approx(0.3 * 1.875 / 1.06, rel=0.15)
+    assert any("It does not pay" in reason for reason in advise(results, SPECULATIVE, {}).reasons)
 
 
 def test_no_prompt_fits():

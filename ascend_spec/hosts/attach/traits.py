@@ -17,5 +17,6 @@ HONOURS_THINKING_BUDGETS = Releases(27)
 KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous scheduling.
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)
+CUTS_DRAFTS_BY_GRAMMAR = Releases(23, runner="v1")  # Later hosts verify them under its mask.
 DRAFTS_IN_DSPARKS_VOCABULARY = Releases(30, runner="v1")  # By `compute_draft_logits`.
 DISCOUNTS_REJECTED_TOKENS_ON_DEVICE = Releases(30, runner="v1")  # In later draft steps' lengths.

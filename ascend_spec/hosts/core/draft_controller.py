@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
@@ -114,6 +115,8 @@ class DraftController:
         is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2
         self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
         if not (self.plan.auto_length or self._forced):
-            drafted = len(accepted.keys() & drafts.keys())
+            # A draft that a grammar has cut says nothing against the drafter.
+            cut = (traits.CUTS_DRAFTS_BY_GRAMMAR.holds() and step.num_invalid_spec_tokens) or {}
+            drafted = sum(len(drafts.get(name, ())) > cut.get(name, 0) for name in accepted)
             if finding := self._alarm.add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

@@ -2,6 +2,7 @@
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
+from ascend_spec.hosts.core.traffic_tally import TrafficTally
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, FrontendReport
 from ascend_spec.options import KEY
@@ -11,7 +12,7 @@ from ascend_spec.rate_limit import RateLimit
 class Outbox:
     def __init__(self) -> None:
         self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
-        self._nan_drafts = 0
+        self._nan_drafts, self.tally = 0, TrafficTally()
         self._status: EngineStatus | None = None
         self._sent_status: EngineStatus | None = None
         self._log = RateLimit(logger.warning, per_minute=1)
@@ -28,9 +29,13 @@ class Outbox:
     def deliver_with(self, outputs: dict[int, EngineCoreOutputs]) -> None:
         """Adds the errors to a step's outputs, and any news to one of the outputs that it has."""
         count, status = self._nan_drafts, self._status
-        carriers = (output for client in outputs.values() for output in client.outputs)
-        if (count or status != self._sent_status) and (carrier := next(carriers, None)):
-            FrontendReport(nan_drafts=count, status=status).post_in(carrier)
+        carriers = [output for client in outputs.values() for output in client.outputs]
+        # A client that reads the counters after its reply must find all of that reply's drafts.
+        drafts = self.tally.take(any(output.finished for output in carriers)) if carriers else []
+        if carriers and (count or drafts or status != self._sent_status):
+            news = None if status == self._sent_status else status
+            engine = status["engine"] if status and drafts else ""
+            FrontendReport(0, count, news, drafts, engine).post_in(carriers[0])
             self._nan_drafts, self._sent_status = 0, status
             if count:
                 self._log(f"{KEY}: {count} drafts held NaN. Output is exact, but slower.")

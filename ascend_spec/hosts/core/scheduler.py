@@ -96,6 +96,8 @@ class SpecScheduler(Mixin):
         self.fault_handler.fail_reported(output)
         self._quarantine.after_step(step)
         self._seed_keeper.note_repeats(step, output)
+        if self.log_stats:
+            self._outbox.tally.count(step, output, self.requests)
         outputs = super().update_from_output(step, output)
         self._outbox.deliver_with(outputs)
         return outputs

@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
+from ascend_spec import traffic
 from ascend_spec.hosts.attach.releases import installed
 from ascend_spec.hosts.messages import CAUSES, EngineStatus, FrontendReport
 from ascend_spec.ops.interface import Fault
@@ -13,6 +14,11 @@ class Metrics:
         failed = Counter(f"{KEY}:failed_requests", "Requests that the sampler ended.", ["cause"])
         self._failed = {fault: failed.labels(fault.name.lower()) for fault in CAUSES}
         self._nan_drafts = Counter(f"{KEY}:nan_drafts", "Drafts that held NaN.")
+        self._drafts = Counter(
+            traffic.METRIC,
+            "Drafts by the tokens accepted of each, or -1 if a grammar left none to verify.",
+            ["engine", "kind", "context", "accepted"],
+        )
         self._info = _gauge("info", "What serves.", "version", "rule", "backend")
         self._draft_len = _gauge("draft_len", "Drafts for each request and step.")
         self._sampled = _gauge("sampled_drafts", "1 while drafts are sampled, 0 for argmax.")
@@ -23,6 +29,8 @@ class Metrics:
 
     def record(self, report: FrontendReport) -> None:
         self._nan_drafts.inc(report.nan_drafts)
+        for *labels, count in report.drafts:
+            self._drafts.labels(report.engine, *labels).inc(count)
         if report.fault:
             self._failed[Fault(report.fault)].inc()
         if report.status:

@@ -1,0 +1,43 @@
+"""Counts drafts by their request's kind and context length. vLLM counts them only as a whole."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts.messages import DraftCount
+from ascend_spec.traffic import UNVERIFIED, context_of, kind_of
+
+_SECONDS_BETWEEN_REPORTS = 1
+
+
+class TrafficTally:
+    def __init__(self) -> None:
+        self._counts = Counter[tuple[str, str, int]]()
+        self._taken_at = 0.0
+
+    def count(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, requests: Mapping[str, Request]
+    ) -> None:
+        """Counts what vLLM counts as a draft: a step of a live request that had any scheduled."""
+        scheduled = step.scheduled_spec_decode_tokens
+        cut = (traits.CUTS_DRAFTS_BY_GRAMMAR.holds() and step.num_invalid_spec_tokens) or {}
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
+            request: Request | None = requests.get(name)
+            if tokens and scheduled.get(name) and request and not request.is_finished():
+                params = request.sampling_params
+                kind = kind_of(params.temperature, params.seed, request.use_structured_output)
+                accepted = UNVERIFIED if cut.get(name) == len(scheduled[name]) else len(tokens) - 1
+                self._counts[kind, context_of(request.num_tokens), accepted] += 1
+
+    def take(self, at_once: bool) -> list[DraftCount]:
+        """Returns the counts since the last time, if they are wanted `at_once` or are due."""
+        now = time.monotonic()
+        if not (self._counts and (at_once or now > self._taken_at + _SECONDS_BETWEEN_REPORTS)):
+            return []
+        counts, self._counts, self._taken_at = self._counts, Counter(), now
+        return [(*key, count) for key, count in counts.items()]

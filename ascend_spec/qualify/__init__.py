@@ -1,0 +1,1 @@
+"""Compares a command with and without the plugin, on real servers: `ascend-spec qualify`."""

@@ -1,0 +1,19 @@
+"""Names the kinds of request and the context lengths by which acceptance is reported."""
+
+import bisect
+
+METRIC = "ascend_spec:drafts"
+KINDS = ("greedy", "sampled", "seeded", "grammar")
+CONTEXTS = ("0-1k", "1k-4k", "4k-16k", "16k-64k", "64k+")
+_CONTEXT_BOUNDS = (1024, 4096, 16384, 65536)
+UNVERIFIED = -1  # In the place of a number accepted, if a grammar cut the whole draft.
+
+
+def kind_of(temperature: float, seed: int | None, has_grammar: bool) -> str:
+    if has_grammar:
+        return "grammar"
+    return "greedy" if temperature == 0 else "sampled" if seed is None else "seeded"
+
+
+def context_of(num_tokens: int) -> str:
+    return CONTEXTS[bisect.bisect(_CONTEXT_BOUNDS, num_tokens)]
