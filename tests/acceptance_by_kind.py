@@ -6,6 +6,7 @@ A kind is plain, seeded, grammar or crowded. ASCEND_SPEC=0 gives the stock host.
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ KINDS = {
     "plain": lambda index: {},
     "seeded": lambda index: {"seed": index},
     "grammar": lambda index: {"regex": r"[ -~\n]+"},
-    "crowded": lambda index: {"max_tokens": 48},
+    "crowded": lambda index: {"max_tokens": 32},
 }
 
 
@@ -33,6 +34,21 @@ def count_steps(llm):
                 llm.steps[name].append(len(tokens))
 
     probes.before(steering.scheduler_of(llm), "update_from_output", count)
+
+
+def also_verify_by_standard(worker):
+    """Keeps what `standard` would have accepted of the same drafts, beside what `block` did."""
+    backend, worker.gains = probes.verifier_of(worker).backend, []
+    verify = backend.verify
+
+    def by_both_rules(logits, bounds, drafts, batch, q, **serving):
+        found = verify(logits, bounds, drafts, batch, q, **serving)
+        if q is not None and drafts.shape[1]:
+            other = verify(logits, bounds, drafts, replace(batch, method="standard"), q, **serving)
+            worker.gains += (found.num_accepted - other.num_accepted).tolist()
+        return found
+
+    backend.verify = by_both_rules
 
 
 def run(llm, messages, params):
@@ -73,6 +89,8 @@ def main():
         max_model_len=192,
     ) as engine:
         engine.call(count_steps)
+        if args.rule == "block":
+            engine.on_workers(also_verify_by_standard)
         for kind, count in args.runs:
             requests, size = [], CROWD if kind == "crowded" else BATCH
             for first in range(0, int(count), size):
@@ -83,6 +101,9 @@ def main():
             show(kind, requests)
             if late := [request for request in requests if request[2]]:
                 show("  of those, without room in the cache", late)
+        if args.rule == "block":
+            (gains,) = engine.on_workers(probes.recorded, "gains")
+            show("block less standard, on the same drafts", [(gain, 1, False) for gain in gains])
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def slowness_warning(plan: Plan) -> str | None:
     return (
         f"its sampler takes longer than the host's on this device for {' and '.join(cases)}. "
         "Sampled drafts may gain more than that. If most of your traffic is of that kind, compare "
-        f"the server with {OFF_SWITCH}=0, which gives the stock host."
+        f"the server with {OFF_SWITCH}=0, the stock host. `ascend-spec qualify` does that."
     )
 
 
