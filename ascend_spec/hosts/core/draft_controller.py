@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.core.traffic_tally import cut_by_grammar
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
 from ascend_spec.ops.interface import Method
@@ -116,7 +116,7 @@ class DraftController:
         self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
         if not (self.plan.auto_length or self._forced):
             # A draft that a grammar has cut says nothing against the drafter.
-            cut = (traits.CUTS_DRAFTS_BY_GRAMMAR.holds() and step.num_invalid_spec_tokens) or {}
+            cut = cut_by_grammar(step)
             drafted = sum(len(drafts.get(name, ())) > cut.get(name, 0) for name in accepted)
             if finding := self._alarm.add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

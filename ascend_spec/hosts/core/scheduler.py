@@ -43,6 +43,10 @@ class SpecScheduler(Mixin):
         )
         self._seeds = SeedSource(self.vllm_config, plan.is_offline)
         self._outbox = Outbox()
+        if traits.V1_RUNNER.holds():
+            self._tallies = self.log_stats
+        if traits.V2_RUNNER.holds():
+            self._tallies = self.collect_stats
         self._quarantine = Quarantine(self.kv_cache_manager, self.connector is not None)
         self._quarantine.attach()
         self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
@@ -96,7 +100,7 @@ class SpecScheduler(Mixin):
         self.fault_handler.fail_reported(output)
         self._quarantine.after_step(step)
         self._seed_keeper.note_repeats(step, output)
-        if self.log_stats:
+        if self._tallies:
             self._outbox.tally.count(step, output, self.requests)
         outputs = super().update_from_output(step, output)
         self._outbox.deliver_with(outputs)

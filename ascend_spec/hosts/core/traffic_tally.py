@@ -15,6 +15,13 @@ from ascend_spec.traffic import UNVERIFIED, context_of, kind_of
 _SECONDS_BETWEEN_REPORTS = 1
 
 
+def cut_by_grammar(step: SchedulerOutput) -> Mapping[str, int]:
+    """Returns how many of each request's drafts its grammar struck out before verification."""
+    if traits.CUTS_DRAFTS_BY_GRAMMAR.holds():
+        return step.num_invalid_spec_tokens or {}
+    return {}
+
+
 class TrafficTally:
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, str, int]]()
@@ -25,7 +32,7 @@ class TrafficTally:
     ) -> None:
         """Counts what vLLM counts as a draft: a step of a live request that had any scheduled."""
         scheduled = step.scheduled_spec_decode_tokens
-        cut = (traits.CUTS_DRAFTS_BY_GRAMMAR.holds() and step.num_invalid_spec_tokens) or {}
+        cut = cut_by_grammar(step)
         for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
             request: Request | None = requests.get(name)
             if tokens and scheduled.get(name) and request and not request.is_finished():
