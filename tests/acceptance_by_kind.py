@@ -6,7 +6,6 @@ A kind is plain, seeded, grammar or crowded. ASCEND_SPEC=0 gives the stock host.
 
 import argparse
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
@@ -36,19 +35,30 @@ def count_steps(llm):
     probes.before(steering.scheduler_of(llm), "update_from_output", count)
 
 
-def also_verify_by_standard(worker):
-    """Keeps what `standard` would have accepted of the same drafts, beside what `block` did."""
+def compare_with_standard(worker):
+    """Keeps how many more of each request's drafts `block` is expected to accept than `standard`.
+
+    Both keep a draft with a chance that is a running product of p / q. `standard` caps each factor
+    at 1, and `block` only the product. Counting tokens would take ten times the drafts to show it.
+    """
     backend, worker.gains = probes.verifier_of(worker).backend, []
-    verify = backend.verify
 
-    def by_both_rules(logits, bounds, drafts, batch, q, **serving):
-        found = verify(logits, bounds, drafts, batch, q, **serving)
-        if q is not None and drafts.shape[1]:
-            other = verify(logits, bounds, drafts, replace(batch, method="standard"), q, **serving)
-            worker.gains += (found.num_accepted - other.num_accepted).tolist()
-        return found
+    def compare(logits, bounds, drafts, batch, q, **serving):
+        for request, tokens in enumerate(drafts.tolist() if q is not None else ()):
+            first = request * (len(tokens) + 1) if bounds is None else int(bounds[request])
+            is_whole = bounds is None or bounds[request + 1] - first == len(tokens) + 1
+            if not is_whole or min(tokens, default=-1) < 0 or (slot := q.slots[request]) < 0:
+                continue
+            block, standard, gain = 1.0, 1.0, 0.0
+            for step, token in enumerate(tokens):
+                rows = logits[first + step], q.logits[slot, step]
+                target, drafter = (float(row.float().softmax(0)[token]) for row in rows)
+                block = min(block * target / drafter, 1)
+                standard *= min(target / drafter, 1)
+                gain += block - standard
+            worker.gains.append(gain)
 
-    backend.verify = by_both_rules
+    probes.before(backend, "verify", compare)
 
 
 def run(llm, messages, params):
@@ -84,13 +94,13 @@ def main():
         speculative_config={"method": "draft_model", "model": DRAFTER, "num_speculative_tokens": 3},
         options=args.rule and {"verification": args.rule},
         max_num_seqs=CROWD,
-        max_num_batched_tokens=2048,
+        max_num_batched_tokens=4096,  # The stock host rewinds a seed in a chunk; a CPU cannot.
         kv_cache_memory_bytes=7 << 30,
         max_model_len=192,
     ) as engine:
         engine.call(count_steps)
         if args.rule == "block":
-            engine.on_workers(also_verify_by_standard)
+            engine.on_workers(compare_with_standard)
         for kind, count in args.runs:
             requests, size = [], CROWD if kind == "crowded" else BATCH
             for first in range(0, int(count), size):

@@ -1,17 +1,16 @@
 """Reports what the plugin would do with a whole `vllm serve` command. No weights are loaded."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from ascend_spec.doctor import NEVER_RUN, Finding
-from ascend_spec.doctor.features import features_of, run_on_this_release
 from ascend_spec.options import KEY, ConfigError
 from ascend_spec.tools import one_line
 
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
     from ascend_spec.hosts.attach import traits
+    from ascend_spec.hosts.attach.features import tested_and_untried
     from ascend_spec.hosts.attach.plan import Plan
     from ascend_spec.hosts.attach.storage import OFF_BECAUSE, recall
 
@@ -51,13 +50,12 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         except ConfigError as refusal:
             yield Finding("warning", "schedule", f"the start may be refused: {one_line(refusal)}")
 
-    features, run = features_of(config, dict(os.environ)), run_on_this_release()
-    tested = ", ".join(feature for feature in features if feature in run)
+    tested, untried = (", ".join(features) for features in tested_and_untried(config))
     yield Finding(
         "ok", "run in tests", f"{tested or 'none'}; on an emulated device, not all at once"
     )
-    if untested := [feature for feature in features if feature not in run]:
-        yield Finding("warning", NEVER_RUN, ", ".join(untested))
+    if untried:
+        yield Finding("warning", NEVER_RUN, untried)
 
 
 def _first_cause(error: Exception) -> Exception:

@@ -12,7 +12,7 @@ import torch
 
 from ascend_spec.emulator import graphs, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
-from ascend_spec.emulator.operators import gdn, inputs
+from ascend_spec.emulator.operators import context_parallel, gdn, inputs
 
 edits, edits_v1, edits_v2 = ImportEdits(), ImportEdits(), ImportEdits()
 
@@ -117,13 +117,14 @@ def _worker_on_cpu(module: Any) -> None:
     runtime.keep_new_tensors_on_cpu()
 
 
+@edits.after("vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector")
 @edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @edits_v1.after("vllm_ascend.ops.linear_op")
-@edits_v1.after("vllm_ascend.quantization.methods.w4a8")
-@edits_v1.after("vllm_ascend.quantization.methods.w4a8.w4a8")
-@edits_v1.after("vllm_ascend.quantization.methods.w8a8_dynamic")
-@edits_v1.after("vllm_ascend.quantization.methods.w8a8.w8a8_dynamic")
-def _layers_on_cpu(module: Any) -> None:
+@edits.after("vllm_ascend.quantization.methods.w4a8")
+@edits.after("vllm_ascend.quantization.methods.w4a8.w4a8")
+@edits.after("vllm_ascend.quantization.methods.w8a8_dynamic")
+@edits.after("vllm_ascend.quantization.methods.w8a8.w8a8_dynamic")
+def _with_the_cpu_for_an_npu(module: Any) -> None:
     module.torch = runtime.TorchWithoutNpu()
 
 
@@ -217,6 +218,23 @@ def _gated_norm_in_torch(module: Any) -> None:
 @edits_v2.after("vllm_ascend.ops.rotary_embedding")
 def _rotation_in_torch(module: Any) -> None:
     module.rope_forward_triton = graphs.kernel(inputs.rotate)
+
+
+@edits_v2.after("vllm_ascend.compilation.graph_fusion_pass_manager")
+def _without_the_fusion_that_has_no_switch(module: Any) -> None:
+    module.enable_sp = runtime.returning(False)
+
+
+@edits_v2.after("vllm_ascend.ops.triton.pad_rows")
+def _padding_in_torch(module: Any) -> None:
+    module.pad_rows = lambda x, rows: torch.nn.functional.pad(x, (0, 0, 0, rows))
+
+
+@edits_v2.after("vllm_ascend.ops.triton.dcp.dcp_a2a")
+def _joining_shares_in_torch(module: Any) -> None:
+    module.pack_dcp_output_lse = context_parallel.pack
+    module.fused_dcp_lse_combine = context_parallel.combine
+    module.can_exchange = runtime.returning(False)  # A faster kernel for the same.
 
 
 @edits_v2.after("vllm_ascend.worker.v2.block_table")

@@ -11,6 +11,7 @@ from ascend_spec.emulator import (
     memory,
     operators,
     runtime,
+    transfer_engine,
     triton_interpreter,
 )
 from ascend_spec.emulator.modules import add_module, do_nothing
@@ -26,6 +27,7 @@ def install(torch_npu: ModuleType) -> None:
     runtime.install()
     memory.install()
     collectives.install()
+    transfer_engine.install()
     for name in ("torch_npu.profiler", "torch_npu.op_plugin", "torch_npu.op_plugin.atb"):
         add_module(name)
     add_module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=do_nothing)

@@ -25,7 +25,7 @@ class NanDrafts:
 
     def watch(self, hidden_states: Tensor) -> None:
         """Notes any NaN in the drafter's hidden states. Rows are in batch order, padding last."""
-        watched = hidden_states[: len(self._sums)]
+        watched = hidden_states[: len(self._sums)].flatten(1)  # DeepSeek-V4's have streams.
         self._sums[: len(watched)].add_(watched.sum(1, dtype=torch.float32))
 
     @torch.inference_mode()

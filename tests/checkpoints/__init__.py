@@ -13,13 +13,16 @@ VOCAB = 128
 EOS = 0
 LETTERS = "abcdefghijklmnop"
 POISON = "~"  # Its embedding is NaN in `poisoned`, and in the targets of the other families.
-FAMILIES = ("dense", "deepseek", "qwen3_5", "block")
-TRAINED_FOR = {"block": ("dense", "deepseek")}  # Families whose targets another's heads learn from.
+FAMILIES = ("dense", "deepseek", "qwen3_5", "block", "v4")
+BUILT_FROM = {
+    "block": ("dense", "deepseek"),
+    "v4": ("deepseek",),
+}  # What else a family is built from.
 ROOT = Path(__file__).parents[2]
 
 
 def folder_of(family):
-    names = (family, *TRAINED_FOR.get(family, ()), "heads", "language", "training")
+    names = (family, *BUILT_FROM.get(family, ()), "heads", "language", "training")
     sources = (Path(__file__).with_name(f"{name}.py") for name in names)
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     return ROOT / ".cache" / f"{family}-{recipe}"

@@ -33,6 +33,7 @@ LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
 EXPERTS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 32, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+QUANTISED = r"\.(gate|up|down|o|q_a|q_b)_proj\.|kv_a_proj"
 INDEXER = {"index_topk": 2048, "index_n_heads": 2, "index_head_dim": 128}
 
 
@@ -77,12 +78,12 @@ def with_mtp(target, mtp):
     return dict(published(weights | {"model.embed_tokens.weight": embeddings}))
 
 
-def quantised(weights, expert_bits):
+def quantised(weights, expert_bits, matrices=QUANTISED):
     """ModelSlim's layout, with a scale for each channel. Returns it with its description."""
     packed, kinds = {}, {"version": "1.0.0", "group_size": 0}
     for name, weight in weights.items():
         entries, kind = {name: weight}, "FLOAT"
-        if re.search(r"\.(gate|up|down|o|q_a|q_b)_proj\.|kv_a_proj", name):
+        if re.search(matrices, name):
             bits = expert_bits if ".experts." in name else 8
             scale = weight.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
             levels, kind = (weight / scale).round().to(torch.int8), f"W{bits}A8_DYNAMIC"

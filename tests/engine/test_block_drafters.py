@@ -7,6 +7,7 @@ from tests.checkpoints import checkpoint
 from tests.engine.test_distributions import KINDS, p_values
 from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.features import runs
 from tests.support.host import IS_V1, on_v2, only_with, with_dspark
 from tests.support.reference import SIGNIFICANCE
 
@@ -39,7 +40,7 @@ def case(name, method, *marks, settings=None, **args):
 @pytest.mark.parametrize(
     ("method", "settings", "args"),
     [
-        case("DSpark, graphs", "dspark", with_dspark, **FULL),
+        case("DSpark, graphs", "dspark", with_dspark, EXTENDED, runs("dspark drafts"), **FULL),
         case("DSpark, TP", "dspark", with_dspark, EXTENDED, tensor_parallel_size=2),
         # Earlier hosts cannot run such a head themselves.
         case("reduced vocabulary", "dspark", only_with(Releases(30)), EXTENDED, settings=REDUCED),
@@ -126,6 +127,7 @@ def verify_half_of_the_drafts(worker):
 @on_v2
 @EXTENDED
 @pytest.mark.parametrize("method", ["dspark", "eagle3"])
+@runs("adaptive verification")
 def test_the_hosts_adaptive_verification(oracle, method):
     args = drafting(method, enable_adaptive_verification=True) | FULL | {"max_num_seqs": 8}
     with Engine(**args, max_num_batched_tokens=256) as engine:

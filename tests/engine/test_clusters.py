@@ -10,6 +10,7 @@ import requests
 
 from tests.support import shapes
 from tests.support.engine import Engine, engine_args, speculating, with_graphs
+from tests.support.features import runs
 from tests.support.host import IS_V1, is_patched, on_v1, on_v2
 from tests.support.oracle import Oracle
 from tests.support.proxy import proxy
@@ -22,18 +23,23 @@ FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
 DP2 = {"data_parallel_size": 2, "enable_expert_parallel": True}
 BY_LOAD = {"1": 3, "2": 1}
 ONE_FRONT_END = {"api_server_count": 1}
-RECOMPUTE = {"recompute_scheduler_enable": True}
-RECOMPUTE = {"additional_config": RECOMPUTE if IS_V1 else {"scheduler_config": RECOMPUTE}}
 LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}}
 
 
+def scheduler_option(**option):
+    return {"additional_config": option if IS_V1 else {"scheduler_config": option}}
+
+
+RECOMPUTE = scheduler_option(recompute_scheduler_enable=True)
+
+
 @contextmanager
-def cluster(folder, nodes, rule, speculation, **options):
+def cluster(folder, nodes, rule, speculation, model=MODEL, **options):
     """`nodes` holds each command's own engine arguments."""
     commands = []
     for index, node in enumerate(nodes):
         args = engine_args(
-            **model_args(MODEL), **speculation, options={"verification": rule, **options}, **node
+            **model_args(model) | speculation | node, options={"verification": rule, **options}
         )
         commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", {}))
     with serve_together(commands) as servers:
@@ -67,7 +73,7 @@ def nodes_of(layout):
     half = {**DP2, **meeting, "data_parallel_size_local": 1}
     across = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1"}
     across["master_port"] = free_port()
-    balance = {"additional_config": {"enable_balance_scheduling": True}}
+    balance = scheduler_option(enable_balance_scheduling=True)
     return {
         "DP": [DP2 | ONE_FRONT_END],
         "balance scheduler": [DP2 | ONE_FRONT_END | balance],
@@ -84,11 +90,11 @@ def nodes_of(layout):
 @pytest.mark.parametrize(
     ("layout", "rule"),
     [
-        ("DP", "standard"),
-        pytest.param("balance scheduler", "coupled", marks=on_v1),
+        pytest.param("DP", "standard", marks=runs("data parallelism")),
+        pytest.param("balance scheduler", "coupled", marks=runs("balance scheduler")),
         pytest.param("headless DP", "coupled", marks=on_v1),
-        pytest.param("external DP", "standard", marks=on_v1),
-        pytest.param("nnodes", "coupled", marks=on_v1),
+        pytest.param("external DP", "standard", marks=runs("external DP")),
+        pytest.param("nnodes", "coupled", marks=runs("several nodes")),
     ],
 )
 def test_ranks_and_nodes(tmp_path, layout, rule):
@@ -100,7 +106,7 @@ def test_ranks_and_nodes(tmp_path, layout, rule):
             assert_exact(deployment)
 
 
-@on_v1
+@runs("LM-head TP")
 @EXTENDED
 def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path):
     speculation, rule = drafting("deepseek_mtp", 1), "coupled"
@@ -114,12 +120,12 @@ def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "decode_side"),
     [
-        pytest.param("coupled", {}, id="coupled", marks=[] if IS_V1 else EXTENDED),
-        pytest.param(
-            "standard", DP2 | ONE_FRONT_END | FULL, id="DP, graphs", marks=[on_v1, EXTENDED]
-        ),
+        pytest.param("coupled", {}, id="coupled"),
+        pytest.param("standard", DP2 | ONE_FRONT_END | FULL, id="DP, graphs", marks=on_v1),
     ],
 )
+@runs("disaggregation", "recompute scheduler")
+@EXTENDED
 def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
     speculation = drafting("deepseek_mtp")
     nodes = [

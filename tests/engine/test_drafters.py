@@ -7,18 +7,25 @@ import torch
 
 from tests.checkpoints import EOS, LETTERS, encode
 from tests.support.engine import Engine, speculating
+from tests.support.features import runs
 from tests.support.host import IS_V1, extended_on_v2, on_v1
 
 PROMPTS = ["abc", "p", "hello, world", "ponm" * 35, "dd", "jbobnjdlmoefjbobnj"]
 DRAFTERS = [
-    pytest.param(("ngram", {}), id="ngram", marks=extended_on_v2),
+    pytest.param(("ngram", {}), id="ngram", marks=[extended_on_v2, runs("ngram drafts")]),
     pytest.param(
-        ("draft_model", {"async_scheduling": False}), id="draft_model, sync", marks=extended_on_v2
+        ("draft_model", {"async_scheduling": False}),
+        id="draft_model, sync",
+        marks=[extended_on_v2, runs("draft_model drafts")],
     ),
     pytest.param(("draft_model", {"async_scheduling": True}), id="draft_model", marks=on_v1),
-    pytest.param(("eagle", {"async_scheduling": False}), id="eagle, sync", marks=on_v1),
-    pytest.param(("eagle3", {}), id="eagle3"),
-    pytest.param(("mtp", {}), id="mtp"),
+    pytest.param(
+        ("eagle", {"async_scheduling": False}),
+        id="eagle, sync",
+        marks=[on_v1, runs("eagle drafts")],
+    ),
+    pytest.param(("eagle3", {}), id="eagle3", marks=runs("eagle3 drafts")),
+    pytest.param(("mtp", {}), id="mtp", marks=runs("mtp drafts", "GQA")),
 ]
 
 

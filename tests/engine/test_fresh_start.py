@@ -14,6 +14,7 @@ import pytest
 from tests.engine.test_clusters import DP2, RECOMPUTE, connector, nodes_of
 from tests.support import shapes
 from tests.support.engine import engine_args, speculating
+from tests.support.host import oldest_and_newest
 from tests.support.proxy import proxy
 from tests.support.server import as_flags, serve_together
 
@@ -62,6 +63,23 @@ def test_prefill_and_decode_apart(tmp_path):
     nodes, expected = deepseek(*roles)
     with start(tmp_path, nodes) as (prefill, decode), proxy(prefill.url, decode.url) as url:
         assert_served_by_the_plugin(decode, url, expected)
+
+
+@oldest_and_newest
+@EXTENDED
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        ("v4_w8a8", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("deepseek_v32", {}),
+        ("qwen3_5_images", {}),
+    ],
+)
+def test_the_other_families(tmp_path, model, args):
+    node = shapes.model_args(model) | shapes.drafting("mtp", sampled=False) | args
+    with start(tmp_path, [node]) as (server,):
+        expected = shapes.without_speculation(model)[0][0].tokens
+        assert_served_by_the_plugin(server, server.url, expected)
 
 
 SCRIPT = """

@@ -8,6 +8,7 @@ import torch
 from ascend_spec import emulator
 from tests.support import probes, steering
 from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.features import runs
 from tests.support.host import IS_V1, on_v1
 
 pytestmark = pytest.mark.extended
@@ -42,7 +43,9 @@ def eager():
     return tokens, acceptance
 
 
-@pytest.mark.parametrize("mode", ["PIECEWISE", "FULL_DECODE_ONLY"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("PIECEWISE", marks=runs("piecewise graphs")), "FULL_DECODE_ONLY"]
+)
 def test_tokens_and_acceptance_equal_eager_modes(eager, mode):
     *with_captured_drafter, all_replays = run("eagle3", **with_graphs(mode, [12]))
     *with_eager_drafter, target_replays = run("eagle3", True, **with_graphs(mode, [12]))

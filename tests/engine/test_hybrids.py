@@ -7,6 +7,7 @@ from ascend_spec.hosts.attach.releases import Releases
 from tests import mixed_requests
 from tests.support import shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs, without_patch
+from tests.support.features import runs
 from tests.support.host import IS_V1, extended_on_v2, is_patched, on_v1, only_with
 from tests.support.traffic import run
 
@@ -88,6 +89,7 @@ def test_whatever_shortens_it(reference, args):
 
 
 @EXTENDED
+@runs("prefix caching on a hybrid")
 def test_a_hit_in_the_prefix_cache(reference):
     def cached_tokens(llm):
         return llm.generate(requests[0][0], use_tqdm=False)[0].num_cached_tokens

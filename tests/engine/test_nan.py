@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, sampling_params, speculating
-from tests.support.host import IS_V1, extended_on_v2
+from tests.support.host import IS_V1, extended_on_v2, on_v2
 from tests.support.traffic import run
 
 SETUPS = {
@@ -150,3 +150,25 @@ def test_nan_in_the_drafter_is_counted_and_harms_nothing(oracle, drafts):
         assert engine.tokens(["abc"] * 2, params, max_tokens=6) == [oracle.greedy("abc", 6)] * 2
         assert 10 <= engine.call(counted) <= 12
         assert engine.log.count("drafts held NaN") == 1
+
+
+@on_v2
+@pytest.mark.extended
+def test_the_wipe_spares_the_constant_scales_of_an_mxfp_cache():
+    def add_a_layer(worker):
+        """Only an Ascend 950 runs such a layer, so the host binds one that no pass uses."""
+        import torch
+        from vllm_ascend.attention.mxfp_v_scale import MXFPVScale
+
+        worker.layer = layer = torch.nn.Module()
+        layer.v_cache_scale = torch.full((32,), 127, dtype=torch.uint8)
+        shape = (worker.model_runner.kv_cache_config.num_blocks, 1, 2, 1, 16, 2)
+        MXFPVScale.bind(layer, tuple(torch.ones(shape, dtype=torch.uint8) for _ in range(4)))
+        worker.vllm_config.compilation_config.static_forward_context["mxfp"] = layer
+
+    with Engine(**speculating("eagle3") | {"model": checkpoint("poisoned")}) as engine:
+        engine.on_workers(add_a_layer)
+        for prompt in (POISON, "abc"):
+            engine.generate([prompt], temperature=0, max_tokens=8)
+        (least,) = engine.on_workers(lambda w: [int(part.min()) for part in w.layer.kv_cache])
+    assert least == [0, 0, 0, 127]

@@ -11,6 +11,7 @@ import pytest
 from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.support import probes, steering
 from tests.support.engine import Engine, sampling_params, speculating
+from tests.support.features import runs
 from tests.support.host import IS_V1, extended_on_v2
 from tests.support.server import SMALL_AND_EAGER, as_flags, free_port, serve
 from tests.support.traffic import run
@@ -87,6 +88,7 @@ def choices_on_an_erratic_clock(llm, rank):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("options", [{}, {"draft_len_schedule": "auto"}], ids=["default", "auto"])
+@runs("external_launcher")
 def test_ranks_with_a_scheduler_each_choose_alike(options, tmp_path):
     def start(rank):
         env = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"} | meeting

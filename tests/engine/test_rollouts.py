@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints import checkpoint
 from tests.support import shapes
 from tests.support.engine import Engine, EngineError, sampling_params, speculating, with_graphs
+from tests.support.features import runs
 from tests.support.host import extended_on_v2, on_v1
 from tests.support.rollouts import SLEEPY, accepted_in_a_rollout, sleep_and_reload
 
@@ -36,6 +37,7 @@ def save_adapter_and_merged(folder):
 
 @on_v1
 @pytest.mark.extended
+@runs("LoRA")
 def test_a_request_with_an_adapter_gets_the_merged_models_text(tmp_path, oracle):
     adapter, merged = save_adapter_and_merged(tmp_path)
 
@@ -72,6 +74,7 @@ def with_noise(folder, tmp_path):
         pytest.param("mtp", {}, marks=pytest.mark.extended),
     ],
 )
+@runs("sleep mode")
 def test_the_drafter_outlives_sleep_and_takes_new_weights(method, drafts, tmp_path):
     args = speculating(method, **drafts) | with_graphs("FULL_DECODE_ONLY", [8]) | SLEEPY
     drafter = args["speculative_config"].get("model", args["model"])

@@ -5,6 +5,7 @@ import pytest
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes, traffic
 from tests.support.engine import Engine, speculating, with_graphs
+from tests.support.features import runs
 from tests.support.host import IS_V1
 from tests.support.shapes import InProcess, assert_promises, drafting, model_args
 
@@ -35,6 +36,7 @@ def record_batch_sizes(worker):
     "rule",
     ["block", pytest.param("standard", marks=pytest.mark.extended)],
 )
+@runs("sharded sampling")
 def test_replies_equal_those_of_one_rank(rule):
     args = speculating("eagle3", draft_sample_method="probabilistic")
     args["model"], arrivals = checkpoint("poisoned"), [0, 0, 0, 1, 1, 2]

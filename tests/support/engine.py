@@ -12,6 +12,7 @@ import cloudpickle
 
 from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.checkpoints import checkpoint
+from tests.support.features import note_the_start
 
 TIMEOUT_S = 600
 OFF = "ascend_spec is off, and this is the stock host"
@@ -121,6 +122,7 @@ class Engine:
             self._receive()
             # Otherwise a test of the plugin could pass on the stock host.
             assert before or OFF not in self.log, self.log[self.log.index(OFF) :][:1000]
+            note_the_start(self.log)
         except BaseException:
             self.close()
             raise

@@ -25,6 +25,9 @@ def only_with(trait):
 on_v1 = pytest.mark.skipif(not IS_V1, reason="concerns the V1 adapter")
 on_v2 = pytest.mark.skipif(IS_V1, reason="concerns the V2 adapter")
 with_dspark = only_with(Releases(25))  # vllm-ascend 0.24 has it, but its vLLM refuses the method.
+oldest_and_newest = pytest.mark.skipif(
+    Releases(24, 30).holds(), reason="the emulator has this shape's operators for 0.23 and 0.35"
+)
 with_our_sp = only_with(traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER)
 # 0.35 is slow to emulate, so what only repeats the V1 adapter's result is left to `full`.
 extended_on_v2 = pytest.mark.engine if IS_V1 else pytest.mark.extended

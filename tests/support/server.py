@@ -19,6 +19,7 @@ import requests
 
 from ascend_spec.emulator import RENDEZVOUS_DIR
 from tests.support.engine import OFF, preloaded, redirect_output
+from tests.support.features import note_the_start
 
 START_TIMEOUT_S = 400
 ENGINE_DIED = re.compile("EngineCore failed to start|EngineDeadError")
@@ -98,6 +99,7 @@ def serve_together(commands, afresh=False, before=None):
             time.sleep(0.3)
         for log in (server.log_file.read_text() for server in servers):
             assert before or OFF not in log, log[log.index(OFF) :][:1000]
+            note_the_start(log)
         yield listening
 
 

@@ -20,11 +20,16 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 96}
 SAMPLING = {"temperature": 1.0, "top_k": 8}
 TRIALS = 8 if IS_V1 else 4
 # For logprobs. The host prefills MLA in bf16 whatever the dtype, which shows beside another path.
-FP32, MLA_PREFILL = 2e-3, 0.03
+FP32, MLA_PREFILL, BF16 = 2e-3, 0.03, 0.15
 MODELS = {
     "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
     "deepseek_v32": {"dtype": "bfloat16"},
+    "v4": {"dtype": "bfloat16"},
+    "v4_dspark": {"dtype": "bfloat16"},
+    "v4_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
+    "v4_dspark_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
+    "qwen3_5_images": {"limit_mm_per_prompt": {"image": 1, "video": 0}},
     "qwen3_5": {"language_model_only": True},
 }
 
@@ -97,10 +102,10 @@ def model_args(model):
     return {"model": checkpoint(model), **SMALL, **MODELS.get(model, {})}
 
 
-def drafting(method, drafts=3, sampled=True, **settings):
+def drafting(method, drafts=3, sampled=True, model="", **settings):
     if method in ("eagle3", "dflash"):
         settings["model"] = checkpoint(f"deepseek_{method}")
-    elif method == "dspark":
+    elif method == "dspark" and not model.startswith("v4"):  # V4 has its own in its checkpoint.
         settings["model"] = checkpoint("block_dspark_deepseek")
     if sampled:
         settings["draft_sample_method"] = "probabilistic"
@@ -133,14 +138,15 @@ def without_speculation(model):
 
 @cache
 def accepted_by_argmax(model, method, drafts):
-    with Engine(**model_args(model), **drafting(method, drafts, sampled=False)) as engine:
+    speculation = drafting(method, drafts, False, model, draft_sample_method="greedy")
+    with Engine(**model_args(model), **speculation) as engine:
         return accepted_per_draft(InProcess(engine))
 
 
 def assert_same(replies, expected, model, tolerance=FP32):
     """Logprobs show a wrong cache or state that leaves the likeliest token in place."""
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
-    tolerance = 0.15 if "dtype" in MODELS.get(model, {}) else tolerance
+    tolerance = BF16 if "dtype" in MODELS.get(model, {}) else tolerance
     for reply, wanted in zip(replies, expected, strict=True):
         assert reply.logprobs == pytest.approx(wanted.logprobs, abs=tolerance)
 

@@ -11,8 +11,10 @@ from ascend_spec.emulator import graphs
 from ascend_spec.emulator.modules import add_module, lacking
 from ascend_spec.emulator.operators import (  # noqa: F401
     attention,
+    compressed_attention,
     dense,
     gdn,
+    hyper_connections,
     inputs,
     lora,
     mc2,
@@ -52,7 +54,10 @@ def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., N
 
     @graphs.kernel
     def into(*args: Any, out: list[Tensor], workspace: Tensor | None = None, **kwargs: Any) -> None:
-        out[0].copy_(operator(*args, **kwargs)[0].view_as(out[0]))
+        output, log_totals = operator(*args, **kwargs)
+        out[0].copy_(output.view_as(out[0]))
+        if kwargs.get("return_softmax_lse") or kwargs.get("softmax_lse_flag"):
+            out[1].copy_(log_totals.view_as(out[1]))
 
     return lambda *args, **kwargs: into(*args, **kwargs)
 

@@ -57,6 +57,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor
     return output[0].transpose(0, 1).to(query.dtype)
 
 
+def log_total(query: Tensor, key: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    """Returns the log of each softmax's total, as [tokens, heads, 1]."""
+    scores = scale * query.transpose(0, 1).float() @ key.permute(1, 2, 0).float()
+    return (scores if mask is None else scores.where(mask, -torch.inf)).logsumexp(-1).T[..., None]
+
+
 @stands_for(TORCH_NPU, reads_values=True)
 def _npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
@@ -114,9 +120,7 @@ def npu_fused_infer_attention_score(
         mask = visible_keys(len(queries), len(keys), sparse_mode)
         output[tokens] = attend(queries, keys, values, scale, mask)
         if softmax_lse_flag:
-            scores = scale * queries.transpose(0, 1).float() @ keys.permute(1, 2, 0).float()
-            scores = scores if mask is None else scores.where(mask, -torch.inf)
-            log_sum_exp[tokens, :, 0] = scores.logsumexp(-1).T
+            log_sum_exp[tokens] = log_total(queries, keys, scale, mask)
     return output, log_sum_exp
 
 

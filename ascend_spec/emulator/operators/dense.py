@@ -43,6 +43,17 @@ def npu_swiglu(x: Tensor, dim: int = -1) -> Tensor:
     return silu(gate) * up
 
 
+def clamped_swiglu(x: Tensor, limit: float | None) -> Tensor:
+    """Applies SwiGLU to inputs that are cut off at `limit`, unless that is 0 or None."""
+    gate, up = x.chunk(2, -1)
+    return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else npu_swiglu(x)
+
+
+@stands_for(TORCH_NPU, only={"interleaved": [False], "alpha": [1], "bias": [0]})
+def npu_clipped_swiglu(x: Tensor, *, limit: float) -> Tensor:
+    return clamped_swiglu(x, limit)
+
+
 @stands_for(TORCH_NPU, ignores="customize_dtype input_dtype")
 def npu_format_cast(x: Tensor, acl_format: int) -> Tensor:
     """Returns `x` as it is: a format changes the layout in device memory and no value."""
@@ -54,7 +65,7 @@ def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, c: Tensor) -> None:
     c += x.float().T @ weight.float()
 
 
-@stands_for(TORCH_NPU, only={"perm_x2": [(0, 1, 2)]})
+@stands_for(TORCH_NPU, only={"perm_x2": [(0, 1, 2)], "batch_split_factor": [1]})
 def npu_transpose_batchmatmul(
     input: Tensor, weight: Tensor, *, perm_y: Sequence[int], perm_x1: Sequence[int] = (0, 1, 2)
 ) -> Tensor:
@@ -128,8 +139,10 @@ def npu_mrope(
 
 
 @stands_for(TORCH_NPU)
-def npu_rotary_mul(x: Tensor, r1: Tensor, r2: Tensor) -> Tensor:
-    """Rotates the pairs (i, i + half), by the cosines `r1` and the sines `r2`."""
+def npu_rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
+    """Rotates the pairs (i, i + half), or neighbours, by the cosines `r1` and the sines `r2`."""
+    if rotary_mode == "interleave":
+        return x * r1 + torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2) * r2
     real, imaginary = x.chunk(2, dim=-1)
     return x * r1 + torch.cat([-imaginary, real], dim=-1) * r2
 

@@ -22,6 +22,17 @@ class Launchable:
         return self._function
 
 
+def _slots(
+    table: Tensor, rows: Tensor, positions: Tensor, size: int, ranks: int, rank: int, run: int
+) -> Tensor:
+    """Returns the tokens' slots on one of the `ranks` that hold a context, in turns of `run`."""
+    places = positions // (run * ranks) * run + positions % run
+    # 0.23 also maps DeepSeek-V4's compressed groups, past the ends of their rows, and never looks.
+    entries = (rows * table.shape[1] + places // size).clamp(max=table.numel() - 1)
+    slots = table.flatten()[entries] * size + places % size
+    return slots.where((positions // run % ranks == rank) & (rows >= 0), NO_SLOT)
+
+
 def map_slots(
     num_tokens: int,
     max_num_tokens: int,
@@ -35,8 +46,9 @@ def map_slots(
 ) -> None:
     requests = torch.repeat_interleave(query_start_loc.diff().long())
     places = positions[: len(requests)].long()
-    blocks = block_table[requests, places // block_size]
-    slot_mapping[: len(requests)] = blocks * block_size + places % block_size
+    names = ("TOTAL_CP_WORLD_SIZE", "TOTAL_CP_RANK", "CP_KV_CACHE_INTERLEAVE_SIZE")
+    sharing = (constants[name] for name in names)
+    slot_mapping[: len(requests)] = _slots(block_table, requests, places, block_size, *sharing)
     slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
 
 
@@ -136,16 +148,16 @@ def compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns each token's cache slot, without context parallelism."""
+    """Returns each token's cache slot in each group of layers."""
     mappings = tables.slot_mappings if out is None else out
     owners = idx_mapping.long().repeat_interleave(
         query_start_loc[: len(idx_mapping) + 1].diff().long()
     )
     places = positions[: len(owners)].long()
     mappings.fill_(NO_SLOT)
-    for mapping, table, size in zip(
-        mappings, tables.block_tables, tables.block_sizes_tensor, strict=False
-    ):
-        slots = table.gpu[owners, places // size] * size + places % size
-        mapping[: len(owners)] = slots.masked_fill(owners < 0, NO_SLOT)
+    for group, table in enumerate(tables.block_tables):
+        if tables.slot_mapping_enabled[group]:
+            ranks = (tables.cp_size, tables.cp_rank) if tables.dcp_sharded[group] else (1, 0)
+            layout = (tables.block_sizes_tensor[group], *ranks, tables.cp_interleave)
+            mappings[group, : len(owners)] = _slots(table.gpu, owners, places, *layout)
     return mappings[:, :num_tokens_padded]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ascend_spec.emulator.operators.attention import (
     attend,
+    log_total,
     read_pages,
     read_under_a_mask,
     segments,
@@ -82,8 +83,8 @@ def npu_paged_cache_load(
 @stands_for(
     TORCH_NPU,
     reads_values=True,
-    only={"num_key_value_heads": [1], "return_softmax_lse": [False]},
-    ignores="atten_mask num_query_heads block_size",
+    only={"num_key_value_heads": [1]},
+    ignores="num_query_heads block_size",
 )
 def npu_fused_infer_attention_score_v2(
     query: Tensor,
@@ -92,29 +93,40 @@ def npu_fused_infer_attention_score_v2(
     *,
     query_rope: Tensor,
     key_rope: Tensor,
-    block_table: Tensor,
     actual_seq_kvlen: Sequence[int],
     softmax_scale: float,
     input_layout: str,
     actual_seq_qlen: Sequence[int] | None = None,
     sparse_mode: int = 0,
-) -> tuple[Tensor, None]:
+    block_table: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    return_softmax_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
     """Computes latent attention for decoding.
 
-    The output has heads first. Without `actual_seq_qlen` a request has one token.
+    Without `actual_seq_qlen` a request has one token, and without `block_table` its keys are
+    those tokens' own. The layouts with two parts give an output with heads first.
     """
-    if input_layout not in ("TND_NTD", "BNSD_NBSD"):
+    has_its_own_mask = atten_mask is not None and not sparse_mode and return_softmax_lse
+    if input_layout not in ("TND", "BNSD", "TND_NTD", "BNSD_NBSD") or has_its_own_mask:
         raise NotImplementedError(f"the NPU emulator has no latent attention with {input_layout=}")
     queries = torch.cat([query, query_rope], dim=-1).flatten(1, -2)
     ends = range(1, len(queries) + 1) if actual_seq_qlen is None else actual_seq_qlen
     if ends[-1] != len(queries) or len(ends) != len(actual_seq_kvlen):
         raise ValueError(f"{len(queries)} tokens, query ends {ends}, lengths {actual_seq_kvlen}")
     output = queries.new_zeros(*queries.shape[:2], value.shape[-1])
+    totals = torch.full((*queries.shape[:2], 1), -torch.inf)
     for request, tokens in enumerate(segments(ends)):
-        count, length = len(queries[tokens]), int(actual_seq_kvlen[request])
-        if 0 < count <= length:  # Otherwise the request is padding.
-            context = read_context(key, key_rope, block_table[request], length)
-            mask = visible_keys(count, length, sparse_mode)
-            output[tokens] = attend(queries[tokens], *context, softmax_scale, mask)
-    output = output.transpose(0, 1).contiguous()
-    return output.unsqueeze(2) if query.ndim == 4 else output, None
+        own, length = queries[tokens], int(actual_seq_kvlen[request])
+        if not len(own) or length < (len(own) if sparse_mode else 1):
+            continue  # The request is padding, or another rank holds all its keys.
+        if block_table is None:
+            keys, values = torch.cat([key, key_rope], dim=-1)[tokens], value[tokens]
+        else:
+            keys, values = read_context(key, key_rope, block_table[request], length)
+        mask = visible_keys(len(own), len(keys), sparse_mode)
+        output[tokens] = attend(own, keys, values, softmax_scale, mask)
+        if return_softmax_lse:
+            totals[tokens] = log_total(own, keys, softmax_scale, mask)
+    output = output.transpose(0, 1).contiguous() if "_" in input_layout else output
+    return (output.unsqueeze(2), totals.unsqueeze(2)) if query.ndim == 4 else (output, totals)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ascend_spec.emulator.operators.attention import segments
-from ascend_spec.emulator.operators.dense import npu_swiglu
+from ascend_spec.emulator.operators.dense import clamped_swiglu
 from ascend_spec.emulator.operators.quantised import as_floats, npu_dynamic_quant, unpacked
 from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, Fixed, stands_for
 
-_SIGMOID = 1
+_SIGMOID, _ROOT_OF_SOFTPLUS = 1, 2
 _QUANTISE = 1
 _GATING: Fixed = {"group_select_mode": [1], "out_flag": [False]}
 _ROUTING: Fixed = {"expert_tokens_num_type": [1], "expert_tokens_num_flag": [True]}
@@ -70,6 +71,32 @@ def moe_gating_top_k(
         eps=eps,
         bias=bias_opt,
     )
+
+
+@stands_for(
+    CUSTOM,
+    only={**_GATING, "k_group": [1], "group_count": [1], "norm_type": [_ROOT_OF_SOFTPLUS]},
+    ignores="renorm image_sentinel_lo image_sentinel_count",
+)
+def moe_gating_top_k_hash(
+    *,
+    x: Tensor,
+    k: int,
+    routed_scaling_factor: float,
+    eps: float,
+    bias: Tensor | None,
+    input_ids: Tensor | None,
+    tid2eid: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Routes as DeepSeek-V4 does. In its first layers a table gives each token id its experts."""
+    scores = softplus(x.float()).sqrt()
+    if tid2eid is None or input_ids is None:
+        experts = (scores if bias is None else scores + bias).topk(k).indices
+    else:
+        experts = tid2eid[input_ids.long().clamp(min=0)].long()
+    weights = scores.gather(1, experts)
+    weights = routed_scaling_factor * weights / (weights.sum(1, keepdim=True) + eps)
+    return weights.to(x.dtype), experts.int(), scores
 
 
 @stands_for(
@@ -134,7 +161,7 @@ def npu_grouped_matmul(
     return [output.to(output_dtype or x[0].dtype)]
 
 
-@stands_for(CUSTOM, reads_values=True, only={"swiglu_limit": [0, None]})
+@stands_for(CUSTOM, reads_values=True)
 def grouped_matmul_swiglu_quant_weight_nz(
     *,
     x: Tensor,
@@ -143,6 +170,7 @@ def grouped_matmul_swiglu_quant_weight_nz(
     x_scale: Tensor,
     group_list: Tensor,
     bias: Tensor | None = None,
+    swiglu_limit: float | None = None,
 ) -> tuple[Tensor, Tensor, None]:
     (product,) = npu_grouped_matmul(
         [x],
@@ -154,10 +182,10 @@ def grouped_matmul_swiglu_quant_weight_nz(
         bias=[bias] if isinstance(bias, Tensor) else bias,
         output_dtype=torch.float32,
     )
-    return *npu_dynamic_quant(npu_swiglu(product)), None
+    return *npu_dynamic_quant(clamped_swiglu(product, swiglu_limit)), None
 
 
-@stands_for(CUSTOM, reads_values=True, only={"swiglu_limit": [0, None], "dequant_mode": [0]})
+@stands_for(CUSTOM, reads_values=True, only={"dequant_mode": [0]})
 def grouped_matmul_swiglu_quant_v2(
     *,
     x: Tensor,
@@ -167,6 +195,7 @@ def grouped_matmul_swiglu_quant_v2(
     group_list: Tensor,
     group_list_type: int,
     weight_assist_matrix: Sequence[Tensor] | None = None,
+    swiglu_limit: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     return grouped_matmul_swiglu_quant_weight_nz(
         x=x,
@@ -175,6 +204,7 @@ def grouped_matmul_swiglu_quant_v2(
         x_scale=x_scale,
         group_list=group_list.cumsum(0) if group_list_type else group_list,
         bias=weight_assist_matrix[0] if weight_assist_matrix else None,
+        swiglu_limit=swiglu_limit,
     )[:2]
 
 

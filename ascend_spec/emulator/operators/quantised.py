@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_spec.emulator.operators.dense import npu_swiglu
+from ascend_spec.emulator.operators.dense import clamped_swiglu, npu_rms_norm
 from ascend_spec.emulator.operators.registry import CUSTOM, TORCH_NPU, stands_for
 
 
@@ -25,6 +25,13 @@ def npu_dynamic_quant(input: Tensor) -> tuple[Tensor, Tensor]:
     """Quantises each token to int8 with its own scale. A token with NaN keeps it, in its scale."""
     scale = input.float().abs().amax(-1) / 127
     return (input / scale[..., None]).nan_to_num().round().to(torch.int8), scale
+
+
+@stands_for(CUSTOM)
+def npu_rms_norm_dynamic_quant(
+    x: Tensor, gamma: Tensor, *, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    return npu_dynamic_quant(npu_rms_norm(x, gamma, epsilon)[0])
 
 
 @stands_for(TORCH_NPU)
@@ -51,15 +58,14 @@ def npu_quant_matmul(
         "activate_left": [True],
         "quant_mode": [1],
         "swiglu_mode": [1],
-        "clamp_limit": [0, None],
         "glu_alpha": [1],
         "glu_bias": [0],
     },
     ignores="group_index",
 )
 def npu_dequant_swiglu_quant(
-    *, x: Tensor, weight_scale: Tensor, activation_scale: Tensor
+    *, x: Tensor, weight_scale: Tensor, activation_scale: Tensor, clamp_limit: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Dequantises, applies SwiGLU and quantises again, for one expert: all rows are one group."""
     scaled = x * activation_scale[:, None] * weight_scale.view(x.shape[1])
-    return npu_dynamic_quant(npu_swiglu(scaled))
+    return npu_dynamic_quant(clamped_swiglu(scaled, clamp_limit))

@@ -27,11 +27,23 @@ def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, 
             yield request, tokens, length, mask
 
 
+def best_keys(query: Tensor, keys: Tensor, weights: Tensor, visible: Tensor, count: int) -> Tensor:
+    """Returns the places of each token's best visible keys, and then -1. `weights` are by head."""
+    by_head = (query.float() @ keys.float().T).relu()
+    scores = (by_head * weights[..., None]).sum(1).nan_to_num().where(visible, -torch.inf)
+    # A stable order gives a token the same keys in any batch, although relu makes many ties.
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return best.where(visible.gather(1, best), -1)
+
+
+@stands_for(CUSTOM, "npu_scatter_nd_update_sk", reads_values=True)
+@stands_for(CUSTOM, "npu_scatter_nd_update_v2", reads_values=True)
 @stands_for(TORCH_NPU, reads_values=True)
 def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """Writes `updates` into `x` at `indices`. Rows with a negative index are padding."""
     rows = (indices >= 0).all(1).nonzero()[:, 0]
-    return x.index_put_(tuple(indices[rows].long().T), updates[rows])
+    values = updates[rows].view(len(rows), *x.shape[indices.shape[1] :])
+    return x.index_put_(tuple(indices[rows].long().T), values)
 
 
 @stands_for(CUSTOM, reads_values=True, only={**_PAGED, "layout_key": ["PA_BSND"]})
@@ -51,11 +63,8 @@ def npu_lightning_indexer(
     lengths = (actual_seq_lengths_query, actual_seq_lengths_key)
     for request, tokens, length, causal in _requests(*lengths):
         keys = read_pages(key, block_table[request], length, 1, key.shape[-1])[:, 0]
-        by_head = (query[tokens].float() @ keys.float().T).relu()
-        scores = (by_head * weights[tokens, :, None]).sum(1).nan_to_num().where(causal, -torch.inf)
-        # A stable order gives a token the same keys in any batch, although relu makes many ties.
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, :sparse_count]
-        picks[tokens, 0, : best.shape[1]] = best.where(causal.gather(1, best), -1)
+        best = best_keys(query[tokens], keys, weights[tokens], causal, sparse_count)
+        picks[tokens, 0, : best.shape[1]] = best
     return picks, None
 
 

@@ -1,9 +1,14 @@
 """Makes the plan for the V2 model runner, and refuses options that cannot work with it."""
 
+from dataclasses import replace
+
 from vllm.config import SpeculativeConfig, VllmConfig
 
+from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.command import leaves_the_kind_of_draft_open
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import options_of, plan_for
+from ascend_spec.hosts.attach.storage import given_options
 from ascend_spec.options import CannotServe, ConfigError
 
 _SPECULATORS = "vllm.v1.worker.gpu.spec_decode"
@@ -31,12 +36,19 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
             "use --enable-batch-sharded-sampling."
         )
     speculative = vllm_config.speculative_config
-    return plan_for(
+    plan = plan_for(
         vllm_config,
         extends_drafter=_extends_drafter(speculative),
         host_only=_host_only_feature(vllm_config),
         obstacle=_sampled_draft_obstacle(vllm_config),
     )
+    if _has_pcp(vllm_config) and plan.draft_mode is DraftMode.ADAPTIVE:
+        return replace(plan, method="coupled")
+    return plan
+
+
+def _has_pcp(vllm_config: VllmConfig) -> bool:
+    return bool(vllm_config.parallel_config.prefill_context_parallel_size > 1)
 
 
 def _extends_drafter(speculative: SpeculativeConfig | None) -> bool:
@@ -65,11 +77,24 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
     return next((name for name, is_on in features.items() if is_on), None)
 
 
+def _may_couple_all_drafts(vllm_config: VllmConfig) -> bool:
+    return (
+        leaves_the_kind_of_draft_open()
+        and given_options(vllm_config).get("verification", "coupled") == "coupled"
+        and vllm_config.speculative_config.rejection_sample_method == "standard"
+    )
+
+
 def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     speculative = vllm_config.speculative_config
     if speculative is not None and not _extends_drafter(speculative):
         return f"the host's {speculative.method} drafter"
-    if vllm_config.parallel_config.prefill_context_parallel_size > 1:
+    # Its ranks all verify the first one's drafts, whose q the others lack. `coupled` needs none.
+    if (
+        speculative is not None
+        and _has_pcp(vllm_config)
+        and not _may_couple_all_drafts(vllm_config)
+    ):
         return "prefill context parallelism"
     if speculative is not None and speculative.use_local_argmax_reduction:
         return "use_local_argmax_reduction"

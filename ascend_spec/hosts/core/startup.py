@@ -11,7 +11,7 @@ from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_
 from ascend_spec.hosts.attach.host_check import HOSTS, check_host
 from ascend_spec.hosts.attach.patching import Stock, adopt
 from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.core.summary import slowness_warning, summary_of
+from ascend_spec.hosts.core.summary import coverage_of, slowness_warning, summary_of
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, settled_plan
 from ascend_spec.options import KEY, CannotServe
@@ -52,7 +52,7 @@ def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None
     setattr(core, HANDSHAKE, scheduler.greet_frontend)
     for warning in filter(None, [*plan.warnings, slowness_warning(plan)]):
         logger.warning("%s: %s", KEY, warning)
-    logger.info("%s", summary_of(plan, vllm_config))
+    logger.info("%s\n%s", summary_of(plan, vllm_config), coverage_of(vllm_config))
 
 
 def _check(vllm_config: VllmConfig, plan: Plan) -> None:

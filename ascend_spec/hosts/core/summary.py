@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vllm.config import VllmConfig
 
 from ascend_spec.draft_mode import DraftMode
+from ascend_spec.hosts.attach.features import tested_and_untried
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import host_varies_length
 from ascend_spec.hosts.attach.releases import installed
@@ -28,6 +29,13 @@ def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
         )
     title = f"{KEY} {installed('ascend-spec')} on vllm-ascend {installed('vllm-ascend')} is on."
     return "\n".join([title, *(f"  {name}: {text}" for name, text in lines.items())])
+
+
+def coverage_of(vllm_config: VllmConfig) -> str:
+    """Returns the summary's last lines: which of this server's features our tests have run."""
+    tested, untried = (", ".join(features) for features in tested_and_untried(vllm_config))
+    advice = f"\n  untried: {untried}. Check this deployment with `ascend-spec qualify`."
+    return f"  tested without an NPU: {tested or 'none'}" + advice * bool(untried)
 
 
 def slowness_warning(plan: Plan) -> str | None:

@@ -162,7 +162,7 @@ class SpecProposer(Mixin):
         def intercepted(hidden_states: Tensor) -> Tensor:
             self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
             if not self._draft_len:  # No token is wanted, so the LM head can rest.
-                return hidden_states[:, :1]
+                return hidden_states.flatten(1)[:, :1]
             logits = compute_logits(hidden_states)
             if sampler is None:
                 return logits

@@ -97,7 +97,7 @@ class SpecRunner(Mixin):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self._spec.begin_step(config := step_config_of(scheduler_output))
         if config.blocks_to_wipe:
-            self._spec.wipe_blocks(self.kv_caches, self.kv_cache_config.num_blocks)
+            self._spec.wipe_blocks(self, self.kv_cache_config.num_blocks)
         output = super().execute_model(scheduler_output, *args, **kwargs)
         if scheduler_output.total_num_scheduled_tokens:
             return output

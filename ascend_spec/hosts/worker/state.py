@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from torch.utils._pytree import tree_leaves
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_spec.draft_mode import DraftMode
@@ -11,6 +10,7 @@ from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.worker.device import synchronize
+from ascend_spec.hosts.worker.kv_caches import caches_to_wipe
 from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
@@ -60,12 +60,9 @@ class SpecState:
             if config.draft_len is not None:
                 draft_sampler.want(config.sampled_drafts)
 
-    def wipe_blocks(self, kv_caches: object, num_blocks: int) -> None:
+    def wipe_blocks(self, runner: object, num_blocks: int) -> None:
         """Zeroes the step's blocks in every layer, and waits: the scheduler then frees them."""
-        # The runner's list lacks a layer that shares its index with another, as MTP's may.
-        layers = self._config.compilation_config.static_forward_context.values()
-        caches = [kv_caches, [getattr(layer, "kv_cache", ()) for layer in layers]]
-        wipe(tree_leaves(caches), self.step_config.blocks_to_wipe, num_blocks, self._device)
+        wipe(caches_to_wipe(runner), self.step_config.blocks_to_wipe, num_blocks, self._device)
         synchronize()
 
     def sample_drafts(self, slots: int | None = None) -> int:

@@ -1,33 +1,53 @@
 """Lists the features of an engine's config, and which of them are tested on each release."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_spec.hosts.attach.releases import host_series
+from ascend_spec.hosts.attach.storage import given_options
 
-_EVERYWHERE = {
-    *("GQA", "MLA", "mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"),
-    *("full-decode graphs", "tensor parallelism", "expert parallelism"),
-}
-_IN_EVERY_SUITE = {
-    *_EVERYWHERE,
-    *("hybrid GDN", "piecewise graphs", "data parallelism"),
-    *("disaggregation", "recompute scheduler", "sharded sampling", "sleep mode"),
-    *("prefix caching on a hybrid", "external_launcher", "dflash drafts"),
-}
-_IN_THE_V1_SUITE = {
-    *_IN_EVERY_SUITE,
-    *("sparse attention", "eagle drafts"),
-    *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"),
-    *("FlashComm1", "LM-head TP", "several nodes", "external DP"),
-    *("balance scheduler", "LoRA"),
-}
-_RUN = {
-    (0, 23): _IN_THE_V1_SUITE,
-    **dict.fromkeys([(0, 26), (0, 30)], _IN_THE_V1_SUITE | {"dspark drafts"}),
-    (0, 35): _IN_EVERY_SUITE | {"dspark drafts", "adaptive verification", "external DP"},
+_ALL, _V1_SUITE = [*range(23, 31), 35], [23, 26, 30]
+# The releases on which the tests run each feature. A test holds this table against the suite.
+_RUN_ON: dict[str, Sequence[int]] = {
+    **dict.fromkeys(["GQA", "MLA", "full-decode graphs", "tensor parallelism"], _ALL),
+    **dict.fromkeys(["mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"], _ALL),
+    **dict.fromkeys(["expert parallelism", "FlashComm1"], _ALL),
+    **dict.fromkeys(
+        [
+            *("hybrid GDN", "prefix caching on a hybrid", "sparse attention", "dflash drafts"),
+            *("W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights", "piecewise graphs", "sleep mode"),
+            *("data parallelism", "external DP", "several nodes", "external_launcher"),
+            *("disaggregation", "recompute scheduler", "balance scheduler", "LM-head TP"),
+            "sharded sampling",
+        ],
+        (*_V1_SUITE, 35),
+    ),
+    **dict.fromkeys(["eagle drafts", "LoRA"], _V1_SUITE),
+    "dspark drafts": [26, 30, 35],
+    **dict.fromkeys(
+        [
+            *("DeepSeek-V4's attention", "shared-expert DP", "images", "pipeline parallelism"),
+            *("the connector MooncakeConnectorV1", "the connector MooncakeLayerwiseConnector"),
+            "the connector MooncakeHybridConnector",
+        ],
+        (23, 35),
+    ),
+    **dict.fromkeys(["prefill context parallelism", "decode context parallelism"], (35,)),
+    **dict.fromkeys(["adaptive verification", "the connector MooncakeConnectorV2"], (35,)),
 }
 
+# Families with layers or caches of their own, by the start of their `model_type`.
+_FAMILIES = {
+    "deepseek_v41": "DeepSeek-V4.1's layers",
+    "deepseek_v4": "DeepSeek-V4's attention",
+    "glm5_next": "GLM-5-Next's layers",
+    "kimi_k3": "Kimi-K3's layers",
+    "qwen4": "Qwen4's layers",
+    "minimax_m3": "MiniMax-M3's layers",
+    "hy_v4": "Hy4's layers",
+    "step": "Step's layers",
+}
 # Switches of the host and the plugin, by their key in --additional-config, at any depth.
 _SWITCHES = {
     "enable_flashcomm1": "FlashComm1",
@@ -49,12 +69,15 @@ _VARIABLES = {
 
 
 def run_on_this_release() -> set[str]:
-    return _RUN.get(host_series(), {*_EVERYWHERE, "FlashComm1"})
+    return {feature for feature, minors in _RUN_ON.items() if host_series()[1] in minors}
 
 
-def features_of(config: Any, variables: dict[str, str]) -> list[str]:
-    from ascend_spec.hosts.attach.storage import given_options
+def tested_and_untried(config: Any) -> tuple[list[str], list[str]]:
+    features, run = _features_of(config), run_on_this_release()
+    return [f for f in features if f in run], [f for f in features if f not in run]
 
+
+def _features_of(config: Any) -> list[str]:
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
     transfer, speculative = config.kv_transfer_config, config.speculative_config
     present = {
@@ -72,8 +95,7 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
         "Ray": "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
         "disaggregation": transfer is not None,
         f"the connector {transfer and transfer.kv_connector}": transfer is not None,
-        "images and video": model.is_multimodal_model
-        and not model.multimodal_config.language_model_only,
+        "images": model.is_multimodal_model and not model.multimodal_config.language_model_only,
         "sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
         "LoRA": config.lora_config is not None,
         "sleep mode": model.enable_sleep_mode,
@@ -85,7 +107,7 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
     if speculative is not None:
         found.append(f"{speculative.method} drafts")
     found += [name for name, is_on in present.items() if is_on]
-    found += [name for key, name in _VARIABLES.items() if variables.get(key, "0") != "0"]
+    found += [name for key, name in _VARIABLES.items() if os.environ.get(key, "0") != "0"]
     return list(
         dict.fromkeys(
             [*found, *_switched_on({**config.additional_config, **given_options(config)})]
@@ -95,8 +117,9 @@ def features_of(config: Any, variables: dict[str, str]) -> list[str]:
 
 def _attention(model: Any) -> str:
     text = model.hf_text_config
-    if hasattr(text, "compress_ratios"):
-        return "DeepSeek-V4's attention"
+    for start, family in _FAMILIES.items():
+        if model.hf_config.model_type.startswith(start):
+            return family
     if hasattr(text, "index_topk"):
         return "sparse attention"
     if model.is_hybrid:
