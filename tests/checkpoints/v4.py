@@ -83,7 +83,7 @@ def compressor(ratio, width):
     channels = width * (2 if ratio == 4 else 1)
     parts = nn.ModuleDict({name: linear(HIDDEN, channels) for name in ("wkv", "wgate")})
     parts.ape, parts["norm"] = nn.Parameter(torch.randn(ratio, channels)), norm(width)
-    nn.init.constant_(parts.norm.weight, 0.5)
+    nn.init.constant_(parts.norm.weight, 0.25)
     return parts.requires_grad_(False)
 
 

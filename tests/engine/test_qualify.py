@@ -37,7 +37,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(folder):
     drafting = speculating("eagle3")
-    roles = [({}, "0"), (drafting, "0"), (drafting | PLANTED, "1")]
+    # Left to choose, the plugin may find argmax faster for so small a model.
+    sampling = speculating("eagle3", draft_sample_method="probabilistic")
+    roles = [({}, "0"), (drafting, "0"), (sampling | PLANTED, "1")]
     commands = [
         (
             model,

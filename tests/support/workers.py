@@ -106,7 +106,7 @@ class PlantedWorker(NPUWorker):
             fault, step = Path(os.environ["PLANTED"]).read_text(), next(steps)
             if fault == "dies" and step > 30:
                 os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(0.15 * (fault == "slow"))
+            time.sleep(0.04 * (fault == "slow"))
             if fault == "wrong token" and step % 4 == 0 and args[2].hints.all_greedy:
                 logits = logits.index_fill(1, torch.tensor([ord("z")]), 99)
             return verify(logits * (1.5 if fault == "biased" else 1), *args, **kwargs)
