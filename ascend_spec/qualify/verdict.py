@@ -102,9 +102,10 @@ class Judgement:
             return
         if self.agreements[PLUGIN].tokens < _FEWEST_GREEDY_TOKENS:
             yield f"only {self.agreements[PLUGIN].tokens} greedy tokens could be compared"
-        if audit is None or audit.verdict != "unbiased":
-            seen = f"see no bias under {audit.smallest_visible_bias:.3f}" if audit else "not run"
-            yield f"the audit could {seen}"
+        if audit is None:
+            yield "the audit did not run"
+        elif audit.verdict != "unbiased":
+            yield f"the audit was too short to see a bias under {audit.smallest_visible_bias:.3f}"
         for size in results.concurrencies:
             if not (found := self.ratios[size, self.peer]):
                 yield f"concurrency {size} had under {FEWEST_ROUNDS} rounds to compare"

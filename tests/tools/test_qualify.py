@@ -69,7 +69,7 @@ CASES = {
     "an unlisted token": ([change(PLUGIN, greedy=replies(9))], "no-go", "a wrong token"),
     "noisy kernels": ([change(r, greedy=replies(3)) for r in (STOCK, PLUGIN)], "go", "no wrong"),
     "biased": ([audit(checks=[Check("", "biased", "")])], "no-go", "sampling is biased"),
-    "a short audit": ([audit(smallest_visible_bias=0.2)], "inconclusive", "no bias under 0.200"),
+    "a short audit": ([audit(smallest_visible_bias=0.2)], "inconclusive", "see a bias under 0.200"),
     "slow": ([change(PLUGIN, rounds={1: rounds(1.8), 8: rounds(1.2)})], "no-go", "concurrency 8"),
     "a noisy machine": (
         [change(PLUGIN, rounds=dict.fromkeys((1, 8), rounds(1.5, noise=0.4)))],

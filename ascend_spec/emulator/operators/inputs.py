@@ -44,6 +44,8 @@ def map_slots(
     slot_mapping: Tensor,
     **constants: Any,
 ) -> None:
+    if constants.get("IS_CIRCULAR"):
+        raise NotImplementedError("the NPU emulator has no slot mapping for a circular cache")
     requests = torch.repeat_interleave(query_start_loc.diff().long())
     places = positions[: len(requests)].long()
     names = ("TOTAL_CP_WORLD_SIZE", "TOTAL_CP_RANK", "CP_KV_CACHE_INTERLEAVE_SIZE")
