@@ -17,7 +17,7 @@ def count_draws(worker):
     """A replayed drafter launches the kernels without running this Python code."""
     worker.draws = []
     backend = probes.verifier_of(worker).backend
-    probes.before(backend, "sample_draft", lambda *_: worker.draws.append(1))
+    probes.before(backend, "sample_draft", lambda *_, **__: worker.draws.append(1))
 
 
 def run(**args):
