@@ -94,7 +94,14 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
 
 
 @on_v1
-@pytest.mark.parametrize("drafter", ["draft_model", "eagle", "eagle3", "mtp"])
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        "eagle3",
+        "mtp",
+        *(pytest.param(d, marks=pytest.mark.extended) for d in ("draft_model", "eagle")),
+    ],
+)
 def test_sampled_drafts_are_accepted_more_often(drafter):
     rates = {}
     for drafts in ("greedy", "probabilistic"):

@@ -67,7 +67,6 @@ def greedy_drafts(engine):
         shape("DFlash on MLA", "deepseek", "dflash", "standard", on_v1, **FULL),
         shape(
             *("Qwen3.5, graphs", "qwen3_5", "qwen3_5_mtp", "coupled", runs("hybrid GDN")),
-            in_ci=IS_V1,
             **FULL,
         ),
         shape("Qwen3.5, TP", "qwen3_5", "qwen3_5_mtp", "standard", on_v1, **TP2),

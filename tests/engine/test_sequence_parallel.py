@@ -77,7 +77,8 @@ def test_a_dense_drafter_under_it_gets_no_graphs():
 
 
 @pytest.mark.skipif(SLICES_FOR_THE_DRAFTER, reason="the plugin splits for them")
-@pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
 def test_the_drafters_of_later_releases_are_left_to_split_for_themselves(oracle, method):
     tokens, _, acceptance, rows = run(method, "auto")
     assert tokens[0] == oracle.greedy(PROMPTS[0])

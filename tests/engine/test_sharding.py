@@ -32,10 +32,8 @@ def record_batch_sizes(worker):
     probes.before(backend, "verify", lambda *args, **_: worker.sizes.append(len(args[3])))
 
 
-@pytest.mark.parametrize(
-    "rule",
-    ["block", pytest.param("standard", marks=pytest.mark.extended)],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("rule", ["block", "standard"])
 @runs("sharded sampling")
 def test_replies_equal_those_of_one_rank(rule):
     args = speculating("eagle3", draft_sample_method="probabilistic")

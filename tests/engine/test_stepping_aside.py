@@ -197,6 +197,7 @@ def with_a_sampler_of_the_models():
 
 
 @on_v2
+@pytest.mark.extended
 def test_the_scheduler_follows_a_worker_that_keeps_a_models_sampler():
     """The plugin's scheduler would take a preempted request's token back, for its own sampler."""
     args = speculating(
