@@ -11,6 +11,7 @@ from ascend_spec.checks import INDEX_DTYPES, check_int, check_logits, check_tens
 from ascend_spec.ops.interface import Backend, DraftDistributions
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.ops.torch_backend.forms import store
 
 
 def sample_draft(
@@ -102,7 +103,7 @@ class DraftCache:
 
     def forget(self, slots: Tensor) -> None:
         """Makes the drafts of these slots count as not sampled, until the next `store`."""
-        self._summaries[slots] = self._summaries.new_zeros(len(slots), *self._summaries.shape[1:])
+        store(self._summaries, slots, self._summaries.new_zeros(()))
 
     def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
         # One index into a contiguous view. An NPU would copy a strided view whole, out and back.

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import GREEDY_BELOW
+from ascend_spec.ops.torch_backend.forms import store
 
 
 def ban(logits: Tensor, at: Tensor, active: Tensor) -> None:
     """Sets `logits[at]` to -inf where `active`. Indices may repeat."""
     # A sum, unlike a store, gives one result whatever the order of repeated indices.
     # +inf would turn into NaN, so it first becomes the largest finite value.
-    logits[at] = logits[at].clamp(max=torch.finfo(logits.dtype).max)
-    logits.index_put_((at,), torch.where(active, -torch.inf, 0.0), accumulate=True)
+    store(logits, at, logits[at].clamp(max=torch.finfo(logits.dtype).max))
+    logits.index_add_(0, at.flatten(), torch.where(active, -torch.inf, 0.0).flatten())
 
 
 def completes_prefix(

@@ -50,6 +50,7 @@ SALTS = tuple(
     )
 )
 BELOW_ONE = 1 - 2**-24
+_MOST_WORDS = TILE + MAX_VOCAB // TILE + MAX_DRAFTS + 1  # For one key.
 
 
 def keys(seeds: Tensor, positions: Tensor) -> Tensor:
@@ -66,12 +67,13 @@ def keys(seeds: Tensor, positions: Tensor) -> Tensor:
 
 def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
     """Returns [N, count] fp32 uniforms in (0, 1) for [N, 2] keys. Those near 0 keep all 32 bits."""
-    first = stream << STREAM_SHIFT
-    if not isinstance(step, Tensor):
-        first += step << STEP_SHIFT
-    counters = torch.arange(first, first + count, dtype=torch.int32, device=key.device)
+    # CANN adds with an `alpha` in fp32, and does not vouch for an `arange` this far up.
+    counters = _counters(key.device)[stream, :count]
     if isinstance(step, Tensor):
-        counters = torch.add(counters, step.int().reshape(-1, 1), alpha=1 << STEP_SHIFT)
+        steps = torch.empty(step.numel(), 1, dtype=torch.int32, device=key.device)
+        counters = counters + torch.mul(step.reshape(-1, 1), 1 << STEP_SHIFT, out=steps)
+    elif step:
+        counters = counters + (step << STEP_SHIFT)  # Even fp32 holds this number exactly.
     return _uniforms_at(key, counters)
 
 
@@ -120,6 +122,15 @@ def _uniforms_at(key: Tensor, counters: Tensor) -> Tensor:
 
 
 @cache
+def _counters(device: torch.device) -> Tensor:
+    """Returns each stream's counters at step 0."""
+    rows = [
+        range(stream << STREAM_SHIFT, (stream << STREAM_SHIFT) + _MOST_WORDS) for stream in Stream
+    ]
+    return torch.tensor(rows, dtype=torch.int32, device=device)
+
+
+@cache
 def _rejection_counters(vocab: int, device: torch.device) -> Tensor:
     def counters(stream: Stream, count: int) -> list[int]:
         return [stream << STREAM_SHIFT | index for index in range(count)]
@@ -146,15 +157,21 @@ def _mix(combine: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
 
     fold_halves().mul_(MULTIPLIERS[0])
     # word ^= word >> 13. With no remainder, the division is exact even on a device that uses fp32.
-    word.bitwise_xor_((word & -(1 << 13)).floor_divide_(1 << 13).bitwise_and_(0x7FFFF))
+    high_bits, divisor, low_bits = _for_a_shift(word.device)
+    word.bitwise_xor_((word & high_bits).floor_divide_(divisor).bitwise_and_(low_bits))
     word.mul_(MULTIPLIERS[1])
     return fold_halves()
 
 
 @cache
 def _low_halves(device: torch.device) -> Tensor:
-    most_words = _noise_length(MAX_VOCAB) + MAX_DRAFTS + 1
-    return torch.tensor([-1, 0] * most_words, dtype=torch.int16, device=device)
+    return torch.tensor([-1, 0] * _MOST_WORDS, dtype=torch.int16, device=device)
+
+
+@cache
+def _for_a_shift(device: torch.device) -> tuple[Tensor, ...]:
+    """Returns int32 tensors. With Python ints CANN would work in int64: on a 310P, its AI CPU."""
+    return torch.tensor([-(1 << 13), 1 << 13, 0x7FFFF], dtype=torch.int32, device=device).split(1)
 
 
 @cache

@@ -233,7 +233,7 @@ class DraftSampler:
             self.cache.store(by_row(self._slots), step, drawn_from, summaries)
         # A failed draw becomes token 0; its q has sum_exp 0, so it is verified as a fixed draft.
         tokens, padding = tokens.clamp_(min=0), len(logits) - len(tokens)
-        return pad(tokens, (0, padding)) if padding else tokens
+        return torch.cat([tokens, tokens.new_zeros(padding)]) if padding else tokens
 
     def logits_with_draw_on_top(
         self,

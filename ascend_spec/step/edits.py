@@ -13,6 +13,7 @@ from torch import Tensor
 from ascend_spec import processors
 from ascend_spec.batch import upload
 from ascend_spec.ops.interface import EditColumn, Edits
+from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
 from ascend_spec.step.histories import HistoryTable
 from ascend_spec.step.inputs import StepInputs
@@ -103,8 +104,8 @@ class _ListEdits:
         flat, at = self.copies.view(-1), self._index(*self.lists.allowed)
         kept = flat[at]
         rows = self._rows[upload(self.lists.batch.restricted, flat.device)].flatten()
-        self.copies[rows] = flat.new_full((), -torch.inf)
-        flat[at] = kept
+        store(self.copies, rows, flat.new_full((), -torch.inf))
+        store(flat, at, kept)
 
     def ban_bad_words(self) -> None:
         (owners, last_tokens, ends), prefixes = self.lists.bad_words
@@ -120,13 +121,14 @@ class _ListEdits:
 
     def add_bias(self) -> None:
         (owners, token_ids), values = self.lists.biases
-        self.copies.view(-1)[self._index(owners, token_ids)] += values[:, None]
+        flat, at = self.copies.view(-1), self._index(owners, token_ids)
+        store(flat, at, flat[at].add_(values[:, None]))
 
     def force(self, forced: list[tuple[int, int, int]]) -> None:
         owners, steps, token_ids = upload(np.transpose(forced), self.copies.device)
-        rows = self._rows[owners, steps]
-        self.copies[rows] = self.copies.new_full((), -torch.inf)
-        self.copies[rows, token_ids] = self.copies.new_zeros(())
+        flat, rows = self.copies.view(-1), self._rows[owners, steps]
+        store(self.copies, rows, flat.new_full((), -torch.inf))
+        store(flat, token_ids.add(rows, alpha=self.copies.shape[1]), flat.new_zeros(()))
 
     @cached_property
     def _steps(self) -> Tensor:
@@ -138,7 +140,7 @@ class _ListEdits:
 
         A request with fewer rows repeats its last, which is edited alike each time.
         """
-        return self.edits.table[:, EditColumn.COPY, None].long() + self._steps
+        return self.edits.table[:, EditColumn.COPY, None].int() + self._steps
 
     def _index(self, owners: Tensor, token_ids: Tensor) -> Tensor:
         """Returns where each token stands in its owner's rows of the flat copies, as [N, K + 1]."""

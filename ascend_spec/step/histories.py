@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ascend_spec.batch import upload
 from ascend_spec.ops.interface import Histories
+from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.step.requests import Request
 
 
@@ -89,8 +90,9 @@ class HistoryTable:
 
 def _write(table: Tensor, entries: list[tuple[int, int, int]]) -> None:
     if entries:
-        rows, columns, values = upload(np.transpose(entries), table.device)
-        table[rows, columns] = values.int()
+        rows, columns, values = np.array(entries, np.int64).T
+        at, words = upload([rows * table.shape[1] + columns, values], table.device)
+        store(table.view(-1), at, words.int())
 
 
 def _prompt_bits(request: Request, vocab: int) -> np.ndarray:

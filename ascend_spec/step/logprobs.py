@@ -17,5 +17,5 @@ def with_named_tokens(top_ids: Tensor, named: dict[int, list[int]], rows_per_req
     for index in named.keys() & range(len(table)):
         table[index, 1 : 1 + len(named[index])] = named[index]
     by_row = upload(table.repeat(rows_per_req, axis=0), top_ids.device)
-    padded = torch.nn.functional.pad(top_ids, (0, columns - top_ids.shape[1]))
+    padded = torch.nn.functional.pad(top_ids.int(), (0, columns - top_ids.shape[1]))
     return torch.where(by_row < 0, padded.long(), by_row)

@@ -17,6 +17,7 @@ from ascend_spec.ops.interface import (
 )
 from ascend_spec.ops.torch_backend import rules
 from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
+from ascend_spec.ops.torch_backend.forms import constant
 from ascend_spec.ops.torch_backend.rejection import Decision, decide
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.stats import RowStats, row_stats
@@ -91,7 +92,8 @@ class TorchBackend:
 
         fault, (_, kept, last) = _faults(decision, drafts, invalid), decision
         failed = fault.bool()
-        drafts.scatter_(1, kept.masked_fill_(failed, 0), last.int().masked_fill_(failed, filler))
+        kept = torch.where(failed, constant(0, kept), kept)
+        drafts.scatter_(1, kept, last.int().masked_fill_(failed, filler))
         token_ids = drafts.masked_fill_(table.steps > kept, -1).to(token_dtype)
         return VerifyResult(token_ids, kept[:, 0], failed[:, 0], fault[:, 0])
 
@@ -106,7 +108,8 @@ def _faults(decision: Decision, drafts: Tensor, invalid: Tensor | None) -> Tenso
     fault = torch.eq(max_logit, -torch.inf, out=torch.empty_like(max_logit, dtype=torch.int32))
     # The rows after a missing draft are not the request's, so NaN counts only if it comes first.
     first = rules.first_true(torch.logical_or, has_nan, drafts < 0)
-    fault.masked_fill_(has_nan.gather(1, first), Fault.NAN)
+    # As bytes, since an NPU gathers flags on its AI CPU.
+    fault.masked_fill_(has_nan.view(torch.int8).gather(1, first).view(torch.bool), Fault.NAN)
     return fault if invalid is None else fault.masked_fill_(invalid, Fault.BAD_PARAMETER)
 
 
@@ -134,7 +137,7 @@ def _invalid_parameters(batch: Batch) -> Tensor | None:
 
 
 def _drawable(max_logit: Tensor, invalid: Tensor | None) -> Tensor:
-    drawable = max_logit > -torch.inf
+    drawable = max_logit >= torch.finfo(max_logit.dtype).min  # CANN does `> -inf` in fp64.
     return drawable if invalid is None else drawable.masked_fill_(invalid, False)
 
 

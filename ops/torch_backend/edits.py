@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import EditColumn, Edits, Histories
+from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.ops.torch_backend.tiles import chunks, one_hot
 
 
@@ -20,16 +21,18 @@ def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
         for chunk in chunks(num_reqs, 4 * rows_per_req * logits.shape[1]):
             requests, rows = edits.penalised[chunk], edits.penalised_rows[chunk]
             # A request that repeats its last row must edit it alike each time.
-            before = drafts[requests].long().masked_fill_(rows[:, 1:] == rows[:, :-1], -1)
-            edited[rows] = _penalised(edited[rows], before, edits.table[requests], edits.histories)
+            before = drafts[requests].clamp_(-1, logits.shape[1]).int()
+            before.masked_fill_(rows[:, 1:] == rows[:, :-1], -1)
+            penalised = _penalised(edited[rows], before, edits.table[requests], edits.histories)
+            store(edited, rows, penalised)
     return edited
 
 
 def _penalised(logits: Tensor, drafts: Tensor, table: Tensor, histories: Histories) -> Tensor:
     """Returns [R, K + 1, V] logits after the repetition, frequency and presence penalties."""
-    slots, vocab = table[:, EditColumn.SLOT].long(), logits.shape[2]
+    slots, vocab = table[:, EditColumn.SLOT].int(), logits.shape[2]
     repetition, frequency, presence = table[:, EditColumn.REPETITION :, None, None].unbind(1)
-    previous = pad(drafts.clamp(max=vocab).int(), (1, 0), value=-1)[:, :, None]
+    previous = pad(drafts, (1, 0), value=-1)[:, :, None]
     counts = one_hot(previous, torch.empty_like(logits)).cumsum(1)
     counts.add_(histories.counts[slots, None])
 
@@ -40,17 +43,21 @@ def _penalised(logits: Tensor, drafts: Tensor, table: Tensor, histories: Histori
 
 
 def mask_in_place(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-    vocab = logits.shape[1]
+    # An NPU would copy strided logits three times for each chunk.
+    dense, vocab = logits.contiguous(), logits.shape[1]
     for chunk in chunks(len(rows), 2 * vocab):
-        values = logits[rows[chunk]]
+        values = dense[rows[chunk]]
         kept = _unpack(allowed[chunk], vocab).logical_or_(values.isnan())
-        logits.index_copy_(0, rows[chunk], values.masked_fill_(kept.logical_not_(), -torch.inf))
+        dense.index_copy_(0, rows[chunk], values.masked_fill_(kept.logical_not_(), -torch.inf))
+    if dense is not logits:
+        logits.copy_(dense)
 
 
 def _unpack(words: Tensor, vocab: int) -> Tensor:
     """Unpacks [N, words] int32 into [N, vocab] bool, lowest bit first."""
-    bits = (words[:, :, None] & _single_bits(words.device)).bool().flatten(1)
-    return bits[:, :vocab] if bits.shape[1] >= vocab else pad(bits, (0, vocab - bits.shape[1]))
+    if (missing := -(-vocab // 32) - words.shape[1]) > 0:
+        words = pad(words, (0, missing))
+    return (words[:, :, None] & _single_bits(words.device)).bool().flatten(1)[:, :vocab]
 
 
 @cache

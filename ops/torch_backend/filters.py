@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.noise import TILE
+from ascend_spec.ops.torch_backend.forms import quotient
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.rules import first_true
 from ascend_spec.ops.torch_backend.softmax import Softmax
@@ -44,7 +45,7 @@ def in_best_tiles(
     assert max_top_k
     best_tiles = tile_maxima.topk(max_top_k, dim=1, sorted=False).indices
     values, places = read_tiles(tiled, best_tiles).topk(max_top_k, dim=1)
-    last, ranks = params.last_rank, indices(max_top_k, tiled.device)
+    last, ranks = params.last_rank, indices(max_top_k, tiled.device, torch.int32)
     kth = values.gather(1, last)
     tile_counts = _count_by_tile(tiled, kth)  # Tokens tied with the k-th may lie in any tile.
     threshold = _with_min_p(kth, softmax, params)
@@ -60,7 +61,7 @@ def in_best_tiles(
     least = weight.gather(1, last)
     excess = weight.sub_(least).clamp_(min=0)
     # Summed before they are scattered: a device adds in any order, and ranks must agree.
-    by_tile = (excess[:, None] * ((places // TILE)[:, None] == ranks[:, None])).sum(2)
+    by_tile = (excess[:, None] * (quotient(places, TILE)[:, None] == ranks[:, None])).sum(2)
     return threshold, (tile_counts * least).scatter_add_(1, best_tiles, by_tile)
 
 

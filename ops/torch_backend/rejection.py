@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops import noise
-from ascend_spec.ops.interface import Batch, DraftDistributions
+from ascend_spec.ops.interface import FLOAT32_MAX, Batch, DraftDistributions
 from ascend_spec.ops.torch_backend import rules
 from ascend_spec.ops.torch_backend.recovery import Residuals, SampledDrafts
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
@@ -54,15 +54,19 @@ def decide(
     if table.counts is not None:  # A request's last columns show rows of the next.
         p.masked_fill_(drafts < 0, 0)
 
+    by_block = batch.method == "block" and len(table.steps) > 1
+    if by_block:
+        # NaN here is 0 / 0. A row with no mass ends the block, and fails a request that gets there.
+        p.masked_fill_(p.isnan(), 0)  # A 310P has no `nan_to_num`.
+
     ratio, chain = sampled.ratio(p, by_request) if sampled else p, None
     residuals = sampled and Residuals(sampled, logits, table, params, stats)
-    if batch.method == "block" and len(table.steps) > 1:
-        # NaN here is 0 / 0. A row with no mass ends the block, and fails a request that gets there.
-        chain = rules.block_survival(ratio.nan_to_num(0.0))
-        surplus = chain * (1 - p.nan_to_num(0.0))
+    if by_block:
+        chain = rules.block_survival(ratio.clamp(max=FLOAT32_MAX) if sampled else ratio)
+        surplus = chain * (1 - p)
         if residuals:
             surplus = residuals.surplus(chain, surplus)
-        kept = rules.block(chain[:, 1:], surplus[:, 1:], uniforms[:, :-1], table.steps[1:])
+        kept = rules.block(chain[:, 1:], surplus[:, 1:], uniforms[:, :-1])
     else:
         kept = rules.standard(ratio, uniforms)
     if by_picks is not None:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints
 from ascend_spec.ops.noise import MAX_VOCAB
+from ascend_spec.ops.torch_backend.forms import constant, quotient, store
 from ascend_spec.ops.torch_backend.tiles import indices
 
 
@@ -20,30 +22,30 @@ class RowTable:
         self, logits: Tensor, bounds: Tensor | None, num_reqs: int, rows_per_req: int
     ) -> None:
         self.steps = indices(rows_per_req, logits.device)
-        self._indices = indices(len(logits), logits.device)
+        self._num_rows = len(logits)
         self.counts: Tensor | None = None  # [B, 1], if they may differ; 0 for bad bounds.
         if bounds is None:
-            self.rows = self._indices.view(num_reqs, rows_per_req)
+            self.rows = indices(len(logits), logits.device).view(num_reqs, rows_per_req)
             return
         starts, ends = bounds[:-1, None].long(), bounds[1:, None].long()
         counts = ends - starts
-        self.counts = counts.masked_fill_(
-            (starts < 0) | (ends > len(logits)) | (counts > rows_per_req), 0
-        )
+        is_bad = (starts < 0) | (ends > len(logits)) | (counts > rows_per_req)
+        self.counts = torch.where(is_bad, constant(0, counts), counts)
         self.rows = (starts + self.steps).clamp_(0, len(logits) - 1)
 
     @cached_property
     def places(self) -> Tensor:
-        """Returns each row's index in a flattened [B, rows_per_req]."""
+        """Returns each row's index in a flattened [B, rows_per_req], in int32."""
+        places = indices(self.rows.numel(), self.rows.device, torch.int32)
         if self.counts is None:
-            return self._indices
-        spare = len(self._indices)  # It takes the entries past a request's count.
-        rows = self.rows.masked_fill(self.steps >= self.counts, spare).flatten()
-        return rows.new_zeros(spare + 1).index_put_((rows,), indices(len(rows), rows.device))[:-1]
+            return places
+        spare = self._num_rows  # It takes the entries past a request's count.
+        rows = torch.where(self.steps < self.counts, self.rows, constant(spare, self.rows))
+        return store(places.new_zeros(spare + 1), rows.flatten(), places)[:-1]
 
     @cached_property
     def owners(self) -> Tensor:
-        return self.places // len(self.steps)
+        return quotient(self.places, len(self.steps))
 
     def of(self, by_row: Tensor | None) -> Tensor:
         """Regroups [rows, 1] as [B, rows_per_req]. Entries past a request's count mean nothing."""
@@ -103,8 +105,9 @@ class RowParams:
     def last_rank(self) -> Tensor:
         """Returns the rank of the last logit that top-k keeps, or the last that any may."""
         assert self.top_k is not None
-        most = self.hints.max_top_k or MAX_VOCAB
-        return self.top_k.long().masked_fill(self.top_k <= 0, most).clamp_(max=most).sub_(1)
+        most = min(self.hints.max_top_k or MAX_VOCAB, MAX_VOCAB)
+        top_k = torch.where(self.top_k > 0, self.top_k, constant(most, self.top_k))
+        return top_k.clamp_(max=most).sub_(1)
 
     @cached_property
     def counts_by_rank(self) -> tuple[Tensor, Tensor]:
@@ -114,7 +117,7 @@ class RowParams:
         """
         ranks = indices(self.hints.max_top_k or 0, self.seeds.device)
         is_last = (ranks == self.last_rank).float()
-        return (ranks < self.last_rank).float() - is_last * self.last_rank, is_last
+        return (ranks < self.last_rank).float() - is_last * self.last_rank.int(), is_last
 
     @cached_property
     def min_p_margin(self) -> Tensor | None:

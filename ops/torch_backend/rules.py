@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ascend_spec.ops.torch_backend.tiles import indices
+
 
 def first_true(test: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
     """Returns the first column of `left` in which `test` holds, as [B, 1]. There must be one."""
@@ -39,12 +41,13 @@ def block_survival(ratio: Tensor) -> Tensor:
     return torch.stack(survival, dim=1)
 
 
-def block(survival: Tensor, surplus: Tensor, uniforms: Tensor, lengths: Tensor) -> Tensor:
+def block(survival: Tensor, surplus: Tensor, uniforms: Tensor) -> Tensor:
     """Returns the length of the longest prefix that passes its own test (Sun et al. 2024).
 
-    Arguments are for the prefixes of `lengths` 1..K. `surplus` is the sum of max(w p - q, 0) over
+    Arguments are for the prefixes of lengths 1..K. `surplus` is the sum of max(w p - q, 0) over
     the row after the prefix, which is w where no draft follows. A prefix passes with probability
     surplus / (surplus + 1 - w).
     """
     passed = uniforms * (surplus + (1 - survival)) < surplus
-    return (passed * lengths).amax(1, keepdim=True)
+    lengths = indices(passed.shape[1] + 1, passed.device, torch.int32)[1:]  # For a 310P's `amax`.
+    return (passed * lengths).amax(1, keepdim=True).long()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend import filters
+from ascend_spec.ops.torch_backend.forms import quotient
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.tiles import as_tiles, by_chunk, indices, read_tiles
@@ -47,7 +48,8 @@ def row_stats(
 
     def of_chunk(rows: slice) -> list[Tensor]:
         given = (part if part is None else part[rows] for part in (exp_noise, drafts, keeps_draft))
-        found = _stats_of(logits[rows], params[rows], *given)._asdict()
+        # On an NPU, each operator would make its own copy of strided logits.
+        found = _stats_of(logits[rows].contiguous(), params[rows], *given)._asdict()
         names[:] = (name for name in found if found[name] is not None)
         return [found[name] for name in names]
 
@@ -91,8 +93,7 @@ def _stats_of(
         def weights_in(tile: Tensor) -> Tensor:
             return without_draft(with_draft(tile), draft_in(tile))
 
-        tile = torch.floor_divide(drafts, TILE, out=torch.empty_like(drafts, dtype=torch.int64))
-        tile.clamp_(0, masses.shape[1] - 1)
+        tile = quotient(drafts, TILE, torch.int64).clamp_(0, masses.shape[1] - 1)
         weights, is_draft = with_draft(tile), draft_in(tile)
         stats = stats._replace(p_of_draft=(weights * is_draft).sum(1, True).div_(stats.sum_exp))
         masses.scatter_(1, tile, without_draft(weights, is_draft).sum(1, keepdim=True))

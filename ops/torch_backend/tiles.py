@@ -20,7 +20,7 @@ def indices(count: int, device: torch.device, dtype: torch.dtype = torch.int64) 
 
 @cache
 def _all_indices(device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.arange(MAX_VOCAB, dtype=dtype, device="cpu").to(device)
+    return torch.arange(MAX_VOCAB + 1, dtype=dtype, device="cpu").to(device)
 
 
 def one_hot(token_ids: Tensor, out: Tensor) -> Tensor:

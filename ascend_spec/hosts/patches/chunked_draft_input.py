@@ -12,6 +12,7 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 
 from ascend_spec.batch import upload
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.ops.torch_backend.forms import store
 
 
 class NextPromptToken(Wrapper):
@@ -30,5 +31,5 @@ class NextPromptToken(Wrapper):
                 corrections.append((row, state.get_token_id(computed)))
         if corrections and runner.parallel_config.prefill_context_parallel_size == 1:
             rows, following = upload(np.transpose(corrections), self.host.device)
-            token_ids[rows] = following.to(token_ids.dtype)
+            store(token_ids, rows, following.to(token_ids.dtype))
         return token_ids, counts

@@ -7,7 +7,6 @@ has as many rows as were accepted. Else it reads an earlier state, or the kernel
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
@@ -15,6 +14,7 @@ from ascend_spec.batch import upload
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
 from ascend_spec.hosts.v1.recurrent_states import move_to_first_block
+from ascend_spec.ops.torch_backend.forms import store
 
 
 class RewindsStates(Wrapper):
@@ -44,7 +44,7 @@ class RewindsStates(Wrapper):
         result, rows = stock(*args, **kwargs), self.host.input_batch.req_id_to_index
         if moved := [rows[req_id] for req_id in self._moved if req_id in rows]:
             counts = self.host.num_accepted_tokens.gpu
-            counts[upload(np.array(moved), counts.device)] = counts.new_ones(())
+            store(counts, upload(moved, counts.device), counts.new_ones(()))
         return result
 
     def _rewind(self, num_drafts: dict[str, int]) -> None:

@@ -43,13 +43,14 @@ class StateTableByToken(Wrapper):
         **kwargs: Any,
     ) -> GDNAttentionMetadata:
         drafts = num_decode_draft_tokens_cpu
-        if drafts is not None and drafts.max() < 1:
+        if drafts is not None and drafts.numpy().max() < 1:
             drafts = None  # So the graph for K=0 is captured as its steps run: as plain decodes.
         given = (common_prefix_len, common_attn_metadata, num_accepted_tokens, drafts)
         metadata: GDNAttentionMetadata = stock(*given, *args, **kwargs)
         if drafts is None or (table := metadata.spec_state_indices_tensor) is None:
             return metadata
-        lengths = drafts[drafts >= 0].numpy()[: len(table), None] + 1
+        counts = drafts.numpy()
+        lengths = counts[counts >= 0][: len(table), None] + 1
         if (lengths < table.shape[1]).any():
             entries = upload(np.flatnonzero(np.arange(table.shape[1]) < lengths), table.device)
             self._by_token.zero_()[: len(entries)] = table.flatten()[entries]

@@ -9,6 +9,7 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.attach.plan_v1 import BLOCK_METHODS
 from ascend_spec.hosts.attach.planning import uses_context_parallelism
+from ascend_spec.ops.torch_backend.forms import store
 
 
 class OwnDraftInput(Wrapper):
@@ -28,5 +29,5 @@ class OwnDraftInput(Wrapper):
         if not (proposer.needs_extra_input_slots or uses_context_parallelism(proposer.vllm_config)):
             # After a rejection the host leaves a request's last input as it was, and its later
             # draft steps attend to that.
-            proposer.input_ids[cad.query_start_loc[1:] - 1] = next_token_ids
+            store(proposer.input_ids, cad.query_start_loc[1:] - 1, next_token_ids)
         return result

@@ -18,6 +18,7 @@ from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.attach.planning import uses_context_parallelism
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.ops.torch_backend.forms import quotient, store
 
 _NO_SLOT = -1
 _DEVICE_IS_RIGHT = traits.DISCOUNTS_REJECTED_TOKENS_ON_DEVICE.holds()
@@ -51,7 +52,7 @@ class OwnDraftKv(Wrapper):
             self._rejected = rejected, None
         elif not runner.use_async_scheduling:  # The runner has read this step's tokens.
             known = torch.from_numpy(runner.input_batch.num_tokens_no_spec[:num_reqs])
-            on_host = (runner.optimistic_seq_lens_cpu[:num_reqs] + 1 - known).relu()
+            on_host = (runner.optimistic_seq_lens_cpu[:num_reqs] + 1 - known).clamp(min=0)
             self._rejected = rejected, on_host
         elif self.plugin.drafts_shape_a_seeded_text:
             self._rejected = rejected, rejected.cpu()
@@ -90,13 +91,13 @@ class OwnDraftKv(Wrapper):
             starts = batch.query_start_loc[: reqs + 1, None]
             back = host.arange[1 : host.runner.num_spec_tokens + 1].minimum(starts.diff(dim=0))
             slots = self._slots_of(batch, lengths - back).to(batch.slot_mapping.dtype)
-            batch.slot_mapping[(starts[1:] - back).long()] = slots
+            store(batch.slot_mapping, starts[1:] - back, slots)
 
     def _slots_of(self, batch: AscendCommonAttentionMetadata, positions: Tensor) -> Tensor:
         block_size = self.host.kernel_block_size if self.host.has_gdn else self.host.block_size
-        inside = positions.long().clamp(max=self.host.max_model_len - 1)
-        blocks = batch.block_table_tensor.gather(1, inside // block_size)
-        slots = blocks * block_size + inside % block_size
+        inside = positions.int().clamp(max=self.host.max_model_len - 1)
+        blocks = batch.block_table_tensor.gather(1, quotient(inside, block_size, torch.int64))
+        slots = blocks * block_size + inside % block_size  # In int32, like the table.
         return slots.masked_fill_(inside < positions, _NO_SLOT)
 
 

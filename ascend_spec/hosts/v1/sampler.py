@@ -18,6 +18,7 @@ from ascend_spec.backends import choose_backend
 from ascend_spec.batch import upload
 from ascend_spec.hosts.v1.requests import requests_in
 from ascend_spec.hosts.worker.device import device_has_nan
+from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.step.drafts import distributions_from
 from ascend_spec.step.inputs import StepInputs, StepResult
 from ascend_spec.step.layout import RowLayout, layout_of
@@ -58,8 +59,9 @@ class SpecRejectionSampler(AscendRejectionSampler):
         is_bonus = np.isin(np.arange(layout.num_rows), layout.starts + layout.counts - 1)
         bonus_logits = logits[metadata.bonus_logits_indices]
         rows = logits.new_zeros(layout.num_rows, vocab)
-        rows[upload(np.flatnonzero(~is_bonus), device)] = logits[metadata.target_logits_indices]
-        rows[upload(np.flatnonzero(is_bonus)[: len(bonus_logits)], device)] = bonus_logits
+        target_logits = logits[metadata.target_logits_indices]
+        store(rows, upload(np.flatnonzero(~is_bonus), device), target_logits)
+        store(rows, upload(np.flatnonzero(is_bonus)[: len(bonus_logits)], device), bonus_logits)
 
         requests = requests_in(sampling_metadata, layout.num_reqs, device)
         batch = RequestBatch(requests, "standard", vocab, device)

@@ -19,6 +19,7 @@ from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
 from ascend_spec.ops.interface import Method
+from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import DeviceRowLayout, RowLayout, layout_of
 from ascend_spec.step.verifier import Verifier
@@ -99,7 +100,7 @@ class SpecRejectionSampler(RejectionSampler):
         by_row = None
         if self._sharded:  # The host gathers no other number, and sums these by request.
             by_row = torch.zeros_like(inputs, dtype=torch.int32)
-            by_row[layout.bounds[:-1]] = result.faults
+            store(by_row, layout.bounds[:-1], result.faults)
         return OutputWithFaults(result.token_ids, logprobs, by_row, *counts, faults=result.faults)
 
     def _layout_of(self, batch: InputBatch, device: torch.device) -> RowLayout:

@@ -1,0 +1,29 @@
+"""Spells a few common operations so that CANN keeps them off its slow AI CPU, on every chip."""
+
+import torch
+from torch import Tensor
+
+from ascend_spec.ops.torch_backend.tiles import indices
+
+
+def constant(value: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Returns [1] with a value from 0 to `MAX_VOCAB`, without a launch. Never write to it."""
+    return indices(value + 1, like.device, dtype)[value:]
+
+
+def quotient(values: Tensor, divisor: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    """Returns `values // divisor`. A device may divide in fp32, so only those below 2^24 are exact.
+
+    A 310P divides only int32 on its vector cores, and a Python int would make that int64.
+    """
+    out = torch.empty_like(values, dtype=dtype)
+    return torch.floor_divide(values.int(), constant(divisor, values, torch.int32), out=out)
+
+
+def store(target: Tensor, at: Tensor, values: Tensor) -> Tensor:
+    """Does `target[at] = values`, for a contiguous target in a float dtype or int32.
+
+    `at` is not negative. The plain form leaves a 310P's vector cores for all but the fewest values.
+    """
+    values = values.expand(*at.shape, *target.shape[1:]).flatten(0, at.ndim - 1)
+    return target.index_copy_(0, at.flatten().long(), values)
