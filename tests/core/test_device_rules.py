@@ -1,4 +1,4 @@
-"""The back ends suit the NPU: they need no sync, no missing operator, and no late compile."""
+"""The back ends suit the NPU: no sync, no AI CPU, no missing operator, no late compile."""
 
 import itertools
 import re
@@ -12,13 +12,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import mangle_type
 
-from ascend_spec import processors, sample_draft, verify
+from ascend_spec import sample_draft, verify
 from ascend_spec.draft_mode import DraftMode
+from ascend_spec.emulator.strictness import as_on_the_device
+from ascend_spec.ops import noise
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
+from ascend_spec.sequence_parallel import split_inputs_tp_to_sp
 from ascend_spec.step.drafts import DraftSampler
+from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.step.inputs import GrammarMask, StepInputs
-from ascend_spec.step.layout import RowLayout
+from ascend_spec.step.layout import DeviceRowLayout, RowLayout
+from ascend_spec.step.logprobs import with_named_tokens
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
 from ascend_spec.warmup import Calls, WarmupSpec
@@ -35,40 +40,19 @@ PARAMS = [
 ]
 
 
-def runs_on_the_ai_cpu(name, args):
-    """Follows CANN's own choice between the vector cores and the slow AI CPU, on any chip."""
-    if name in ("cumsum", "sort", "argsort", "topk", "argmax", "argmin"):
-        return not args[0].is_floating_point()
-    if name in ("index", "index_put_"):
-        shapes = {index.shape for index in args[1] if index is not None}
-        tail = args[0].shape[len(args[1]) :].numel()
-        is_long_fp16 = name == "index_put_" and args[0].dtype == torch.float16 and tail > 128
-        return len(shapes) > 1 or is_long_fp16
-    if name.startswith("scatter"):
-        return args[0].shape[args[1]] >= 48_000
-    return "shift" in name or name in ("searchsorted", "bucketize", "exponential_")
-
-
-class Operators(TorchDispatchMode):
+class Recorded(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        assert not runs_on_the_ai_cpu(name, args), func
-        assert not name.startswith("index_fill"), "310P lacks it, and other chips may sync"
-        if name == "index_put_":
-            assert args[0].is_contiguous(), "the whole view would be copied out and back"
-        if name.startswith("index") and isinstance(args[1], list):
-            assert all(index is None or index.dtype != torch.bool for index in args[1]), name
         result = func(*args, **(kwargs or {}))
         if isinstance(result, tuple) or getattr(result, "is_meta", False):
             self.seen.add(func)
         return result
 
 
-def step_with_every_edit():
+def step_with_every_edit(dtype):
     meta, vocab = torch.device("meta"), VOCAB
     layout = RowLayout([3, 2], meta)
     lists = {"allowed_token_ids": [1], "bad_words": [[1, 2]], "logit_bias": {3: 1.0}}
@@ -78,60 +62,74 @@ def step_with_every_edit():
     return StepInputs(
         requests=RequestBatch(requests, "standard", vocab, meta),
         layout=layout,
-        logits=torch.empty(layout.num_rows, vocab, dtype=torch.float16, device=meta),
+        # Strided, as the host's are if its vocabulary is padded.
+        logits=torch.empty(layout.num_rows, vocab + 63, dtype=dtype, device=meta)[:, :vocab],
         drafts=drafts,
         positions=drafts[:, 0].long(),
         given_tokens={1: 7},
         grammar=GrammarMask(np.array([1]), np.zeros((1, 4), np.int32)),
+        logprobs_mode="processed_logits",
     )
+
+
+def run_every_path(dtype):
+    """Tensors hold no values, so a read by the host raises."""
+    step = step_with_every_edit(dtype)
+    Verifier(TorchBackend()).run(step)
+    for method, params, vocab in itertools.product(METHODS, PARAMS, (100, VOCAB)):
+        batch = make_batch(2, method=method, **params).to("meta")
+        logits = torch.empty(2, 3, vocab, dtype=dtype, device="meta")
+        drafts = torch.stack([sample_draft(logits[:, 0], batch, step) for step in (0, 1)], 1)
+        verify(logits, drafts, batch, draft_logits=logits[:, :2].contiguous())
+        verify(logits[0], drafts, batch, cu_num_logits=batch.seeds.new_empty(3))
+        TorchBackend().verify(logits.flatten(0, 1), None, drafts, batch, None, coupled=batch.seeds)
+    rows, scores = batch.seeds, logits[:, 0].float()
+    mode = DraftMode.ADAPTIVE
+    sampler = DraftSampler(TorchBackend(), "standard", (4, 3, vocab), dtype, rows.device, mode)
+    sampler.prepare(step.requests, rows)
+    for at, captured in ((1, False), (rows[0], True)):
+        sampler.logits_with_draw_on_top(logits[:, 0], at, captured)
+    sampler.logits_with_draw_on_top(logits.flatten(0, 1)[:5, :2], 0, True, depth=2, offsets=rows)
+    with_named_tokens(drafts, {0: [1, 2, 3]}, 1)
+    faults_of_nan_rows(nan_rows(scores), rows)
+    DeviceRowLayout(rows, 2, 2).by_request(scores)
+    split_inputs_tp_to_sp(scores, 1, 3)
 
 
 @pytest.fixture(scope="module")
 def operators():
-    """Returns the operators of every path. Tensors hold no values, so a read by the host raises."""
-    batches = [
-        make_batch(2, method=method, **params).to("meta") for method in METHODS for params in PARAMS
-    ]
-    step, dtypes = step_with_every_edit(), (torch.float32, torch.float16)
-    with Operators() as recorded:
-        Verifier(TorchBackend()).run(step)
-        for batch, dtype, vocab in itertools.product(batches, dtypes, (100, VOCAB)):
-            logits = torch.empty(2, 3, vocab, dtype=dtype, device="meta")
-            drafts = torch.stack([sample_draft(logits[:, 0], batch, step) for step in (0, 1)], 1)
-            verify(logits, drafts, batch, draft_logits=logits[:, :2])
-            verify(logits[0], drafts, batch, cu_num_logits=batch.seeds.new_empty(3))
-            TorchBackend().verify(
-                logits.flatten(0, 1), None, drafts, batch, None, coupled=batch.seeds
-            )
-        rows, scores = batch.seeds, logits[:, 0].float()
-        processors.temper_and_filter(logits, batch.temperature, scores[:, :3])
-        sampler = DraftSampler(TorchBackend(), "standard", (4, 3, vocab), dtype, logits.device)
-        sampler.prepare(step.requests, rows)
-        for at, captured in ((1, False), (rows[0], True)):
-            sampler.logits_with_draw_on_top(logits[:, 0], at, captured)
+    with Recorded() as recorded, as_on_the_device("310P"):
+        run_every_path(torch.float16)
     return recorded.seen
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda rows, ids: ids >> 1,
-        lambda rows, ids: torch.searchsorted(rows, rows),
-        lambda rows, ids: rows[ids[:, None], ids],
-        lambda rows, ids: rows.scatter(1, ids[:, None], 1.0),
-        lambda rows, ids: rows.index_put_((ids,), rows),
-    ],
-    ids=["shift", "search", "unlike indices", "long scatter", "long fp16 put"],
-)
-def test_an_operator_on_the_ai_cpu_is_caught(call):
-    rows, ids = torch.zeros(2, VOCAB, dtype=torch.float16), torch.arange(2)
-    with pytest.raises(AssertionError, match="aten"), Operators():
-        call(rows, ids)
-
-
-def test_no_operator_runs_on_the_ai_cpu(operators):
-    """The fixture stops at the first that would."""
+def test_a_310p_runs_every_path_on_its_vector_cores(operators):
+    """The fixture stops at the first operator that it would not."""
     assert {torch.ops.aten.sort.default, torch.ops.aten.topk.default} <= operators
+
+
+def test_a_910b_does_too():
+    with as_on_the_device("910B"):
+        run_every_path(torch.bfloat16)
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("910B", torch.float32), ("310P", torch.float16)])
+def test_the_torch_back_end_gives_the_cpus_tokens_with_the_devices_arithmetic(chip, dtype):
+    spec, cpu = WarmupSpec(draft_mode=DraftMode.ADAPTIVE), torch.device("cpu")
+    calls = Calls(11_000, dtype, cpu, spec=spec).check()
+    on_the_cpu = {name: call(TorchBackend()).tolist() for name, call in calls.items()}
+    with torch.inference_mode(), as_on_the_device(chip):
+        assert {name: call(TorchBackend()).tolist() for name, call in calls.items()} == on_the_cpu
+
+
+@pytest.mark.parametrize("stream", noise.Stream)
+def test_the_noise_is_exact_at_every_step(stream):
+    steps = torch.arange(noise.MAX_DRAFTS)
+    key = noise.keys(steps, steps)
+    expected = torch.cat([noise.uniforms(key[None, at], stream, 40, at) for at in steps.tolist()])
+    with as_on_the_device():
+        assert torch.equal(noise.uniforms(key, stream, 40, steps), expected)
+        assert torch.equal(noise.uniforms(key[-1:], stream, 40, len(steps) - 1), expected[-1:])
 
 
 @pytest.mark.slow
@@ -203,7 +201,8 @@ def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, me
             positions=torch.arange(layout.num_reqs),
             grammar=GrammarMask(np.array([0]), np.zeros((1, 282), np.int32)),
         )
-        verifier.run(inputs)
+        with as_on_the_device():
+            verifier.run(inputs)
         for captured in (False, True) if sampled else ():
             sampler.sample(inputs.logits[: layout.num_reqs], 0, captured)
     assert serving.seen == at_start.seen
