@@ -23,7 +23,8 @@ _RUN_ON: dict[str, Sequence[int]] = {
         ],
         (*_V1_SUITE, 35),
     ),
-    **dict.fromkeys(["eagle drafts", "LoRA"], _V1_SUITE),
+    "eagle drafts": _V1_SUITE,
+    "LoRA": (*_V1_SUITE, 35),
     "dspark drafts": [26, 30, 35],
     **dict.fromkeys(
         [
