@@ -4,16 +4,14 @@ A request has K + 1 blocks in a row. A step with drafts leaves the recurrent sta
 token in block i, and the convolution's inputs in the first block, from offset i.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.batch import upload
+from ascend_spec.step.block_copies import copy_blocks
 
 
 def delta_groups(runner: NPUModelRunner) -> list[Any]:
@@ -24,27 +22,17 @@ def delta_groups(runner: NPUModelRunner) -> list[Any]:
 
 def move_to_first_block(runner: NPUModelRunner, offsets: Mapping[str, int]) -> None:
     """Moves each request's state from this offset to 0."""
-    shifts = upload(np.array([*offsets.values()]), runner.device)[:, None]
-    for (first, last), states in _blocks_and_states(runner, offsets):
-        for state in states:
-            if state.ndim == 3:  # Of a convolution: [blocks, taps - 1 + K, channels].
-                taps = state.shape[1] - runner.num_spec_tokens
-                window = shifts + torch.arange(taps, device=runner.device)
-                state[first, :taps] = state[first[:, None], window]
-            else:
-                state[first] = state[last]
-
-
-def _blocks_and_states(
-    runner: NPUModelRunner, offsets: Mapping[str, int]
-) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Yields, by group, the requests' first blocks and those at their offsets, and the caches."""
     layers = runner.compilation_config.static_forward_context
+    shifts = np.array([*offsets.values()])
     for group in delta_groups(runner):
         pairs = []
         for req_id, offset in offsets.items():
             blocks = runner.requests[req_id].block_ids[group.kv_cache_group_id]
             first = runner.mamba_state_idx.get(req_id, 0)  # It advances under prefix caching.
             pairs.append((blocks[first], blocks[first + offset]))
+        firsts, lasts = np.transpose(pairs)
         states = [state for name in group.layer_names for state in layers[name].kv_cache]
-        yield upload(np.array(pairs).T.copy(), runner.device), states
+        # A convolution's is [blocks, taps - 1 + K, channels].
+        inputs = [state for state in states if state.ndim == 3]
+        copy_blocks(inputs, firsts, firsts, shifts, runner.num_spec_tokens)
+        copy_blocks([state for state in states if state.ndim != 3], lasts, firsts)
