@@ -20,6 +20,7 @@ from ascend_spec.ops.interface import (
     Histories,
     Method,
 )
+from ascend_spec.ops.noise import MAX_DRAFTS
 
 Call = Callable[[Backend], Tensor]
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # From some work to its replay.
@@ -150,7 +151,7 @@ class Calls:
         replay = capture(lambda: backend.sample_draft(logits, self._batch, step)[0])
         first = replay().clone()
         logits.copy_(self._draft[:, 1])
-        step.fill_(1)
+        step.fill_(MAX_DRAFTS - 1)  # Its counters are past 2^24, so sums in fp32 would show.
         return torch.stack([first, replay()], dim=1)
 
 

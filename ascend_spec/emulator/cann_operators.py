@@ -138,7 +138,7 @@ _NONE, _TWO = range(0), range(2)
 ROWS = (
     # New tensors and copies.
     Row("empty empty_like empty_strided new_empty", ANY | {I16}, "no launch", operands=_NONE),
-    Row("zero zeros zeros_like new_zeros", ANY, "zero_op.cpp", operands=_NONE),
+    Row("zero zeros zeros_like new_zeros", ANY | {torch.uint8}, "zero_op.cpp", operands=_NONE),
     Row("fill full full_like new_full new_ones scalar_tensor", ANY, "fill.cpp", operands=_NONE),
     Row("ones_like", FLOATS, "ones_like.cpp", operands=_NONE),
     # Whether its kernel counts exactly past 2^24, the source does not tell.

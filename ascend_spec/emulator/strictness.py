@@ -84,12 +84,12 @@ class _Strict(TorchDispatchMode):
             return func(*args, **kwargs)
         if not _is_the_plugins(func, args, _caller()):
             return func(*args, **kwargs)
-        if row := BY_OPERATOR.get(func.overloadpacket.__name__.removesuffix("_")):
-            return _run(func, row, chip, args, kwargs)
-        if not func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # In inference mode, torch has not yet taken it apart.
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if (row := BY_OPERATOR.get(func.overloadpacket.__name__.removesuffix("_"))) is None:
             raise UnfitForTheDevice(f"{func} has no row in emulator/cann_operators.py")
-        with self:  # In inference mode, torch has not yet taken it apart.
-            return func._op_dk(_COMPOSITE, *args, **kwargs)
+        return _run(func, row, chip, args, kwargs)
 
 
 def _run(func: Any, row: Row, chip: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -150,6 +150,8 @@ def _common_dtype(operands: list[Any], row: Row) -> torch.dtype:
 def _launches(func: Any) -> bool:
     """Returns False for a view, and for what is not CANN's, such as a collective."""
     if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+        return False
+    if torch.Tag.inplace_view in func.tags:
         return False
     if func.has_kernel_for_dispatch_key(_COMPOSITE):
         return True  # Such as `to` or `reshape`, which may copy.

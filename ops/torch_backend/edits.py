@@ -23,8 +23,8 @@ def edited_logits(logits: Tensor, drafts: Tensor, edits: Edits) -> Tensor:
             # A request that repeats its last row must edit it alike each time.
             before = drafts[requests].clamp_(-1, logits.shape[1]).int()
             before.masked_fill_(rows[:, 1:] == rows[:, :-1], -1)
-            penalised = _penalised(edited[rows], before, edits.table[requests], edits.histories)
-            store(edited, rows, penalised)
+            table = edits.table[requests]
+            store(edited, rows, _penalised(edited[rows], before, table, edits.histories))
     return edited
 
 

@@ -109,7 +109,7 @@ def test_a_310p_runs_every_path_on_its_vector_cores(operators):
 
 
 def test_a_910b_does_too():
-    with as_on_the_device("910B"):
+    with torch.inference_mode(), as_on_the_device("910B"):
         run_every_path(torch.bfloat16)
 
 
@@ -120,6 +120,16 @@ def test_the_torch_back_end_gives_the_cpus_tokens_with_the_devices_arithmetic(ch
     on_the_cpu = {name: call(TorchBackend()).tolist() for name, call in calls.items()}
     with torch.inference_mode(), as_on_the_device(chip):
         assert {name: call(TorchBackend()).tolist() for name, call in calls.items()} == on_the_cpu
+
+
+def test_the_start_up_check_sees_counters_that_were_summed_in_fp32(monkeypatch):
+    def rounded(key, counters, exact=noise._uniforms_at):
+        return exact(key, counters.float().int())
+
+    call = Calls(11_000, torch.float32, torch.device("cpu")).check()["a drafter's graph"]
+    right = call(TorchBackend())
+    monkeypatch.setattr(noise, "_uniforms_at", rounded)
+    assert not torch.equal(call(TorchBackend()), right)
 
 
 @pytest.mark.parametrize("stream", noise.Stream)

@@ -26,7 +26,7 @@ class NextPromptToken(Wrapper):
         runner, corrections = self.host.runner, []
         for row in runner.discard_request_indices.np[: runner.num_discarded_requests]:
             state: CachedRequestState = runner.requests[runner.input_batch.req_ids[row]]
-            computed = int(runner.optimistic_seq_lens_cpu[row])
+            computed = int(runner.optimistic_seq_lens_cpu.numpy()[row])
             if state.prompt_token_ids is not None and computed < state.num_tokens:
                 corrections.append((row, state.get_token_id(computed)))
         if corrections and runner.parallel_config.prefill_context_parallel_size == 1:
