@@ -12,7 +12,8 @@ from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job, NativeRows
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import CannotServe, ConfigError
-from ascend_spec.trial import Outcomes, Stage, TrialSpec, describe, outcomes_of
+from ascend_spec.trial import TrialSpec, describe, outcomes_of
+from ascend_spec.trial_results import Outcome, Outcomes, Stage
 from ascend_spec.warmup import Call, Calls, WarmupSpec
 
 OfAllRanks = Callable[[Any], list[Any]]
@@ -115,10 +116,14 @@ def first_difference(
 ) -> str | None:
     """Makes each call, and describes the first whose tokens are not those of its twin on a CPU."""
     for name, call in calls.items():
-        tokens, right = call(backend).tolist(), on_cpu[name](TorchBackend()).tolist()
+        tokens, right = call(backend).tolist(), _reference_tokens(on_cpu[name])
         if tokens != right:
             return f"{name} gave the tokens {tokens}, where the CPU gives {right}"
     return None
+
+
+def _reference_tokens(on_cpu: Call) -> list[Any]:
+    return on_cpu(TorchBackend()).tolist()
 
 
 def _checked(name: str, spec: TrialSpec, of_all_ranks: OfAllRanks) -> tuple[Backend, Outcomes]:
@@ -127,12 +132,12 @@ def _checked(name: str, spec: TrialSpec, of_all_ranks: OfAllRanks) -> tuple[Back
     failure = None
     if _is_accelerator(spec.device):
         outcomes, path = outcomes_of(name, spec)
-        if (failure := outcomes["check"]["failure"]) and path.exists():
+        if (failure := outcomes["check"]["failure"]) and outcomes["check"]["is_verdict"]:
             failure += f"; to try again, delete {path}"
     _raise_first(of_all_ranks(failure))
     if spec.times_native and name == "triton":
         native = _shared(of_all_ranks(_value(outcomes, "native")))
-        outcomes["native"] = {"failure": None, "value": native}
+        outcomes["native"] = Outcome(failure=None, value=native, is_verdict=True)
     try:  # This loads the kernels into this process, so that no request waits for that.
         backend = make_backend(name, spec.device, outcomes)
         calls, on_cpu = (

@@ -1,39 +1,36 @@
-"""Tries a back end in a process of its own, and remembers the result for this build and device.
+"""Tries a back end in a process of its own, within a limited time.
 
 A fault on an NPU spoils its process for good, and a hang cannot be interrupted, so neither may
 happen in a worker. `bench/trial.py` is what the other process runs.
 """
 
-import fcntl
-import hashlib
-import json
 import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from importlib.metadata import distributions
+from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import torch
 
-from ascend_spec import ops
-from ascend_spec.options import KEY, ConfigError
+from ascend_spec.options import ConfigError
+from ascend_spec.trial_results import Outcome, Outcomes, Stage, file_for, once_a_machine
 from ascend_spec.warmup import WarmupSpec
 
 TIME_LIMIT = "ASCEND_SPEC_TRIAL_TIMEOUT"  # The variable for the seconds allowed without progress.
 COMMAND = [sys.executable, "-m", "ascend_spec.bench.trial"]
 NATIVE_LIMIT_S = 10
 _DEFAULT_LIMIT_S = 120
-_PACKAGES = ("torch", "triton", "vllm")  # With all whose names start so, such as torch_npu.
-
-Stage = Literal["check", "direct launch", "native", "host"]
+# A whole trial's time, in units of that limit. Both fit in the 600 s that vLLM gives an engine.
+_BUDGETS = {"triton": 2.5, "torch": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,28 +44,10 @@ class TrialSpec:
     times_host: bool = False
 
 
-class Outcome(TypedDict):
-    failure: str | None
-    value: Any
-
-
-Outcomes = dict[Stage, Outcome]
-
-
 def outcomes_of(backend: str, spec: TrialSpec) -> tuple[Outcomes, Path]:
-    """Returns each stage's outcome, and the file that keeps them. They end at a failed check."""
-    root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
-    path = root / KEY / f"trial-{backend}-{_build_key(spec)}.json"
-    with _taking_turns(path):
-        with suppress(OSError, ValueError):
-            return json.loads(path.read_text()), path
-        try:
-            outcomes = _run_stages(backend, spec)
-        except _NotStarted as error:  # That says nothing of the build, so it is not kept.
-            return {"check": Outcome(failure=str(error), value=None)}, path
-        with suppress(OSError):
-            path.write_text(json.dumps(outcomes, indent=1))
-    return outcomes, path
+    """Returns each stage's outcome, and the file of its verdicts. They end at a failed check."""
+    path = file_for(backend, spec.device, replace(spec, device=torch.device(spec.device.type)))
+    return once_a_machine(path, partial(_with_missing_stages, backend, spec)), path
 
 
 def describe(error: BaseException) -> str:
@@ -87,58 +66,68 @@ class _NotStarted(Exception):
     pass
 
 
-def _run_stages(backend: str, spec: TrialSpec) -> Outcomes:
+def _with_missing_stages(backend: str, spec: TrialSpec, known: Outcomes) -> Outcomes:
     stages: list[Stage] = ["check"]
     if backend == "triton":
         stages += ["direct launch", "native"] if spec.times_native else ["direct launch"]
     if spec.times_host:
         stages.append("host")
-    outcomes: Outcomes = {}
-    process = None
+    start_limit = max(time_limit(), _DEFAULT_LIMIT_S)
+    deadline = time.monotonic() + _BUDGETS[backend] * start_limit
+    outcomes, process = dict(known), None
     with ExitStack() as stack:
-        for stage in stages:
-            if process is None:
-                process = stack.enter_context(_started(backend, spec))
+        for stage in (stage for stage in stages if stage not in known):
+            if outcomes and outcomes["check"]["failure"]:
+                break
+            try:
+                process = process or stack.enter_context(
+                    _started(backend, spec, start_limit, deadline)
+                )
+            except _NotStarted as error:
+                return outcomes | {stage: _no_verdict(f"its trial could not start: {error}")}
             limit = NATIVE_LIMIT_S if stage == "native" else time_limit()
             outcomes[stage] = process.ask((stage, outcomes), limit)
-            if outcomes["check"]["failure"]:
-                break
             if outcomes[stage]["failure"]:  # It may have spoilt the device for that process.
                 stack.close()
                 process = None
     return outcomes
 
 
+def _no_verdict(failure: str) -> Outcome:
+    return Outcome(failure=failure, value=None, is_verdict=False)
+
+
 class _Process:
-    def __init__(self, log: Any) -> None:
+    def __init__(self, device: torch.device, log: Any, deadline: float) -> None:
+        self._log, self._deadline = log, deadline
         self._pipe, theirs = Pipe()
         with theirs:
-            self._log, self._child = (
-                log,
-                subprocess.Popen(
-                    [*COMMAND, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,  # So that its compilers end with it.
-                ),
+            self._child = subprocess.Popen(
+                [*COMMAND, device.type, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # So that its compilers end with it.
             )
 
     def ask(self, question: object, limit: float) -> Outcome:
         """Returns the answer. The process sends None as a sign of progress."""
         try:
             self._pipe.send(question)
-            while self._pipe.poll(limit):
-                if (outcome := self._pipe.recv()) is not None:
-                    return Outcome(failure=outcome["failure"], value=outcome["value"])
+            while (left := self._deadline - time.monotonic()) > 0:
+                if self._pipe.poll(min(limit, left)):
+                    if (outcome := self._pipe.recv()) is not None:
+                        return outcome
+                elif limit < left:
+                    return _no_verdict(f"it made no progress in {limit:g} s; raise {TIME_LIMIT}")
         except (EOFError, OSError):
             self.stop()
             self._log.seek(0)
             last_words = " ".join(self._log.read().decode(errors="replace").split())[-300:]
             ending = f"its process ended with code {self._child.returncode}"
-            return Outcome(failure=f"{ending}: {last_words}" if last_words else ending, value=None)
-        return Outcome(failure=f"it made no progress in {limit:g} s", value=None)
+            return _no_verdict(f"{ending}: {last_words}" if last_words else ending)
+        return _no_verdict(f"it ran out of time; raise {TIME_LIMIT}")
 
     def stop(self) -> None:
         # A process that is stuck in the device's driver may outlive even this signal.
@@ -149,39 +138,13 @@ class _Process:
 
 
 @contextmanager
-def _started(backend: str, spec: TrialSpec) -> Iterator[_Process]:
-    limit = max(time_limit(), _DEFAULT_LIMIT_S)
+def _started(backend: str, spec: TrialSpec, limit: float, deadline: float) -> Iterator[_Process]:
     with ExitStack() as stack:
         try:
-            process = _Process(stack.enter_context(tempfile.TemporaryFile()))
+            process = _Process(spec.device, stack.enter_context(tempfile.TemporaryFile()), deadline)
         except OSError as error:
-            raise _NotStarted(f"its trial could not start: {describe(error)}") from error
+            raise _NotStarted(describe(error)) from error
         stack.callback(process.stop)
         if failure := process.ask((backend, spec), limit)["failure"]:
-            raise _NotStarted(f"its trial could not start: {failure}")
+            raise _NotStarted(failure)
         yield process
-
-
-@contextmanager
-def _taking_turns(path: Path) -> Iterator[None]:
-    """Lets one rank of a machine do the trial, while the others wait for its result."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # Without a folder to write to, each does its own.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
-        yield
-
-
-def _build_key(spec: TrialSpec) -> str:
-    """Returns a hash of all that a trial's result depends on. Like cards share it."""
-    device, module = spec.device, torch.get_device_module(spec.device)
-    chip = module.get_device_name(device) if device.type != "cpu" else ""
-    installed = {(each.name or "", each.version) for each in distributions()}
-    versions = sorted(pair for pair in installed if pair[0].startswith(_PACKAGES))
-    cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH") or os.sep)
-    build = replace(spec, device=torch.device(device.type)), chip, versions, cann
-    digest = hashlib.sha256(repr(build).encode())
-    for folder in Path(__file__).parent, Path(ops.__file__).parent:
-        for source in sorted(folder.rglob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]

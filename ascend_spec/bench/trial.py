@@ -3,17 +3,20 @@
 import faulthandler
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from ascend_spec.backends import first_difference, make_backend
 from ascend_spec.bench import contests
-from ascend_spec.trial import Outcome, Outcomes, Stage, TrialSpec, describe, time_limit
+from ascend_spec.trial import TrialSpec, describe, time_limit
+from ascend_spec.trial_results import Outcome, Outcomes, Stage
 from ascend_spec.warmup import Call, Calls
 
 _FEW_PROGRAMS = 2  # With so few, each takes several turns of its loop, as in a large batch.
@@ -26,8 +29,6 @@ class WrongTokens(Exception):
 class Trial:
     def __init__(self, backend: str, spec: TrialSpec, progress: Callable[[], None]) -> None:
         self._name, self._spec, self._progress = backend, spec, progress
-        if spec.device.type == "npu":
-            import_module("torch_npu").npu.set_compile_mode(jit_compile=False)  # As a worker does.
         if spec.device.index is not None:
             torch.get_device_module(spec.device).set_device(spec.device)
         self._calls, self._on_cpu = (
@@ -48,14 +49,28 @@ class Trial:
             backends = [make(direct_launch=True)] * 2  # A binary's first launch is Triton's.
         else:
             backends = [make(), *([make(programs=_FEW_PROGRAMS)] if self._name == "triton" else [])]
-        for backend in backends:
-            if difference := first_difference(backend, calls, self._on_cpu.check()):
-                raise WrongTokens(difference)
+        with _before_each_launch(self._progress) if self._name == "triton" else nullcontext():
+            for backend in backends:
+                if difference := first_difference(backend, calls, self._on_cpu.check()):
+                    raise WrongTokens(difference)
         return None
 
     def _with_progress(self, call: Call, backend: Any) -> Tensor:
         self._progress()
         return call(backend)
+
+
+def _before_each_launch(progress: Callable[[], None]) -> AbstractContextManager[object]:
+    """Reports each launch, since one call can compile many kernels, for minutes in all."""
+    from ascend_spec.ops.triton_backend.launcher import Launcher
+
+    launch = Launcher.__call__
+
+    def reported(*args: Any) -> None:
+        progress()
+        launch(*args)
+
+    return patch.object(Launcher, "__call__", reported)
 
 
 def _captured(device: torch.device, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -85,7 +100,7 @@ def serve(pipe: Connection) -> None:
     while True:
         first, second = pipe.recv()
         progress()
-        outcome = Outcome(failure=None, value=None)
+        outcome = Outcome(failure=None, value=None, is_verdict=True)
         try:
             if trial is None:
                 trial = Trial(first, second, progress)
@@ -93,12 +108,18 @@ def serve(pipe: Connection) -> None:
                 outcome["value"] = trial.run(first, second)
         except Exception as error:  # A compiler or a device can fail in any way.
             outcome["failure"] = describe(error)
+            outcome["is_verdict"] = isinstance(error, WrongTokens)
         pipe.send(outcome)
 
 
 def main() -> None:
+    device_type, descriptor = sys.argv[-2:]
+    if device_type == "npu":
+        # The first question names the device, which torch knows only after this import: the host's
+        # guide turns torch's autoload off. The mode is a worker's.
+        import_module("torch_npu").npu.set_compile_mode(jit_compile=False)
     with torch.inference_mode():
-        serve(Connection(int(sys.argv[-1])))
+        serve(Connection(int(descriptor)))
 
 
 if __name__ == "__main__":

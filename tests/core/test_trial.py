@@ -1,8 +1,14 @@
 """A back end serves only after a trial in another process, where a fault can do no harm."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,15 +64,48 @@ def test_torch_serves_if_the_kernels_fail(choose, fault):
     assert re.search(CAUSES[fault], choice.warning)
 
 
-def test_a_result_is_remembered_for_its_build_until_it_is_deleted(choose):
-    with pytest.raises(NoBackend, match=f"ub overflow.* Also, .*{CAUSES['crash']}") as refusal:
-        choose("triton=compile error", "torch=crash")
-    with pytest.raises(NoBackend, match="507035"):
-        choose()
-    assert choose(wanted="torch", vocab=200).backend.name == "torch"
-    _, of_torch = re.findall(r"delete (\S+\.json)", str(refusal.value))
-    trial.Path(of_torch).unlink()
-    assert "ub overflow" in choose().warning
+def test_wrong_tokens_are_remembered_for_their_build_until_their_file_is_deleted(choose):
+    with pytest.raises(NoBackend, match=CAUSES["wrong token"]) as refusal:
+        choose("torch=wrong token", wanted="torch")
+    with pytest.raises(NoBackend, match=CAUSES["wrong token"]):
+        choose(wanted="torch")
+    (path,) = re.findall(r"delete (\S+\.json)", str(refusal.value))
+    Path(path).unlink()
+    assert choose(wanted="torch").backend.name == "torch"
+
+
+@EXTENDED
+@pytest.mark.parametrize("fault", ["hang", "no memory", "crash", "compile error"])
+def test_the_next_start_tries_again_after_any_other_failure(choose, fault):
+    with pytest.raises(NoBackend) as refusal:
+        choose(f"torch={fault}", wanted="torch")
+    assert "delete" not in str(refusal.value)
+    assert choose(wanted="torch").backend.name == "torch"
+
+
+@EXTENDED
+def test_a_later_stage_that_failed_is_tried_again(choose):
+    assert "Triton launches them" in choose(QUICK, "direct launch=no memory").because
+    assert "Triton launches them" not in choose(QUICK).because
+
+
+@EXTENDED
+def test_slow_compiles_are_progress(choose, monkeypatch):
+    """The first call compiles several kernels, which together take longer than the limit."""
+    planted_trial.with_faults("each compile=3")
+    monkeypatch.setenv(trial.TIME_LIMIT, "8")
+    assert choose_backend("triton", 300, torch.float32, CPU).backend.name == "triton"
+
+
+@EXTENDED
+def test_a_trial_that_keeps_making_progress_ends_in_time(choose, monkeypatch):
+    monkeypatch.setitem(trial._BUDGETS, "torch", 15 / 120)
+    with pytest.raises(NoBackend, match="it ran out of time"):
+        choose("torch=crawling", wanted="torch")
+
+
+def test_both_trials_fit_in_the_time_that_vllm_gives_an_engine():
+    assert sum(trial._BUDGETS.values()) * trial.time_limit() < 600
 
 
 @EXTENDED
@@ -102,12 +141,63 @@ def test_a_device_without_nan_passes_a_check_without_nan(choose):
     assert choose("torch=no NaN", wanted="torch", has_nan=False).warning is None
 
 
-def test_a_trial_that_cannot_start_is_not_remembered(choose, monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "_is_accelerator", lambda device: True)
-    monkeypatch.setattr(trial, "COMMAND", ["false"])
-    with pytest.raises(NoBackend, match="its trial could not start: its process ended with code 1"):
-        choose_backend("torch", 300, torch.float32, CPU)
-    assert not list(tmp_path.rglob("*.json"))
+def test_ranks_share_a_failed_start_and_the_next_start_tries_again(choose, monkeypatch, tmp_path):
+    def check(_):
+        return trial.outcomes_of("torch", spec)[0]["check"]["failure"]
+
+    spec, starts = trial.TrialSpec(vocab=300, dtype=torch.float32, device=CPU), tmp_path / "starts"
+    path = trial.file_for("torch", CPU, spec)
+    monkeypatch.setattr(trial, "file_for", lambda *_: path)  # So that all arrive at once.
+    monkeypatch.setattr(trial, "COMMAND", ["sh", "-c", f"echo >> {starts}; sleep 1; false"])
+    with ThreadPoolExecutor(8) as ranks:
+        (failure,) = set(ranks.map(check, range(8)))
+    assert "its trial could not start: its process ended with code 1" in failure
+    assert starts.read_text() == "\n"
+    check(0)
+    assert starts.read_text() == "\n\n"
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    "stored", [b"", b"{}", b"[]", b"\xff", b'{"check": {"fail', b'{"check": 1}', b'{"check": {}}']
+)
+def test_a_damaged_file_counts_as_none(tmp_path, stored):
+    (path := tmp_path / "trial.json").write_bytes(stored)
+    passed = {"check": planted_trial.PASSED}
+    assert trial.once_a_machine(path, lambda known: known or passed) == passed
+    assert trial.once_a_machine(path, lambda known: known) == passed
+    assert [*tmp_path.iterdir()] == [path]
+
+
+def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
+    def fill_the_disk(path, text):
+        path.write_bytes(text[:9].encode())
+        raise OSError("No space left on device")
+
+    path, passed = tmp_path / "trial.json", {"check": planted_trial.PASSED}
+    trial.once_a_machine(path, lambda known: passed)
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    trial.once_a_machine(path, lambda known: known | {"host": planted_trial.PASSED})
+    assert json.loads(path.read_bytes()) == passed
+
+
+@EXTENDED
+def test_the_process_knows_an_npu_without_torchs_autoload(tmp_path):
+    """As the real one does, this torch_npu tells torch of its device when it is imported."""
+    (tmp_path / "torch_npu.py").write_text(
+        "import torch, types\n"
+        "torch.utils.rename_privateuse1_backend('npu')\n"
+        "npu = types.SimpleNamespace(set_compile_mode=lambda **_: None)\n"
+    )
+    script = (
+        "import torch, torch_npu\n"
+        "from ascend_spec import trial\n"
+        "spec = trial.TrialSpec(vocab=300, dtype=torch.float32, device=torch.device('npu', 0))\n"
+        "print(trial._with_missing_stages('torch', spec, {}))"
+    )
+    env = {**os.environ, "PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    said = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert "Device 'npu' does not have a corresponding module" in said  # It got as far as that.
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "inf", "nan"])
@@ -119,8 +209,8 @@ def test_a_bad_time_limit_is_named(monkeypatch, text):
 
 def test_all_ranks_choose_alike(monkeypatch, tmp_path):
     def outcomes_of(name, spec):
-        native = {"failure": None, "value": {"argmax": [4, 64], "deep cut": [512]}}
-        return {"check": {"failure": None, "value": None}, "native": native}, tmp_path
+        native = planted_trial.PASSED | {"value": {"argmax": [4, 64], "deep cut": [512]}}
+        return {"check": planted_trial.PASSED, "native": native}, tmp_path
 
     def beside(*answers):
         """The other rank answers: has it Triton, its trial's failure, its winners, its failure."""

@@ -9,8 +9,16 @@ import sys
 import time
 from functools import partial
 
+import torch
+
 from ascend_spec import backends, trial
 from ascend_spec.ops.torch_backend import TorchBackend
+
+PASSED = {"failure": None, "value": None, "is_verdict": True}
+
+
+def out_of_memory(logits):
+    raise torch.OutOfMemoryError("NPU out of memory")
 
 
 def compile_error(logits):
@@ -30,10 +38,12 @@ def late(seconds, logits):
 FAULTS = {
     "compile error": compile_error,
     "wrong token": lambda logits: logits.roll(1, dims=1),
+    "no memory": out_of_memory,
     "crash": crash,
     "hang": partial(late, 3600),
     "slow": partial(late, 0.03),
     "very slow": partial(late, 0.2),
+    "crawling": partial(late, 5),
     "no NaN": lambda logits: logits.nan_to_num(),
 }
 
@@ -48,7 +58,7 @@ def with_faults(*plants):
 def passing():
     """Makes a CPU count as an accelerator on which every trial has passed."""
     backends._is_accelerator = lambda device: True
-    backends.outcomes_of = lambda *_: ({"check": {"failure": None, "value": None}}, None)
+    backends.outcomes_of = lambda *_: ({"check": PASSED}, None)
 
 
 def _plant(faults):
@@ -76,10 +86,21 @@ def _plant(faults):
         return Planted(name, TorchBackend() if faults.get("kernels") else real, places)
 
     stock, backends.make_backend = backends.make_backend, make_backend
+    if seconds := faults.get("each compile"):
+        from ascend_spec.ops.triton_backend.launcher import Launcher
+
+        compiled, launch = set(), Launcher.__call__
+
+        def compile_slowly(launcher, kernel, *args):
+            time.sleep(0 if kernel.fn in compiled else float(seconds))
+            compiled.add(kernel.fn)
+            launch(launcher, kernel, *args)
+
+        Launcher.__call__ = compile_slowly
 
 
 if __name__ == "__main__":
-    _plant(dict(plant.split("=") for plant in sys.argv[1:-1]))
+    _plant(dict(plant.split("=") for plant in sys.argv[1:-2]))
     from ascend_spec.bench.trial import main
 
     main()
