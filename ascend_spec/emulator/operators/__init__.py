@@ -46,7 +46,7 @@ def install(torch_npu: ModuleType) -> None:
     _name_missing_custom_operators()
 
 
-def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., None]:
+def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., tuple[Tensor, ...]]:
     """Returns a form of `operator` that writes into `out`.
 
     The host captures this form, and updates its arguments before each replay.
@@ -59,7 +59,11 @@ def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., N
         if kwargs.get("return_softmax_lse") or kwargs.get("softmax_lse_flag"):
             out[1].copy_(log_totals.view_as(out[1]))
 
-    return lambda *args, **kwargs: into(*args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        into(*args, **kwargs)
+        return tuple(kwargs["out"])
+
+    return call
 
 
 def _name_missing_custom_operators() -> None:

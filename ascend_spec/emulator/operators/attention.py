@@ -20,7 +20,8 @@ def segments(ends: Iterable[int] | Tensor) -> Iterator[slice]:
 def read_pages(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
     """Returns one request's first `length` entries, as [length, heads, width]."""
     per_block = cache[0].numel() // (heads * width)
-    return cache[blocks[: -(-length // per_block)].long()].view(-1, heads, width)[:length]
+    used = blocks.narrow(0, 0, -(-length // per_block))  # A slice would hide too short a row.
+    return cache.index_select(0, used).view(-1, heads, width)[:length]
 
 
 def read_under_a_mask(cache: Tensor, blocks: Tensor, length: int, heads: int, width: int) -> Tensor:
@@ -35,6 +36,8 @@ def read_under_a_mask(cache: Tensor, blocks: Tensor, length: int, heads: int, wi
 
 def write_pages(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
     """Writes entries to their slots in the cache. A negative slot marks padding."""
+    if slots.numel() < len(entries):
+        raise IndexError(f"{len(entries)} entries for the cache, but {slots.numel()} slots")
     tokens = (slots.flatten() >= 0).nonzero()[:, 0]
     places = slots.flatten()[tokens].long()
     values = entries[tokens].view(len(tokens), *cache.shape[2:]).to(cache.dtype)

@@ -66,17 +66,25 @@ def compressor_metadata(
     rows: int,
     num_reqs: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the rotation and the slot of each entry that this step makes, and then padding."""
+    """Returns the rotation and the slot of each entry that this step makes, and then padding.
+
+    An entry without a block is padding too. 0.35 also takes block 0 for none; here it is written.
+    """
     if slot_format != _BLOCK_AND_OFFSET:
         raise NotImplementedError(f"the NPU emulator has no compressor with {slot_format=}")
-    slots, places = torch.full((rows, 2), -1, dtype=torch.int32), torch.zeros(rows).long()
+    slots = torch.tensor([-1, block_size - 1], dtype=torch.int32).repeat(rows, 1)
+    cos = rope_cos.new_ones(rows, 1, 1, rope_cos.shape[-1])
+    sin = torch.zeros_like(cos)
     lengths, row = start_pos[:num_reqs] + cu_seqlens.diff()[:num_reqs], 0
     for request, _, positions in _requests(cu_seqlens, lengths):
-        windows = _closed_windows(positions, ratio)
-        own, row = slice(row, row + len(windows)), row + len(windows)
-        slots[own, 0] = block_table[request, windows // block_size]
-        slots[own, 1], places[own] = windows % block_size, windows * ratio
-    return rope_cos[places, None, None], rope_sin[places, None, None], slots
+        blocks = block_table[request].tolist()
+        for window in _closed_windows(positions, ratio).tolist():
+            (column, offset), place = divmod(window, block_size), window * ratio
+            if column < len(blocks) and blocks[column] >= 0 and place < len(rope_cos):
+                slots[row] = torch.tensor([blocks[column], offset])
+                cos[row], sin[row] = rope_cos[place], rope_sin[place]
+            row += 1
+    return cos, sin, slots
 
 
 @stands_for(CUSTOM, reads_values=True)
@@ -120,7 +128,9 @@ def compressor(
         states = torch.cat([inputs @ wkv.float().T, scores], dim=1)
         first = (int(positions[0]) // cmp_ratio + 1 - coff) * cmp_ratio
         earlier = _entries(state_cache, blocks, torch.arange(max(first, 0), int(positions[0])))
-        state_cache[blocks[positions // size].long(), positions % size] = states
+        pages = blocks[positions // size].long()
+        held = pages != 0  # The null block is left alone.
+        state_cache[pages[held], positions[held] % size] = states[held]
         absent = states.new_zeros(max(-first, 0), 2, coff * width)
         absent[:, 1] = -torch.inf
         count = len(_closed_windows(positions, cmp_ratio))

@@ -107,7 +107,7 @@ def _npu_rotary_embedding(
 ) -> None:
     if len(positions) != len(query):
         raise ValueError(f"_npu_rotary_embedding: {len(positions)} positions, {len(query)} tokens")
-    cos, sin = cos_sin_cache[positions.long(), None].chunk(2, dim=-1)
+    cos, sin = cos_sin_cache.index_select(0, positions)[:, None].chunk(2, dim=-1)
     for tensor in (query, key):
         heads = tensor.view(len(tensor), -1, head_size)
         real, imaginary = (

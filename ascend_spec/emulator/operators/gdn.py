@@ -29,20 +29,21 @@ def npu_causal_conv1d_custom(
     activation_mode: int,
     pad_slot_id: int,
     run_mode: int,
-) -> None:
+) -> Tensor:
     """Writes the causal convolution of `x` to `output`, and updates `conv_state`.
 
     A step with drafts leaves all its inputs there; the next one skips as many as were accepted.
+    A request whose slot or tokens are out of range is skipped, and its rows stay as they were.
     """
     memory, accepted = len(weight) - 1, num_accepted_tokens_opt
-    output.zero_()
+    room = conv_state.shape[1]
     for request, tokens in enumerate(segments(query_start_loc_opt[1:])):
-        if (
-            tokens.start >= tokens.stop
-            or (slot := cache_indices_opt[request].flatten()[0]) == pad_slot_id
-        ):
+        if not tokens.start < tokens.stop <= len(x):
             continue
-        skipped = 0 if accepted is None else int(accepted[request]) - 1
+        slot = int(cache_indices_opt[request].flatten()[0])
+        if slot == pad_slot_id or not 0 <= slot < len(conv_state):
+            continue
+        skipped = 0 if accepted is None else int((accepted[request] - 1).clamp(0, room - memory))
         inputs = torch.cat([conv_state[slot, skipped : skipped + memory], x[tokens]])
         if run_mode == _PREFILL and not (
             initial_state_mode_opt is not None and initial_state_mode_opt[request]
@@ -51,8 +52,9 @@ def npu_causal_conv1d_custom(
         mixed = (inputs.float().unfold(0, memory + 1, 1) * weight.T).sum(-1)
         mixed = mixed if bias_opt is None else mixed + bias_opt
         output[tokens] = silu(mixed) if activation_mode else mixed
-        kept = inputs[-memory:] if accepted is None else inputs[1:]
-        conv_state[int(slot), : len(kept)] = kept
+        kept = inputs[-memory:] if accepted is None or len(inputs) - 1 > room else inputs[1:]
+        conv_state[slot, : len(kept)] = kept
+    return output
 
 
 @stands_for(FLA, reads_values=True, ignores="max_query_len")
@@ -70,21 +72,22 @@ def causal_conv1d_update(
     num_accepted_tokens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
 ) -> Tensor:
-    npu_causal_conv1d_custom(
-        out,
+    # The kernel skips the null block's rows, and the host then reads them into that block's state.
+    # Zeros keep a run repeatable, where stale memory would leave a NaN there now and then.
+    return npu_causal_conv1d_custom(
+        out.zero_(),
         x,
         weight,
         conv_state=conv_state,
         bias_opt=bias,
         query_start_loc_opt=query_start_loc,
-        cache_indices_opt=conv_state_indices.clamp(min=null_block_id),
+        cache_indices_opt=conv_state_indices,
         initial_state_mode_opt=has_initial_state,
         num_accepted_tokens_opt=num_accepted_tokens,
         activation_mode=bool(activation),
         pad_slot_id=null_block_id,
         run_mode=has_initial_state is None,
     )
-    return out
 
 
 @stands_for(FLA, reads_values=True, ignores="pad_slot_id")
@@ -171,11 +174,14 @@ def npu_recurrent_gated_delta_rule(
                 ssm_state_indices[tokens.start :] if flat else ssm_state_indices[request]
             ).long()
             last = 0 if num_accepted_tokens is None else int(num_accepted_tokens[request]) - 1
-            if flat and not 0 <= last < tokens.stop - tokens.start <= _MOST_TOKENS:
+            count = tokens.stop - tokens.start
+            if tokens.stop > len(value) or (flat and not 0 <= last < count <= _MOST_TOKENS):
                 break
             inputs = (query[tokens] * scale, key[tokens], value[tokens], g[tokens], beta[tokens])
+            if min(last, int(slots[last]), *slots[:count].tolist()) < 0:
+                raise IndexError("the recurrent kernel skips no negative slot")
             output[tokens], states = _scan(state[slots[last]], *inputs)
-            state[slots[: len(states)]] = torch.stack(states).to(state.dtype)
+            state[slots[:count]] = torch.stack(states).to(state.dtype)
     return output
 
 

@@ -10,6 +10,7 @@ from ascend_spec.emulator.operators.dense import _npu_rotary_embedding
 from ascend_spec.emulator.operators.registry import CUSTOM, stands_for
 
 NO_SLOT = -1
+_PAST_ANY_CACHE = torch.iinfo(torch.int32).max
 
 
 class Launchable:
@@ -22,15 +23,9 @@ class Launchable:
         return self._function
 
 
-def _slots(
-    table: Tensor, rows: Tensor, positions: Tensor, size: int, ranks: int, rank: int, run: int
-) -> Tensor:
-    """Returns the tokens' slots on one of the `ranks` that hold a context, in turns of `run`."""
-    places = positions // (run * ranks) * run + positions % run
-    # 0.23 also maps DeepSeek-V4's compressed groups, past the ends of their rows, and never looks.
-    entries = (rows * table.shape[1] + places // size).clamp(max=table.numel() - 1)
-    slots = table.flatten()[entries] * size + places % size
-    return slots.where((positions // run % ranks == rank) & (rows >= 0), NO_SLOT)
+def _share(positions: Tensor, ranks: int, rank: int, run: int) -> tuple[Tensor, Tensor]:
+    """Returns the tokens' places where `ranks` take turns of `run`, and which of them are ours."""
+    return positions // (run * ranks) * run + positions % run, positions // run % ranks == rank
 
 
 def map_slots(
@@ -47,10 +42,14 @@ def map_slots(
     if constants.get("IS_CIRCULAR"):
         raise NotImplementedError("the NPU emulator has no slot mapping for a circular cache")
     requests = torch.repeat_interleave(query_start_loc.diff().long())
-    places = positions[: len(requests)].long()
     names = ("TOTAL_CP_WORLD_SIZE", "TOTAL_CP_RANK", "CP_KV_CACHE_INTERLEAVE_SIZE")
-    sharing = (constants[name] for name in names)
-    slot_mapping[: len(requests)] = _slots(block_table, requests, places, block_size, *sharing)
+    places, ours = _share(positions[: len(requests)].long(), *(constants[name] for name in names))
+    entries, last = requests * block_table_stride + places // block_size, block_table.numel() - 1
+    slots = block_table.flatten()[entries.clamp(max=last)] * block_size + places % block_size
+    # 0.23 reads past the table for DeepSeek-V4's compressed groups, so only a use of that raises.
+    slot_mapping[: len(requests)] = slots.where(entries <= last, _PAST_ANY_CACHE).where(
+        ours, NO_SLOT
+    )
     slot_mapping[num_tokens:max_num_tokens] = constants["PAD_ID"]
 
 
@@ -137,6 +136,8 @@ def rotate(
     is_neox_style: bool,
     out_dtype: None,
 ) -> tuple[Tensor, Tensor]:
+    """Rotates a contiguous tensor in place, and of any other a copy."""
+    query, key = query.contiguous(), key.contiguous()
     rotated = (query[..., :rope_dim], key[..., :rope_dim])
     _npu_rotary_embedding(positions, *rotated, rope_dim, cos_sin_cache, is_neox_style)
     return query, key
@@ -150,16 +151,20 @@ def compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns each token's cache slot in each group of layers."""
+    """Returns each token's cache slot in each group of layers. Past its row, that is in block 0."""
     mappings = tables.slot_mappings if out is None else out
     owners = idx_mapping.long().repeat_interleave(
         query_start_loc[: len(idx_mapping) + 1].diff().long()
     )
-    places = positions[: len(owners)].long()
+    positions = positions[: len(owners)].long()
     mappings.fill_(NO_SLOT)
     for group, table in enumerate(tables.block_tables):
         if tables.slot_mapping_enabled[group]:
-            ranks = (tables.cp_size, tables.cp_rank) if tables.dcp_sharded[group] else (1, 0)
-            layout = (tables.block_sizes_tensor[group], *ranks, tables.cp_interleave)
-            mappings[group, : len(owners)] = _slots(table.gpu, owners, places, *layout)
+            ranks, rank = (tables.cp_size, tables.cp_rank) if tables.dcp_sharded[group] else (1, 0)
+            places, ours = _share(positions, ranks, rank, tables.cp_interleave)
+            size, last = tables.block_sizes_tensor[group], table.gpu.shape[1] - 1
+            columns = places // size
+            blocks = table.gpu[owners, columns.clamp(max=last)].where(columns <= last, 0)
+            slots = blocks * size + places % size
+            mappings[group, : len(owners)] = slots.where(ours & (owners >= 0), NO_SLOT)
     return mappings[:, :num_tokens_padded]

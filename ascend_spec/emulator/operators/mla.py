@@ -27,7 +27,7 @@ def read_context(
     return torch.cat([latent, rope], dim=-1), latent
 
 
-@stands_for(TORCH_NPU, reads_values=True, only={"cache_mode": ["PA"]}, ignores="is_output_kv")
+@stands_for(TORCH_NPU, reads_values=True, only={"cache_mode": ["PA"]})
 def npu_kv_rmsnorm_rope_cache(
     kv: Tensor,
     gamma: Tensor,
@@ -38,11 +38,14 @@ def npu_kv_rmsnorm_rope_cache(
     ckv_cache: Tensor,
     *,
     epsilon: float,
+    is_output_kv: bool = False,
 ) -> tuple[Tensor, ...]:
     latent, rope = kv.tensor_split([len(gamma)], dim=-1)
     latent, rope = npu_rms_norm(latent, gamma, epsilon)[0], npu_interleave_rope(rope, cos, sin)
     write_pages(ckv_cache, index, latent)
     write_pages(k_cache, index, rope)
+    if not is_output_kv:  # The device leaves these two unwritten.
+        rope, latent = torch.full_like(rope, torch.nan), torch.full_like(latent, torch.nan)
     return k_cache, ckv_cache, rope, latent
 
 
@@ -57,12 +60,12 @@ def npu_gather_pa_kv_cache(
     *,
     seq_offset: Tensor,
 ) -> None:
-    """Copies a chunk of each request's context out of the cache."""
+    """Copies a chunk of each request's context out of the cache, from the start of a block."""
     for request, rows in enumerate(segments(seq_lens.cumsum(0))):
-        skipped = int(seq_offset[request])
-        pages = (block_tables[request], skipped + rows.stop - rows.start, 1)
+        first = int(seq_offset[request]) // key_cache.shape[1]
+        pages = (block_tables[request, first:], rows.stop - rows.start, 1)
         for cache, out in ((key_cache, key), (value_cache, value)):
-            out[rows] = read_pages(cache, *pages, cache.shape[-1])[skipped:]
+            out[rows] = read_pages(cache, *pages, cache.shape[-1])
 
 
 @stands_for(ATB, reads_values=True)

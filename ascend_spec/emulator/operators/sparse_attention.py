@@ -40,8 +40,10 @@ def best_keys(query: Tensor, keys: Tensor, weights: Tensor, visible: Tensor, cou
 @stands_for(CUSTOM, "npu_scatter_nd_update_v2", reads_values=True)
 @stands_for(TORCH_NPU, reads_values=True)
 def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Writes `updates` into `x` at `indices`. Rows with a negative index are padding."""
-    rows = (indices >= 0).all(1).nonzero()[:, 0]
+    """Writes `updates` into `x` at `indices`. Rows that point ahead of `x` are padding."""
+    rows = (indices[:, 0] >= 0).nonzero()[:, 0]
+    if (indices[rows] < 0).any():
+        raise IndexError("a negative offset would write into the block before")
     values = updates[rows].view(len(rows), *x.shape[indices.shape[1] :])
     return x.index_put_(tuple(indices[rows].long().T), values)
 
