@@ -37,6 +37,9 @@ _DEFAULTS = {
     "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     # The host's custom operators return their inputs. Torch warns of that, but raises if CI is set.
     "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING": "0",
+    # A trial of interpreted kernels takes minutes.
+    "ASCEND_SPEC_TRIAL_TIMEOUT": "600",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "3000",
     # A forked child would inherit a broken OpenMP thread pool.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ascend_spec.emulator import RENDEZVOUS_DIR, graphs
+from ascend_spec.emulator import RENDEZVOUS_DIR, graph_limit, graphs
 from ascend_spec.emulator.modules import ImportEdits, add_module
 
 edits = ImportEdits()
@@ -36,7 +36,12 @@ def install() -> None:
     # Gloo reduces into a buffer of its own and copies from it, and a replay must repeat both.
     vars(dist)["reduce_scatter_tensor"] = graphs.kernel(dist.reduce_scatter_tensor)
     setattr(dist.ProcessGroupGloo, "get_hccl_comm_name", lambda group, rank: "gloo")  # noqa: B010
-    add_module("torch_npu._C", _NPUTaskGroupHandle=object, _weak_ref_tensor=lambda tensor: tensor)
+    add_module(
+        "torch_npu._C",
+        _NPUTaskGroupHandle=object,
+        _weak_ref_tensor=lambda tensor: tensor,
+        _npu_endAllocateCurrentStreamToPool=graph_limit.end_allocating_to_pool,
+    )
     hccl = type("ProcessGroupHCCL", (), {"Options": type("Options", (), {})})
     add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl)
 

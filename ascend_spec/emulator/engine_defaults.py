@@ -4,12 +4,13 @@ import functools
 import os
 from typing import Any
 
-from ascend_spec.emulator import METRIC
+from ascend_spec.emulator import METRIC, device_path
 from ascend_spec.emulator.modules import ImportEdits
 
 KV_CACHE_BYTES = 2 << 30
 MAX_BATCHED_TOKENS = 512
 MAX_SEQUENCES = 32
+MAX_SEQUENCES_IN_GRAPHS = 4  # An emulated graph keeps all of its tensors.
 FIT_TO_KV_CACHE = -1
 KEEP_HOST_DEFAULTS = "ASCEND_SPEC_HOST_DEFAULTS"
 
@@ -55,13 +56,15 @@ def _suit_a_cpu(args: Any) -> None:
     if args.max_model_len is None:
         args.max_model_len = FIT_TO_KV_CACHE
     if args.max_num_seqs is None:
-        args.max_num_seqs = min(MAX_SEQUENCES, args.max_num_batched_tokens or MAX_SEQUENCES)
+        most = MAX_SEQUENCES_IN_GRAPHS if device_path.is_on() else MAX_SEQUENCES
+        args.max_num_seqs = min(most, args.max_num_batched_tokens or most)
     if args.max_num_batched_tokens is None and args.enable_chunked_prefill is not False:
         args.max_num_batched_tokens = max(MAX_BATCHED_TOKENS, 8 * args.max_num_seqs)
 
     compilation = args.compilation_config
     asked = (compilation.mode, compilation.cudagraph_mode, compilation.cudagraph_capture_sizes)
-    if all(setting is None for setting in (*asked, args.cudagraph_capture_sizes)):
+    is_open = all(setting is None for setting in (*asked, args.cudagraph_capture_sizes))
+    if is_open and not device_path.is_on():
         args.enforce_eager = True
 
 

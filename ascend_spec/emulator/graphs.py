@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ascend_spec.emulator import graph_limit
+
 _SYNCING = (
     "item",
     "_local_scalar_dense",
@@ -58,6 +60,8 @@ class NPUGraph:
 
     def capture_end(self) -> None:
         NPUGraph.capturing = None
+        # Only now: a capture here runs its collectives, in which other ranks would wait.
+        graph_limit.admit(self)
 
     def replay(self) -> None:
         if self._remaining:
@@ -165,9 +169,9 @@ class _Recorder(TorchDispatchMode):
         if isinstance(func, torch._ops.HigherOrderOperator):
             with self:
                 return func.py_kernels[torch.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
-        if func.namespace == "vllm":
+        if func.namespace in ("vllm", "_vllm_ascend_lora"):
             with self:
-                return func._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+                return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         name = func.overloadpacket.__name__
         masks = [tensor for tensor in _tensors(args[1:2]) if tensor.dtype == torch.bool]
         fills_a_scalar = name.startswith("index_put") and args[2].ndim == 0

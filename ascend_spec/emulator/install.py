@@ -6,6 +6,7 @@ import torch
 
 from ascend_spec.emulator import (
     collectives,
+    device_path,
     engine_defaults,
     host_edits,
     memory,
@@ -33,4 +34,5 @@ def install(torch_npu: ModuleType) -> None:
     add_module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=do_nothing)
     host_edits.install()
     engine_defaults.edits.install()
+    device_path.edits.install()
     triton_interpreter.edits.install()

@@ -16,6 +16,7 @@ from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing
 _RUBBISH = 0x3C
 
 edits = ImportEdits()
+open_pools: list[object] = []
 
 
 class _Pool(TorchDispatchMode):
@@ -25,6 +26,14 @@ class _Pool(TorchDispatchMode):
         super().__init__()
         self._on_allocation, self._on_free = callbacks
         self._sizes: dict[int, int] = {}  # By address.
+
+    def __enter__(self) -> Any:
+        open_pools.append(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        open_pools.pop()
+        super().__exit__(*error)
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Returns the segments in use. Here each holds one tensor."""

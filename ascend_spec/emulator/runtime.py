@@ -9,8 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ascend_spec.emulator import graphs
+from ascend_spec.emulator import graph_limit, graphs, memory
 from ascend_spec.emulator.modules import add_module, do_nothing
 
 CPU = torch.device("cpu")
@@ -67,6 +68,7 @@ def install() -> None:
         graph_task_update_begin=graphs.graph_task_update_begin,
         graph_task_update_end=graphs.graph_task_update_end,
         config=SimpleNamespace(),
+        default_generators={CPU: graph_limit.Generator()},
         current_stream=returning(stream),
         default_stream=returning(stream),
         stream=lambda stream: nullcontext(),
@@ -161,6 +163,9 @@ def keep_new_tensors_on_cpu() -> None:
             kwargs.pop("pin_memory", None)
             if is_npu(kwargs.get("device")):
                 kwargs["device"] = CPU
+            elif memory.open_pools and kwargs.get("device") == "cpu":
+                with _disable_current_modes():  # The CPU's own memory does not go to sleep.
+                    return factory(*args, **kwargs)
             return factory(*args, **kwargs)
 
         return create

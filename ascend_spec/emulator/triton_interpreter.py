@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_spec.emulator import graphs
+from ascend_spec.emulator import graphs, triton_arithmetic
 from ascend_spec.emulator.modules import ImportEdits, do_nothing
 
 edits = ImportEdits()
@@ -25,8 +25,10 @@ def _patch_the_language_once(module: Any) -> None:
     def patch_for_good(function: Any) -> Any:
         visible = set(map(id, function.__globals__.values()))
         if (languages := (id(module.tl) in visible, id(module.tl.core) in visible)) not in patched:
-            patched.add(languages)
             patch(function)
+            if not patched:
+                triton_arithmetic.install(module)
+            patched.add(languages)
         return SimpleNamespace(restore=do_nothing)
 
     module._patch_lang = patch_for_good

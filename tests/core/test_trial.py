@@ -105,7 +105,7 @@ def test_a_trial_that_keeps_making_progress_ends_in_time(choose, monkeypatch):
 
 
 def test_both_trials_fit_in_the_time_that_vllm_gives_an_engine():
-    assert sum(trial._BUDGETS.values()) * trial.time_limit() < 600
+    assert sum(trial._BUDGETS.values()) * trial._DEFAULT_LIMIT_S < 600
 
 
 @EXTENDED

@@ -28,7 +28,7 @@ def started(tmp_path, *plants, **args):
 
 def greedy(server, **fields):
     body = {"model": server.model, "prompt": "abc", "max_tokens": 8, "temperature": 0}
-    return list(server.client.completions.create(**body, **fields).choices[0].text.encode())
+    return list(server.client.completions.create(**body | fields).choices[0].text.encode())
 
 
 @EXTENDED
