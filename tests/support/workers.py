@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from vllm_ascend.worker.worker import NPUWorker
 
+from ascend_spec.emulator import graph_limit
 from tests.support import probes
 from tests.support.host import IS_V1
 
@@ -17,6 +18,15 @@ class OwnWorker(NPUWorker):
     def init_device(self):
         super().init_device()
         self.own_init_ran = True
+
+
+class CrampedWorker(NPUWorker):
+    """Its device has room for few graphs on one rank alone."""
+
+    def init_device(self):
+        super().init_device()
+        if self.rank == 1:
+            os.environ[graph_limit.LIMIT] = os.environ["ROOM_ON_RANK_1"]
 
 
 class GreedyWorker(NPUWorker):

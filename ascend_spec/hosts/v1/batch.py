@@ -9,7 +9,6 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
-from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.worker.requests import describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.requests import Request, RequestBatch
@@ -20,9 +19,7 @@ class RequestTracker:
     def __init__(self, vllm_config: VllmConfig, rule: Method, device: torch.device) -> None:
         self._rule, self._device = rule, device
         self._max_unconfirmed_tokens = 2 * (vllm_config.num_speculative_tokens + 1)
-        # A budget reads each step's output, which only a host with budgets copies back in time.
-        has_budgets = traits.HONOURS_THINKING_BUDGETS.holds()
-        self._reasoning = vllm_config.reasoning_config if has_budgets else None
+        self._reasoning = vllm_config.reasoning_config
         self._described: dict[str, Request] = {}
         self._metadata = None
 

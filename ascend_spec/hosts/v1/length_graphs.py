@@ -5,8 +5,9 @@ A step swaps them in, and between steps the runner is as the host made it.
 """
 
 import copy
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,15 +96,8 @@ class LengthGraphs(Wrapper):
         finally:
             write(self.host, speculative_config=config)
 
-    @override
-    def _capture_cudagraphs(
-        self,
-        stock: Stock,
-        batch_descriptors: list[Any],
-        cudagraph_runtime_mode: CUDAGraphMode,
-        **kwargs: Any,
-    ) -> None:
-        stock(batch_descriptors, cudagraph_runtime_mode, **kwargs)
+    def capture(self, attempt: Callable[[Callable[[], None], str], bool]) -> None:
+        """Captures the shorter lengths, up to the first for which `attempt` finds no room."""
         shorter = [length for length in self._lengths if length < self._longest]
         host = self.host
         if not shorter or host.compilation_config.cudagraph_mode != CUDAGraphMode.FULL_DECODE_ONLY:
@@ -111,20 +105,35 @@ class LengthGraphs(Wrapper):
         tables = acl_graph._graph_params, acl_graph._draft_graph_params
         longest = _Graphs(host.cudagraph_dispatcher, *tables)
         self._graphs = {self._longest: longest}
-        counts = {descriptor.num_reqs for descriptor in batch_descriptors}
-        most = MOST_FURTHER_GRAPHS // len(shorter)
-        sizes_by_length = {length: self._sizes_for(length, counts, most) for length in shorter}
-        for length, sizes in reversed(sizes_by_length.items()):
-            if sizes:
+        batches = (batch for _, own in longest.dispatcher.get_capture_descs() for batch in own)
+        counts = {batch.num_reqs for batch in batches}
+        captured: dict[int, list[int]] = {}
+        for length in reversed(shorter):
+            if sizes := self._sizes_for(length, counts, MOST_FURTHER_GRAPHS // len(shorter)):
                 self._graphs[length] = _empty_graphs(longest.dispatcher, length, sizes)
                 self.verify_at(length)
                 self.draft(length)
-                for mode, descriptors in host.cudagraph_dispatcher.get_capture_descs():
-                    stock(descriptors, mode, **kwargs)
+                if not attempt(self._capture_this_length, f"K={length} and below"):
+                    self._free(length)
+                    break
+                captured[length] = sizes
         self.end_step()
-        count = f"{sum(map(len, sizes_by_length.values()))} further full graphs"
-        limit = f"of at most {MOST_FURTHER_GRAPHS}"
-        logger.info("%s: captured %s, %s. Tokens by K: %s.", KEY, count, limit, sizes_by_length)
+        count = f"{sum(map(len, captured.values()))} further full graphs"
+        limit, by_length = f"of at most {MOST_FURTHER_GRAPHS}", dict(sorted(captured.items()))
+        logger.info("%s: captured %s, %s. Tokens by K: %s.", KEY, count, limit, by_length)
+
+    def release(self) -> None:
+        self._graphs = {}
+
+    def _capture_this_length(self) -> None:
+        for mode, batches in self.host.cudagraph_dispatcher.get_capture_descs():
+            self.host._capture_cudagraphs(batches, mode)
+
+    def _free(self, length: int) -> None:
+        """Gives back the streams of a length that was captured only in part."""
+        for _, batches in self._graphs.pop(length).dispatcher.get_capture_descs():
+            for wrapper, batch in itertools.product(acl_graph._acl_graph_wrappers, batches):
+                wrapper.concrete_aclgraph_entries.pop(batch, None)
 
     def _sizes_for(self, length: int, request_counts: set[int], most: int) -> list[int]:
         """Returns the sizes to capture, in tokens. Shorter drafts fit more requests in a graph."""

@@ -2,10 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +12,15 @@ from torch import Tensor
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.forward_context import BatchDescriptor, ForwardContext, get_forward_context
 from vllm_ascend.ascend_config import init_ascend_config
-from vllm_ascend.compilation.acl_graph import ACLGraphWrapper, get_draft_graph_params
+from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Mixin, override, write
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.v1.argmax_graphs import ArgmaxGraphs
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark
-from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.profiling import traced
 
@@ -34,8 +33,7 @@ class SpecProposer(Mixin):
         self._spec, plan = state, state.plan
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
-        self._argmax_graphs, self._captures_argmax = SecondGraphs(), False
-        self._just_captured: tuple[BatchDescriptor, Any] | None = None
+        self.argmax_graphs = ArgmaxGraphs()
         self._draft_len: int = self.num_speculative_tokens
         self._drafts_all = False
         speculative = self.speculative_config
@@ -76,31 +74,11 @@ class SpecProposer(Mixin):
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         if self._spec.draft_sampler is not None:
             self._spec.draft_sampler.idle()
-        self._argmax_graphs.use(False)
+        self.argmax_graphs.use(False)
         with self._at_the_steps_length() as has_full_graph:
             if not has_full_graph and kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL:
                 kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
-            self._just_captured = None
             super().dummy_run(*args, **kwargs)
-            if self._just_captured:
-                self._capture_argmax(
-                    *self._just_captured, partial(super().dummy_run, *args, **kwargs)
-                )
-
-    def _capture_argmax(self, batch: BatchDescriptor, params: Any, run: Callable[[], None]) -> None:
-        """Captures that batch again. `params` holds tables of its attention's tasks, by size."""
-        size, entries = batch.num_tokens, vars(self._runnable)["concrete_aclgraph_entries"]
-        if size not in sizes_with_a_second_graph(params.events, self.vllm_config):
-            return
-        tables = [table for table in vars(params).values() if size in table]
-        places = [(entries, batch), *((table, size) for table in tables)]
-        with self._argmax_graphs.capturing(places):
-            del entries[batch]
-            for table in tables:
-                table[size] = [] if isinstance(table[size], list) else None
-            self._captures_argmax = True
-            run()
-            self._captures_argmax = False
 
     @override
     @traced("draft")
@@ -109,7 +87,7 @@ class SpecProposer(Mixin):
     ) -> Tensor:
         longest, batch = self.num_speculative_tokens, target_model_batch_desc
         if (sampler := self._spec.draft_sampler) is not None:
-            self._argmax_graphs.use(sampler.is_argmax(captured=False))
+            self.argmax_graphs.use(sampler.is_argmax(captured=False))
         with self._at_the_steps_length() as has_full_graph:
             if self._draft_len < longest and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
                 kwargs["num_speculative_tokens"] = self.num_speculative_tokens
@@ -120,7 +98,10 @@ class SpecProposer(Mixin):
         if not self._draft_len:
             return drafts.new_zeros(len(next_token_ids), longest)
         missing = longest - self._draft_len
-        return torch.nn.functional.pad(drafts, (0, missing)) if missing else drafts
+        if not missing:
+            return drafts
+        # `pad` would run on the AI CPU for this dtype.
+        return torch.cat([drafts, drafts.new_zeros(len(drafts), missing)], dim=1)
 
     @contextmanager
     def _at_the_steps_length(self) -> Iterator[bool]:
@@ -141,16 +122,25 @@ class SpecProposer(Mixin):
         with self._intercepting_logits():
             return super()._run_merged_draft(num_input_tokens, *args, **kwargs)
 
+    @override
+    def compute_draft_token_ids(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Watches for NaN under `enable_reduce_sample`, which may skip `compute_logits`."""
+        depth = self.num_speculative_tokens if self.parallel_drafting else 1
+        self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
+        return super().compute_draft_token_ids(hidden_states, *args, **kwargs)
+
     @contextmanager
     def _intercepting_logits(self) -> Iterator[None]:
         """Makes our draw the largest logit, as the host takes an argmax deep inside its loop."""
         sampler, compute_logits = self._spec.draft_sampler, self.model.compute_logits
         context: ForwardContext = get_forward_context()
         captured, steps = context.cudagraph_runtime_mode == CUDAGraphMode.FULL, itertools.count()
-        if self._captures_argmax:
+        if self.argmax_graphs.is_capturing:
             sampler = None
         elif captured and sampler is not None and isinstance(self._runnable, ACLGraphWrapper):
-            self._just_captured = context.batch_descriptor, get_draft_graph_params()
+            self.argmax_graphs.note_a_draw(
+                self._runnable, context.batch_descriptor, self._draft_len
+            )
         if self.method == "dspark":
             nan_drafts, depth = self._spec.reporter.nan_drafts, self.num_speculative_tokens
             with drawing_for_dspark(self.model, sampler, nan_drafts, depth, captured):

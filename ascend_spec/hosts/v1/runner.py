@@ -22,6 +22,7 @@ from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.v1.batch import RequestTracker
 from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
+from ascend_spec.hosts.v1.optional_graphs import OptionalGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.rank_lengths import SharedLength
 from ascend_spec.hosts.v1.recurrent_states import delta_groups
@@ -47,10 +48,14 @@ class SpecRunner(Mixin):
         if self.drafter is not None and plan.extends_drafter:
             proposer = adopt(self.drafter, SpecProposer)
             proposer.attach(state)
-        if plan.lengths:
-            self._follow_the_schedule(proposer, worker)
+        by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
+        self._optional_graphs = OptionalGraphs(self, proposer, by_length)
+        self._optional_graphs.attach()
 
-    def _follow_the_schedule(self, proposer: SpecProposer | None, worker: Any) -> None:
+    def release_optional_graphs(self) -> None:
+        self._optional_graphs.release()
+
+    def _follow_the_schedule(self, proposer: SpecProposer | None, worker: Any) -> LengthGraphs:
         """Makes each step verify its own length, and draft no more than that where it can."""
         state, config = self._spec, self.vllm_config
         drafts_all = config.speculative_config.parallel_drafting
@@ -65,6 +70,7 @@ class SpecRunner(Mixin):
         graphs.attach()
         if state.plan.ranks_share_a_length:
             SharedLength(self, state, graphs, worker).attach()
+        return graphs
 
     def patch_targets(self) -> list[object]:
         """Returns the host's objects that patches may wrap in this engine."""

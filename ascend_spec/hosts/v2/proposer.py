@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.step.draft_vocab import widened
@@ -61,14 +62,18 @@ class SpecProposer(Wrapper):
             self._capturing = False
         self._capture_second_graphs(stock)
 
+    def release_second_graphs(self) -> None:
+        for name in (_ARGMAX_GRAPHS, _HEADLESS_GRAPHS):
+            getattr(self._graph_managers()[0], name, SecondGraphs()).clear()
+
     def _capture_second_graphs(self, capture: Stock) -> None:
         if self.plugin.draft_sampler is not None:
             self._captures_argmax = True
             wanted = [self._with_a_second_graph(each) for each in self._graph_managers()]
-            self._capture_again(_ARGMAX_GRAPHS, wanted, capture)
+            self._capture_again(_ARGMAX_GRAPHS, "greedy batches", wanted, capture)
             self._captures_argmax = False
 
-    def _capture_again(self, name: str, wanted: list[list[Any]], capture: Stock) -> None:
+    def _capture_again(self, name: str, what: str, wanted: list[list[Any]], capture: Stock) -> None:
         """Captures these batches of each manager. The first holds them, as the host may drop it."""
         managers, graphs = self._graph_managers(), SecondGraphs()
         places = [
@@ -82,8 +87,9 @@ class SpecProposer(Wrapper):
             for manager, batches in zip(managers, wanted, strict=True):
                 undo.callback(write, manager, _capture_descs=manager._capture_descs)
                 write(manager, _capture_descs={CUDAGraphMode.FULL: batches})
-            capture()
-        setattr(managers[0], name, graphs)
+            runs = [(manager, "_warmup_for_capture") for manager in managers]
+            is_captured = try_capture(capture, runs, self.host.vllm_config, what)
+        setattr(managers[0], name, graphs if is_captured else SecondGraphs())
 
     def _with_a_second_graph(self, manager: Any) -> list[Any]:
         sizes = (batch.num_tokens for batch in manager.graphs)
@@ -157,7 +163,7 @@ class AutoRegressiveProposer(SpecProposer):
             batches = self._with_a_second_graph(self.host.prefill_cudagraph_manager)
             without_drafts = [batch for batch in batches if batch.uniform_token_count == 1]
             self._captures_headless = True
-            self._capture_again(_HEADLESS_GRAPHS, [without_drafts, []], capture)
+            self._capture_again(_HEADLESS_GRAPHS, "K=0", [without_drafts, []], capture)
             self._captures_headless = False
 
     def _graph_managers(self) -> list[Any]:

@@ -23,7 +23,7 @@ from ascend_spec.hosts.v2.nan_guard import (
     NanWithoutDrafts,
     faults_in,
 )
-from ascend_spec.hosts.v2.proposer import proposer_for
+from ascend_spec.hosts.v2.proposer import SpecProposer, proposer_for
 from ascend_spec.hosts.v2.rank_lengths import SharedLength
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 from ascend_spec.hosts.worker.state import SpecState
@@ -38,8 +38,13 @@ class SpecRunner(Mixin):
         """Keeps the state. The host builds its sampler as it loads the model, and so do we."""
         self._spec = state
         self._spec_sampler: SpecRejectionSampler | None = None
+        self._spec_proposer: SpecProposer | None = None
         if state.plan.lengths:
             capture_each_length_for_any_batch()
+
+    def release_optional_graphs(self) -> None:
+        if self._spec_proposer is not None:
+            self._spec_proposer.release_second_graphs()
 
     def patch_targets(self) -> list[object]:
         """Returns the host's objects that patches may wrap in this engine."""
@@ -65,7 +70,8 @@ class SpecRunner(Mixin):
         if plan.extends_drafter:
             if isinstance(self.speculator, NanWithoutDrafts.HOST):
                 NanWithoutDrafts(self.speculator, state).attach()
-            proposer_for(self.speculator, state).attach()
+            self._spec_proposer = proposer_for(self.speculator, state)
+            self._spec_proposer.attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)

@@ -39,17 +39,24 @@ class SecondGraphs:
         """Takes what the block puts in these places as their second version."""
         assert not self._is_second
         first = [(place, place[0][place[1]]) for place in places]
-        yield
-        self._aside += _exchanged(first)
+        try:
+            yield
+        finally:
+            self._aside += _exchanged(first)
 
     def use(self, second: bool) -> None:
         if second != self._is_second:
             self._is_second, self._aside = second, _exchanged(self._aside)
 
+    def clear(self) -> None:
+        """Leaves the first version in the tables, and frees the second."""
+        self.use(False)
+        self._aside = []
+
 
 def _exchanged(values: list[tuple[Place, Any]]) -> list[tuple[Place, Any]]:
     """Puts the values in their places, and returns those that were there."""
-    before = [(place, place[0][place[1]]) for place, _ in values]
+    before = [(place, place[0].get(place[1])) for place, _ in values]
     for (table, key), value in values:
         table[key] = value
     return before

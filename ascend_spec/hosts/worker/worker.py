@@ -10,6 +10,7 @@ from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
+from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Backend
 
@@ -30,6 +31,8 @@ class SpecWorker(Mixin):
         )
         self._spec_runner = adopt(runner, runner_mixin)
         self._spec_runner.attach(self.spec_state, self)
+        release = self._spec_runner.release_optional_graphs
+        ReleasedForSleep(self.sleep_wakeup_manager.acl_graph, release).attach()
 
     @override
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
