@@ -14,20 +14,21 @@ from pathlib import Path
 
 import requests
 
-from tests.disturbed_traffic import HYBRID_CONTEXT, draw_request, is_poisoned
+from tests.drawn_traffic import CONTEXTS, draw_request, is_poisoned
 from tests.support import shapes
 from tests.support.engine import engine_args
 from tests.support.server import as_flags, serve
 from tests.support.traffic import Close
 
+HYBRID_CONTEXT = max(CONTEXTS["qwen3_5"])
 CLIENTS, REPEATS = 24, 5  # A request is sent several times, each beside other neighbours.
 
 
 def draw_bodies(count):
     draw, bodies = random.Random(0), []
     while len(bodies) < count:
-        prompt, fields = draw_request(draw, HYBRID_CONTEXT, has_embeds=False)
-        if is_poisoned(prompt, fields):
+        prompt, fields = draw_request(draw, {"max_model_len": HYBRID_CONTEXT}, adapters=())
+        if is_poisoned(prompt, fields) or "thinking_token_budget" in fields:  # It has no marks.
             continue
         if regex := fields.pop("regex", None):
             fields["structured_outputs"] = {"regex": regex}

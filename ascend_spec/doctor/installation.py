@@ -10,7 +10,7 @@ from typing import Any
 from ascend_spec import emulator
 from ascend_spec.doctor import Finding
 from ascend_spec.hosts.attach.host_check import check_host
-from ascend_spec.hosts.attach.releases import adapter_name, installed
+from ascend_spec.hosts.attach.releases import adapter_name, development_builds, installed
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, Options, switched_off
 from ascend_spec.tools import one_line
 
@@ -24,6 +24,8 @@ def check_versions() -> Finding:
         outcome = "Until then a server runs as the stock host, or stops if it has our options."
         return Finding("problem", "versions", f"{error.cause}. {outcome}")
     found = [f"{name} {release}" for name in _PACKAGES if (release := installed(name))]
+    if development_builds():
+        return Finding("warning", "versions", f"{', '.join(found)}; a development build is untried")
     return Finding("ok", "versions", ", ".join(found))
 
 

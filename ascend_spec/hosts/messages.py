@@ -115,6 +115,7 @@ class EngineStatus(TypedDict):
     """Holds what the frontend's gauges show of one engine."""
 
     engine: str
+    build: str  # Of the plugin.
     rule: str  # "host" if the host's sampler is kept, and then so is `backend`.
     backend: str
     draft_len: int

@@ -1,6 +1,7 @@
 """DeepSeek over HTTP: data parallelism, two nodes, and prefill and decode apart."""
 
 import re
+import sys
 from collections import Counter
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -109,7 +110,7 @@ def test_ranks_and_nodes(tmp_path, layout, rule):
 @runs("LM-head TP")
 @EXTENDED
 def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path):
-    speculation, rule = drafting("deepseek_mtp", 1), "coupled"
+    speculation, rule = drafting("deepseek_mtp"), "coupled"
     with cluster(tmp_path, [DP2 | ONE_FRONT_END | LM_HEAD_TP], rule, speculation) as servers:
         deployment = OverHttp([servers[0].url], servers)
         alone = deployment.complete(shapes.PROMPTS[3:], shapes.LENGTHS[3:], temperature=0)
@@ -255,3 +256,33 @@ def test_the_stock_recompute_scheduler_is_wrong_where_it_is_patched(tmp_path):
         replies = shapes.greedy(shapes.InProcess(engine))
     gap = shapes.largest_gap(replies, shapes.without_speculation(MODEL)[0])
     assert (gap > shapes.FP32) == is_patched("recompute_padding"), gap
+
+
+def another_build():
+    from ascend_spec.hosts.core import draft_controller
+
+    if "--headless" in sys.argv:
+        draft_controller.build_id = lambda: "0.1.0 (other)"
+
+
+@EXTENDED
+@pytest.mark.parametrize(
+    ("env", "before", "cause", "said"),
+    [
+        ({"ASCEND_SPEC": "0"}, None, "no_plugin", "engine 1 runs without the plugin"),
+        ({}, another_build, "other_build", "engine 1 has the build 0.1.0 (other)"),
+    ],
+    ids=["no plugin", "another build"],
+)
+def test_the_frontend_names_an_engine_that_is_unlike_it(tmp_path, env, before, cause, said):
+    commands = []
+    for index, node in enumerate(nodes_of("headless DP")):
+        args = engine_args(**speculating("mtp") | node | {"enable_expert_parallel": False})
+        log, variables = tmp_path / f"{index}.log", env if index else {}
+        commands.append((args.pop("model"), as_flags(args), log, variables))
+    with serve_together(commands, before=before) as (server,):
+        differing = re.findall(
+            r"engine_differs{(.*)} 1", requests.get(f"{server.url}/metrics").text
+        )
+    assert differing == [f'cause="{cause}",engine="1"']
+    assert re.search(f"WARNING.*{re.escape(said)}", server.log_file.read_text())

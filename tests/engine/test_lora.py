@@ -4,14 +4,11 @@ import pytest
 
 from tests.support.engine import Engine, sampling_params, speculating, with_graphs
 from tests.support.features import runs
-from tests.support.host import IS_V1
 from tests.support.lora import RANK, save_adapter
 
 pytestmark = pytest.mark.extended
 
 GRAPHS = with_graphs("FULL_DECODE_ONLY", [4, 16])
-# With graphs for and without adapters, the stock 0.23 updates one's attention and runs the other.
-GRAPHS["compilation_config"]["cudagraph_specialize_lora"] = not IS_V1
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,12 @@
 
 import pytest
 
+from ascend_spec.hosts.attach.releases import Releases
 from tests.checkpoints import POISON, checkpoint
+from tests.engine.test_clusters import connector
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, sampling_params, speculating
-from tests.support.host import IS_V1, extended_on_v2, on_v2
+from tests.support.host import IS_V1, extended_on_v2, on_v2, only_with
 from tests.support.traffic import run
 
 SETUPS = {
@@ -135,13 +137,55 @@ def test_nan_in_the_drafters_cache_alone_does_not_outlive_its_request(crowded, o
     assert_no_nan_is_left(crowded, oracle)
 
 
+@pytest.mark.extended
+def test_with_a_connector_a_preempted_requests_block_is_zeroed_for_its_next_owner(oracle, tmp_path):
+    args = speculating("eagle3") | connector(tmp_path, "kv_both") | {"num_gpu_blocks_override": 3}
+    with Engine(**args | {"model": checkpoint("poisoned")}, async_scheduling=True) as engine:
+        requests = [(POISON + STEM[:200], {}), ("abc", {"temperature": 0})]
+        _, healthy = engine.call(run, requests, [0, 1], [1], {1: 0})
+        assert healthy.tokens == oracle.greedy("abc")
+
+
+def as_on_a_310p():
+    import torch_npu
+
+    torch_npu.npu.utils.is_support_inf_nan = lambda: False
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("has_nan", [True, False])
+def test_a_device_without_nan_wipes_nothing(has_nan):
+    """A 310P keeps its cache in a format that a wipe would have to convert."""
+
+    def count_wipes(worker):
+        worker.wipes = []
+        probes.before(worker.spec_state, "wipe_blocks", lambda *_: worker.wipes.append(1))
+
+    args = speculating("eagle3") | {"num_gpu_blocks_override": 3, "async_scheduling": True}
+    with Engine(**args, before=None if has_nan else as_on_a_310p) as engine:
+        engine.on_workers(count_wipes)
+        engine.call(run, [(STEM[:200], {}), ("abc", {})], [0, 1], [1], {1: 0})
+        assert bool(*engine.on_workers(probes.recorded, "wipes")) == has_nan
+
+
+def counted(llm):
+    from prometheus_client import REGISTRY
+
+    return REGISTRY.get_sample_value("ascend_spec:nan_drafts_total")
+
+
+@only_with(Releases(23, 29))
+@pytest.mark.extended
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_drafter_is_watched_under_enable_reduce_sample(oracle, method):
+    with Engine(**speculating(method), additional_config={"enable_reduce_sample": True}) as engine:
+        engine.on_workers(probes.break_the_drafter)
+        assert engine.tokens(["abc"], temperature=0, max_tokens=6) == [oracle.greedy("abc", 6)]
+        assert engine.call(counted) >= 4
+
+
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
 def test_nan_in_the_drafter_is_counted_and_harms_nothing(oracle, drafts):
-    def counted(llm):
-        from prometheus_client import REGISTRY
-
-        return REGISTRY.get_sample_value("ascend_spec:nan_drafts_total")
-
     with Engine(**speculating("draft_model", draft_sample_method=drafts)) as engine:
         engine.generate(["abc"], max_tokens=6)
         assert engine.call(counted) == 0

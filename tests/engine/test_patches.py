@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,14 @@ def a_cache_reset(engine, oracle):
         assert reply.tokens == oracle.greedy("abc")
 
 
+def a_pause(engine, oracle):
+    sampled = {"seed": 1, "top_k": 12, "logprobs": 2, "max_tokens": 16}  # So that drafts fail.
+    requests = [("abl", sampled | more) for more in ({"regex": "[a-o]{30}"}, {"bad_words": ["jd"]})]
+    expected = engine.call(run, requests)
+    for step in (3, 4):
+        assert engine.call(partial(run, naps={step: "level 0"}), requests) == expected
+
+
 def a_stop_string_in_a_draft(engine, oracle):
     text = bytes(oracle.greedy("abc", 12)).decode()
     for end in range(2, 7):
@@ -150,12 +159,9 @@ def a_neighbour_at_the_context_limit(engine, oracle):
 
 
 def a_thinking_budget(engine, oracle):
-    for _ in range(2):
-        reply = beside_a_witness(engine, oracle, "abz", thinking_token_budget=5)
-    if IS_V1 and not traits.HONOURS_THINKING_BUDGETS.holds():
-        assert engine.log.count("thinking_token_budget has no effect") == 1
-    else:
-        assert reply.text[:6] == bytes(oracle.greedy("abz", 5)).decode() + "X"
+    for most in (3, 5):
+        reply = beside_a_witness(engine, oracle, "abz", thinking_token_budget=most)
+        assert reply.text[: most + 1] == bytes(oracle.greedy("abz", most)).decode() + "X"
 
 
 # Each case, whether the installed host has its fault, and how that shows: as what stops the engine,
@@ -163,10 +169,11 @@ def a_thinking_budget(engine, oracle):
 CASES = {
     a_seed_past_its_type: (True, "Overflow"),
     a_cache_reset: (is_patched("cache_reset"), "assert reply.tokens == "),
+    a_pause: (is_patched("resume_after_pause"), "naps="),
     a_stop_string_in_a_draft: (IS_V1, r"assert \(reply.tokens, reply.stop_reason"),
     a_neighbour_that_names_its_logprobs: (IS_V1, "shape mismatch|assert reported == "),
     min_tokens_past_the_context: (up_to(28), "a request never ends"),
-    a_thinking_budget: (False, None),
+    a_thinking_budget: (is_patched("thinking_budget"), "assert reply.text"),
 }
 if IS_V1:
     CASES |= {
@@ -386,15 +393,3 @@ def test_the_context_limit_beside_penalties(oracle, stock):
             *replies, _ = engine.call(run, [*plain, penalised], [0] * len(plain) + [arrival])
             expected = [oracle.greedy(prompt, 48 - len(prompt)) for prompt in prompts]
             assert [reply.tokens for reply in replies] == expected
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("stock", [False, True])
-def test_a_drafters_length_limit_is_kept_or_called_void(oracle, stock):
-    args = speculating("eagle3", max_model_len=32) | {"async_scheduling": not stock}
-    with Engine(**args, env=STOCK if stock else {}) as engine:
-        assert engine.tokens(["ponm" * 12], **GREEDY) == [oracle.greedy("ponm" * 12, 12)]
-        drafts_on = engine.metric("spec_decode_num_accepted_tokens") > 0
-        warnings = engine.log.count("max_model_len=32 in the speculative config has no effect")
-    assert drafts_on != traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds()
-    assert warnings == (drafts_on and not stock)

@@ -18,19 +18,13 @@ def test_odd_requests_harm_no_other(method):
     assert endings["refused"] > cases / 10
 
 
-@pytest.fixture(scope="module")
-def references():
-    with disturbed_traffic.References() as engines:
-        yield engines
-
-
 @pytest.mark.parametrize(
     ("engines", "rounds"),
     [
         pytest.param([3], 4 if IS_V1 else 3, id="one engine"),
-        pytest.param([0, 2, 4, 5], 4 if IS_V1 else 1, id="more", marks=pytest.mark.extended),
+        pytest.param([0, 2, 4, 5, 8, 10], 4 if IS_V1 else 1, id="more", marks=pytest.mark.extended),
     ],
 )
-def test_speculation_changes_no_reply(references, engines, rounds):
-    seen = sum((disturbed_traffic.compare(references, seed, rounds) for seed in engines), Counter())
+def test_speculation_changes_no_reply(tmp_path, engines, rounds):
+    seen = sum((disturbed_traffic.compare(tmp_path, seed, rounds) for seed in engines), Counter())
     assert seen.keys() >= {"length", "stop", "at the limit", "accepted drafts"}

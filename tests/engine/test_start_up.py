@@ -2,9 +2,10 @@
 
 import pytest
 
+from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.releases import Releases
 from tests.support import probes, steering
-from tests.support.engine import Engine, EngineError, speculating
+from tests.support.engine import Engine, EngineError, speculating, thinking_between
 from tests.support.host import IS_V1, extended_on_v2, on_v2, only_with
 
 
@@ -79,6 +80,14 @@ def test_a_feature_of_the_hosts_sampler_keeps_that_sampler(oracle, feature, sett
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
         # The V1 runner's sampler would ignore it.
         assert refuses_min_p(engine) == IS_V1
+
+
+@EXTENDED
+@only_with(traits.IGNORES_THINKING_BUDGETS)
+def test_a_thinking_budget_that_the_hosts_sampler_would_ignore_is_refused():
+    args = speculating("eagle3", **SYNTHETIC) | {"reasoning_config": thinking_between("z", "X")}
+    with Engine(**args) as engine, pytest.raises(EngineError, match="thinking_token_budget needs"):
+        engine.generate(["abz"], thinking_token_budget=3)
 
 
 def test_a_bad_option_is_named_before_the_weights_load():

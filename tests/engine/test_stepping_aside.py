@@ -11,6 +11,7 @@ import requests
 from tests.checkpoints import checkpoint
 from tests.engine.test_patches import with_32_positions
 from tests.engine.test_start_up import plugin_parts, refuses_min_p
+from tests.support import shapes
 from tests.support.engine import OFF, Engine, EngineError, engine_args, speculating
 from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2
 from tests.support.server import as_flags, serve
@@ -163,6 +164,30 @@ def test_a_limit_of_the_plugins_stops_no_server():
 def test_the_stock_host_does_not_take_over_where_it_would_die_later(tmp_path):
     with pytest.raises(EngineError, match="does not take over, because without the patch short_dr"):
         Engine(**with_32_positions("eagle3", tmp_path), before=in_the_frontend)
+
+
+def a_newer_vllm():
+    from ascend_spec.hosts.attach import releases
+
+    version = releases.version
+    releases.version = lambda name: "0.36.0" if name == "vllm" else version(name)
+
+
+def the_hosts_main_branch():
+    from ascend_spec.hosts.attach import releases
+
+    version = releases.version
+    releases.version = lambda name: "0.19.1.dev9+g12" if name == "vllm-ascend" else version(name)
+    releases.host_series.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("plant", "named"),
+    [(a_newer_vllm, r"vLLM 0\.36\.0"), (the_hosts_main_branch, r"as in VLLM_VERSION=0\.\d+\.\d")],
+)
+def test_the_stock_host_does_not_take_over_where_its_tokens_would_be_wrong(plant, named):
+    with pytest.raises(EngineError, match=f"{named}.* without the patch hybrid_"):
+        Engine(**shapes.model_args("qwen3_5"), **shapes.drafting("mtp"), before=plant)
 
 
 @on_v1

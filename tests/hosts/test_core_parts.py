@@ -86,7 +86,7 @@ def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
 
     held = SimpleNamespace(blocks=[blocks])
     manager = SimpleNamespace(block_pool=pool, get_blocks=lambda request_id: held)
-    quarantine = Quarantine(manager, has_connector=False)
+    quarantine = Quarantine(manager, device_has_nan=True)
     requests = {name: request_of(name) for name in ("healthy", "failed", "prefilling")}
     scheduler = SimpleNamespace(requests=requests, finish_requests=finish_requests)
     handler = FaultHandler(scheduler, quarantine, outbox := Outbox(), "fail_request")
@@ -102,6 +102,26 @@ def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
     assert (step_config_of(step).blocks_to_wipe, blocks[0].ref_cnt) == ([blocks[0].block_id], 1)
     quarantine.after_step(step)
     assert blocks[0].ref_cnt == 0
+
+
+def test_a_connector_gets_no_block_while_a_free_one_may_hold_nan():
+    """It may receive KV into the block before the workers zero it."""
+    pool = BlockPool(num_gpu_blocks=4, enable_caching=True, hash_block_size=16)
+    held = SimpleNamespace(blocks=[pool.get_new_blocks(1)])
+    quarantine = Quarantine(SimpleNamespace(block_pool=pool, get_blocks=lambda _: held), True)
+
+    def load():
+        allocate = lambda *_, **__: SimpleNamespace(blocks=[])  # noqa: E731
+        return quarantine.allocate_slots(allocate, request_of("b"), num_external_computed_tokens=9)
+
+    quarantine.before_step(first := step_of(a=1), is_awake=True)
+    assert load()
+    quarantine.watch("a", hold=False)
+    quarantine.before_step(second := step_of(), is_awake=True)
+    quarantine.after_step(first)
+    assert load() is None
+    quarantine.after_step(second)
+    assert load()
 
 
 def test_news_waits_for_an_output_to_carry_it_and_is_sent_once(plan_with):

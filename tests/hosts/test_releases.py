@@ -3,7 +3,7 @@
 import pytest
 
 from ascend_spec.doctor.installation import check_versions
-from ascend_spec.hosts.attach import releases
+from ascend_spec.hosts.attach import features, releases
 from ascend_spec.hosts.attach.releases import Releases
 
 
@@ -27,9 +27,18 @@ def test_a_build_from_source_is_known_by_the_hosts_variable(
     monkeypatch.setattr(releases, "version", {"vllm-ascend": ascend, "vllm": vllm}.get)
     monkeypatch.setenv("VLLM_VERSION", stated)
     if adapter:
-        assert (releases.adapter_name(), check_versions().outcome) == (adapter, "ok")
+        outcome = "warning" if "dev" in ascend + vllm else "ok"
+        assert (releases.adapter_name(), check_versions().outcome) == (adapter, outcome)
     else:
         assert "runs as the stock host" in check_versions().detail
+
+
+def test_a_development_build_is_untried(monkeypatch):
+    installed = {"vllm-ascend": "0.35.0rc1", "vllm": "0.35.1rc1.dev7+g12"}
+    monkeypatch.setattr(releases, "version", installed.get)
+    monkeypatch.setattr(features, "_features_of", lambda config: ["GQA"])
+    untried = ["the development build vllm 0.35.1rc1.dev7+g12", "GQA"]
+    assert features.tested_and_untried(None) == ([], untried)
 
 
 @pytest.mark.parametrize(

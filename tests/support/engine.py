@@ -52,6 +52,23 @@ def with_graphs(mode, sizes):
     return {"compilation_config": {"cudagraph_mode": mode, "cudagraph_capture_sizes": sizes}}
 
 
+def with_grammar_backend(name, folder):
+    """Guidance reads a token's bytes only by a decoder that it knows, so `folder` gets a copy."""
+    from tokenizers import decoders
+
+    from tests.checkpoints.language import make_tokenizer
+
+    args = {"structured_outputs_config": {"backend": name}}
+    if name != "guidance":
+        return args
+    tokenizer, path = make_tokenizer(), Path(folder, "tokenizer")
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.save_pretrained(path)
+    return args | {"tokenizer": str(path)}
+
+
 def thinking_between(start, end):
     from vllm.config import ReasoningConfig
 

@@ -112,10 +112,10 @@ def _run(argv, variables, log_file, afresh, before):
     os.environ.update(variables, VLLM_WORKER_MULTIPROC_METHOD="fork")
     from vllm.entrypoints.cli.main import main
 
+    sys.argv = argv
     if before:
         before()
     gc.freeze()
-    sys.argv = argv
     main()
 
 

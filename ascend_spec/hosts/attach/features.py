@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ascend_spec.hosts.attach.releases import host_series
+from ascend_spec.hosts.attach.releases import development_builds, host_series
 from ascend_spec.hosts.attach.storage import given_options
 
 _ALL, _V1_SUITE = [*range(23, 31), 35], [23, 26, 30]
@@ -75,6 +75,8 @@ def run_on_this_release() -> set[str]:
 
 def tested_and_untried(config: Any) -> tuple[list[str], list[str]]:
     features, run = _features_of(config), run_on_this_release()
+    if builds := development_builds():
+        return [], [*(f"the development build {build}" for build in builds), *features]
     return [f for f in features if f in run], [f for f in features if f not in run]
 
 

@@ -35,6 +35,7 @@ class Plan:
     serves_sampling: bool = True  # If not, the host's sampler is kept.
     sampler_option: str | None = None  # One that the user set, which needs the plugin's sampler.
     patches: tuple[str, ...] = ()  # A process takes out those that find no target in it.
+    guards_nan: bool = True  # Unless the workers find that their device produces none.
     backend: str = ""  # The workers choose it,
     backend_because: str = ""  # for this reason.
     # A step's time over that of the host's sampler, by case and batch size.

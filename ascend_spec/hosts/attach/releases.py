@@ -43,25 +43,44 @@ def adapter_name() -> str:
     """Returns "v1" or "v2", or raises if the installed pair of releases has no adapter."""
     ascend, vllm = _releases()
     series = _series(ascend)
-    if series not in ADAPTERS or _series(vllm) != series:
-        supported = ", ".join(f"{major}.{minor}" for major, minor in ADAPTERS)
+    if series in ADAPTERS and _series(vllm) == series:
+        return ADAPTERS[series]
+    found = f"found vllm-ascend {ascend or '(none)'} with vLLM {vllm or '(none)'}"
+    if _is_between_tags(ascend) or _is_between_tags(vllm):
+        newest = "{}.{}.0".format(*max(ADAPTERS))
+        example = Version(vllm).base_version if vllm and _series(vllm) in ADAPTERS else newest
         raise CannotServe(
-            f"found vllm-ascend {ascend or '(none)'} with vLLM {vllm or '(none)'}, but both must "
-            f"be of one of the series {supported}. Install such a pair, or name a source build's "
-            "release in VLLM_VERSION"
+            f"{found}, and a build from a branch does not name its release. Set VLLM_VERSION to "
+            f"the vLLM that it is for, as in VLLM_VERSION={example}"
         )
-    return ADAPTERS[series]
+    supported = ", ".join(f"{major}.{minor}" for major, minor in ADAPTERS)
+    raise CannotServe(
+        f"{found}, but both must be of one of the series {supported}. Install such a pair"
+    )
+
+
+def development_builds() -> list[str]:
+    """Names those of the host's two packages that were built between releases."""
+    releases = {name: installed(name) for name in ("vllm-ascend", "vllm")}
+    return [f"{name} {release}" for name, release in releases.items() if _is_between_tags(release)]
 
 
 @cache
 def host_series() -> tuple[int, int]:
-    return _series(_releases()[0])
+    """Returns that of vllm-ascend. A build from a branch has the faults of its vLLM's series."""
+    ascend, vllm = _releases()
+    is_unnamed = _is_between_tags(ascend) and _series(ascend) not in ADAPTERS
+    return _series(vllm if is_unnamed else ascend)
 
 
 def _releases() -> tuple[str | None, str | None]:
     """Returns those of vllm-ascend and vLLM. A build between tags names an old one by itself."""
     ascend, stated = installed("vllm-ascend"), os.environ.get("VLLM_VERSION")
-    return stated if stated and ascend and ".dev" in ascend else ascend, stated or installed("vllm")
+    return stated if stated and _is_between_tags(ascend) else ascend, stated or installed("vllm")
+
+
+def _is_between_tags(release: str | None) -> bool:
+    return ".dev" in (release or "")
 
 
 def _series(release: str | None) -> tuple[int, int]:

@@ -13,7 +13,7 @@ PADS_NEW_REQUESTS = Releases(25)  # With placeholder drafts, for a uniform step.
 SAMPLES_DRAFTS = Releases(27, runner="v1")  # Under draft_sample_method="probabilistic".
 TELLS_THE_PROPOSER_ITS_LENGTH = Releases(27, runner="v1")
 SKIPS_DRAFTS_AT_THE_LIMIT = Releases(27, runner="v1")  # Of the target's context, or the drafter's.
-HONOURS_THINKING_BUDGETS = Releases(27)
+IGNORES_THINKING_BUDGETS = Releases(23, 26)
 KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous scheduling.
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from ascend_spec.build import build_id
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.core.traffic_tally import cut_by_grammar
 from ascend_spec.hosts.log import logger
@@ -80,6 +81,7 @@ class DraftController:
             length = self._agreed_len
         return EngineStatus(
             engine=self._engine,
+            build=build_id(),
             rule=plan.method if plan.serves_sampling else "host",
             backend=plan.backend if plan.serves_sampling else "host",
             draft_len=length,

@@ -38,24 +38,27 @@ class _Leaver:
 class Quarantine(Wrapper):
     HOST = KVCacheManager
 
-    def __init__(self, manager: KVCacheManager, has_connector: bool) -> None:
+    def __init__(self, manager: KVCacheManager, device_has_nan: bool) -> None:
         super().__init__(manager)
         pool: BlockPool = manager.block_pool
-        self._pool, self._has_connector = pool, has_connector
+        self._pool, self._device_has_nan = pool, device_has_nan
         self._leavers: list[_Leaver] = []
         self._tainted: Blocks = {}  # Held, until no request uses them and they are zeroed.
         self._being_wiped: Blocks = {}
         self._to_wipe: list[int] = []
         # The requests of the steps under way, and of the one before: its drafter reports later.
         self._unreported: deque[Collection[str]] = deque()
-        self._num_steps = 0
+        self._num_steps = self._num_finished = 0
+        self._clean_after = 0  # Until this step has finished, a free block may need zeroing.
 
     def watch(self, request_id: str, hold: bool) -> None:
         """Notes the blocks of a request that leaves. Call it before the host frees them."""
-        if any(request_id in step for step in self._unreported):
+        if self._device_has_nan and any(request_id in step for step in self._unreported):
             blocks = {b.block_id: b for b in self._blocks_of(request_id) if self._is_on_device(b)}
             if hold:
                 self._pool.touch([*blocks.values()])
+            else:
+                self._clean_after = self._num_steps + 1
             self._leavers.append(_Leaver(request_id, blocks, hold, self._num_steps + 1))
 
     def taint(self, request_id: str) -> None:
@@ -82,7 +85,7 @@ class Quarantine(Wrapper):
         """Frees what this step has zeroed or cleared. Call it after `taint`."""
         while self._unreported[0] is not step.num_scheduled_tokens:
             self._unreported.popleft()
-        number = self._num_steps - len(self._unreported) + 1
+        number = self._num_finished = self._num_steps - len(self._unreported) + 1
         self._let_go(leaver for leaver in self._leavers if leaver.cleared_by <= number)
         self._leavers = [leaver for leaver in self._leavers if leaver.cleared_by > number]
         if wiped := step_config_of(step).blocks_to_wipe:
@@ -91,21 +94,24 @@ class Quarantine(Wrapper):
 
     @override
     def allocate_slots(self, stock: Stock, request: Request, *args: Any, **kwargs: Any) -> Any:
+        if self._num_finished < self._clean_after and kwargs.get("num_external_computed_tokens"):
+            return None  # A connector may receive KV into a block ahead of its zeroing.
         new = stock(request, *args, **kwargs)
         if not self._leavers:
             return new
         if new is None and request.status == RequestStatus.RUNNING and self._let_go(self._leavers):
+            self._clean_after = self._num_steps + 1
             new = stock(request, *args, **kwargs)  # Waiting for a report is not worth a preemption.
         for block in itertools.chain(*new.blocks) if new else ():
             taken = [leaver.blocks.pop(block.block_id, None) for leaver in self._leavers]
-            # A connector may receive KV into the block ahead of the zeroing.
-            if any(taken) and not self._has_connector:
+            if any(taken):
                 self._to_wipe.append(block.block_id)
         return new
 
     @override
     def reset_prefix_cache(self, stock: Stock, *args: Any, **kwargs: Any) -> bool:
         """Frees the held blocks, as the host demands. The next step zeroes before it computes."""
+        self._clean_after = self._num_steps + 1
         self._let_go(self._leavers)
         self._wipe_unused()
         self._pool.free_blocks([*self._being_wiped.values()])

@@ -47,11 +47,11 @@ class SpecScheduler(Mixin):
             self._tallies = self.log_stats
         if traits.V2_RUNNER.holds():
             self._tallies = self.collect_stats
-        self._quarantine = Quarantine(self.kv_cache_manager, self.connector is not None)
+        self._quarantine = Quarantine(self.kv_cache_manager, plan.guards_nan)
         self._quarantine.attach()
         self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
         self._seed_keeper = SeedKeeper(plan, parallel.pipeline_parallel_size)
-        self._validator = RequestValidator(self.vllm_config)
+        self._validator = RequestValidator(self.vllm_config, plan)
         self._validating_clients: set[int] = set()
         if plan.lengths and not host_lengths:
             DraftTrimmer(self, self.draft_controller).attach()

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import OutputProcessor
 
+from ascend_spec.build import build_id
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
@@ -24,7 +25,9 @@ from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.storage import OFF_BECAUSE, store
 from ascend_spec.hosts.frontend.metrics import Metrics
 from ascend_spec.hosts.frontend.validation import RequestValidator
+from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, FrontendReport
+from ascend_spec.options import KEY, OFF_SWITCH
 
 if traits.HAS_GENERATION_ERROR_IN_EXCEPTIONS.holds():
     from vllm.exceptions import GenerationError
@@ -64,7 +67,7 @@ class _ValidatingInputs(Wrapper):
         if plan.serves_sampling and traits.V1_RUNNER.holds():
             # The processor reads this only to refuse min_p and logit_bias, which our sampler has.
             write(host, speculative_config=None)
-        validator = RequestValidator(host.vllm_config)
+        validator = RequestValidator(host.vllm_config, plan)
         with validator.tokenizing(params):
             request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
         validator.validate(request)
@@ -84,7 +87,8 @@ class _AsyncEngine(Wrapper):
                 for engine in client.core_engines
             ]
             # An engine on a node that runs without the plugin lacks the method.
-            _follow_engines(host, await asyncio.gather(*calls, return_exceptions=True))
+            answers = await asyncio.gather(*calls, return_exceptions=True)
+            _follow_engines(host, dict(zip(client.engine_ranks_managed, answers, strict=True)))
         return await stock(host)
 
     @override
@@ -120,9 +124,9 @@ class _OfflineEngine(Wrapper):
         if _needs_handshake(host):
             client: SyncMPClient = host.engine_core
             if isinstance(host.engine_core, InprocClient):
-                _follow_engines(host, [getattr(host.engine_core.engine_core, HANDSHAKE)(0)])
+                _follow_engines(host, {0: getattr(host.engine_core.engine_core, HANDSHAKE)(0)})
             else:
-                _follow_engines(host, [client.call_utility(HANDSHAKE, 0)])
+                _follow_engines(host, {0: client.call_utility(HANDSHAKE, 0)})
         return stock(host)
 
 
@@ -130,14 +134,16 @@ def _needs_handshake(frontend: AsyncLLM) -> bool:
     return not hasattr(frontend, _HAS_HANDSHAKE) and Plan.of(frontend.vllm_config) is not None
 
 
-def _follow_engines(frontend: AsyncLLM, answers: Sequence[Any]) -> None:
+def _follow_engines(frontend: AsyncLLM, answers: Mapping[int, Any]) -> None:
     """Brings the frontend's plan in line with what its engines settled, and sets the gauges."""
     config = frontend.vllm_config
     if hasattr(frontend, _HAS_HANDSHAKE) or (plan := Plan.of(config)) is None:
         return  # A concurrent request came first.
     setattr(frontend, _HAS_HANDSHAKE, True)
-    statuses: list[Any] = [answer for answer in answers if isinstance(answer, dict)]
-    if not statuses:  # The engines have logged the cause.
+    if any(answers.values()):  # If all have stepped aside, each has logged its one warning.
+        _name_unlike_engines(answers)
+    statuses: list[Any] = [answer for answer in answers.values() if isinstance(answer, dict)]
+    if not statuses:
         store(config, OFF_BECAUSE, "its engines run as the stock host")
         return
     if sum(status["backend"] != "host" for status in statuses) < len(answers):
@@ -146,6 +152,22 @@ def _follow_engines(frontend: AsyncLLM, answers: Sequence[Any]) -> None:
         _metrics().show(status)
     _ReportReader(frontend.output_processor).attach()
     patches.apply(plan, "frontend", [frontend.output_processor])
+
+
+def _name_unlike_engines(answers: Mapping[int, Any]) -> None:
+    for engine, answer in answers.items():
+        if not isinstance(answer, dict):
+            cause, finding = "no_plugin", "runs without the plugin"
+        elif (build := answer.get("build", "an earlier one")) != build_id():
+            cause, finding = "other_build", f"has the build {build}, and this frontend {build_id()}"
+        else:
+            continue
+        _metrics().show_difference(str(engine), cause)
+        logger.warning(
+            "%s: engine %d %s, so a seed's text may depend on the engine that serves it. Install "
+            "one build on every node, and see that node's log and its %s.",
+            *(KEY, engine, finding, OFF_SWITCH),
+        )
 
 
 class _ReportReader(Wrapper):

@@ -25,6 +25,7 @@ class Metrics:
         self._time_ratio = _gauge(
             "sampler_time_ratio", "Its time over the host's, at start-up.", "case", "batch_size"
         )
+        self._differs = _gauge("engine_differs", "1 for an engine unlike its frontend.", "cause")
         self._version = installed("ascend-spec")
 
     def record(self, report: FrontendReport) -> None:
@@ -35,6 +36,9 @@ class Metrics:
             self._failed[Fault(report.fault)].inc()
         if report.status:
             self.show(report.status)
+
+    def show_difference(self, engine: str, cause: str) -> None:
+        self._differs.labels(engine, cause).set(1)
 
     def show(self, status: EngineStatus) -> None:
         engine = status["engine"]

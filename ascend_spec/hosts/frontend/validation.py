@@ -16,8 +16,7 @@ from vllm.v1.request import Request
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import write
-from ascend_spec.hosts.log import logger
-from ascend_spec.options import KEY
+from ascend_spec.hosts.attach.plan import Plan
 
 # Beyond it a factor or a bias changes no choice, and fp32 arithmetic with it could give NaN.
 _HUGE = 1e30
@@ -31,9 +30,10 @@ def refuse(field: str, reason: str) -> NoReturn:
 
 
 class RequestValidator:
-    def __init__(self, vllm_config: VllmConfig) -> None:
+    def __init__(self, vllm_config: VllmConfig, plan: Plan) -> None:
         model: ModelConfig = vllm_config.model_config
         self._model, self._has_connector = model, vllm_config.kv_transfer_config is not None
+        self._ignores_budgets = traits.IGNORES_THINKING_BUDGETS.holds() and not plan.serves_sampling
 
     @contextmanager
     def tokenizing(self, params: SamplingParams) -> Iterator[None]:
@@ -88,8 +88,8 @@ class RequestValidator:
         if traits.V1_RUNNER.holds() and self._model.enable_return_routed_experts:  # noqa: SIM102
             if not 0 <= params.routed_experts_prompt_start < prompt_len:
                 refuse("routed_experts_prompt_start", f"must be from 0 to {prompt_len - 1}")
-        if params.thinking_token_budget is not None and not traits.HONOURS_THINKING_BUDGETS.holds():
-            logger.warning_once("%s: thinking_token_budget has no effect on this release.", KEY)
+        if params.thinking_token_budget is not None and self._ignores_budgets:
+            refuse("thinking_token_budget", "needs the plugin's sampler, and the host's is in use")
 
     def _fit(self, params: SamplingParams, prompt_len: int) -> None:
         vocab, context = self._model.get_vocab_size(), self._model.max_model_len

@@ -6,7 +6,6 @@ in its own process, on its own releases.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Literal
@@ -19,12 +18,13 @@ from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import host_varies_length, options_of
 from ascend_spec.hosts.attach.releases import Releases
 from ascend_spec.hosts.attach.traits import (
+    IGNORES_THINKING_BUDGETS,
     KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
     SKIPS_DRAFTS_AT_THE_LIMIT,
     V1_RUNNER,
     V2_RUNNER,
 )
-from ascend_spec.hosts.patches import drafter_length_limit, short_drafter
+from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
 
 Process = Literal["config", "frontend", "core", "worker"]
 Condition = Callable[[Any], object]  # Of a `VllmConfig`.
@@ -64,8 +64,32 @@ def _drafts_beside_embeds(config: Any) -> bool:
     return bool(config.speculative_config and config.model_config.enable_prompt_embeds)
 
 
+def _may_use_outlines(config: Any) -> bool:
+    """Includes "auto", which takes it where the other back ends fail."""
+    return config.structured_outputs_config.backend in ("auto", "outlines")
+
+
+def _drafts_under_outlines(config: Any) -> bool:
+    is_chosen = config.structured_outputs_config.backend == "outlines"
+    return bool(config.speculative_config and is_chosen)
+
+
+def _limits_the_drafter(config: Any) -> bool:
+    limit = config.speculative_config and config.speculative_config.max_model_len
+    return bool(limit and limit < config.model_config.max_model_len)
+
+
+def _has_lm_head_tp(config: Any) -> bool:
+    finegrained = config.additional_config.get("finegrained_tp_config", {})
+    return bool(finegrained.get("lmhead_tensor_parallel_size"))
+
+
 def _is_asynchronous(config: Any) -> bool:
     return bool(config.scheduler_config.async_scheduling)
+
+
+def _drafts_asynchronously(config: Any) -> bool:
+    return bool(config.speculative_config and _is_asynchronous(config))
 
 
 def _may_sleep(config: Any) -> bool:
@@ -81,9 +105,10 @@ def _replays_several_lengths(config: Any) -> bool:
 PATCHES = (
     Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
           when=short_drafter.is_needed, essential=lambda _: True),
-    Patch("drafter_length_limit", "config", "SpeculativeConfig", Releases(23),
-          when=drafter_length_limit.is_needed),
-
+    Patch("block_token_budget", "config", "SchedulerConfig", V1_RUNNER,
+          "vllm-ascend#12940", when=block_token_budget.is_needed),
+    Patch("lora_graphs", "config", "CompilationConfig", Releases(23, 25),
+          when=lora_graphs.is_needed),
     Patch("stop_string_in_draft", "frontend", "OutputProcessor", V1_RUNNER,
           "vllm#47616", when=lambda _: not envs.VLLM_USE_RUST_FRONTEND),
     Patch("token_by_token_stream", "frontend", "OutputProcessor", Releases(23),
@@ -93,6 +118,12 @@ PATCHES = (
     Patch("broken_grammar", "core", "Scheduler", Releases(23, 25), "vllm#43920"),
     Patch("grammar_after_reasoning", "core", "StructuredOutputManager", Releases(23, 26),
           "vllm#44297", when=_drafts_while_reasoning),
+    Patch("resume_after_pause", "core", "Scheduler", V1_RUNNER, when=_drafts_asynchronously),
+    Patch("outlines_end", "core", "StructuredOutputManager", V1_RUNNER, when=_may_use_outlines,
+          essential=_drafts_under_outlines),
+    Patch("streaming_input", "core", "Scheduler", Releases(23), "vllm#43683",
+          when=lambda config: V1_RUNNER.holds() or config.model_config.is_hybrid),
+    Patch("drafter_length_limit", "core", "Scheduler", Releases(23), when=_limits_the_drafter),
     Patch("hybrid_cached_state", "core", "Scheduler", Releases(23, 26),
           when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("hybrid_first_token", "core", "Scheduler", Releases(25),
@@ -101,13 +132,22 @@ PATCHES = (
           when=_is_a_decode_node, essential=_recomputes_asynchronously),
 
     Patch("cache_reset_runner", "worker", "NPUModelRunner", Releases(23, 25), "vllm#49620"),
+    Patch("resume_after_pause_runner", "worker", "NPUModelRunner", V1_RUNNER,
+          when=_drafts_asynchronously),
+    Patch("streaming_input_runner", "worker", "NPUModelRunner", V1_RUNNER, "vllm#42655"),
+    Patch("thinking_budget", "worker", "NPUModelRunner", IGNORES_THINKING_BUDGETS,
+          when=lambda config: config.reasoning_config),
     Patch("padded_prompts", "worker", "NPUInputBatch", V1_RUNNER),
     Patch("ngram_at_the_limit", "worker", "AscendNgramProposer", Releases(23, 23),
           "vllm-ascend#11323"),
     Patch("drafts_at_the_limit", "worker", "NPUModelRunner", SKIPS_DRAFTS_AT_THE_LIMIT,
           when=lambda config: config.speculative_config),
     Patch("token_count_at_the_limit", "worker", "NPUModelRunner", V1_RUNNER,
-          when=lambda config: config.speculative_config and _is_asynchronous(config)),
+          when=_drafts_asynchronously),
+    Patch("parallel_drafts_at_the_limit", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER,
+          "vllm-ascend#16512"),
+    Patch("idle_rank_batch", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER,
+          when=_has_lm_head_tp),
     Patch("chunked_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_kv_v1", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
@@ -138,13 +178,18 @@ def choose(plan: Plan, vllm_config: VllmConfig) -> Plan:
 
 def essential_patch(vllm_config: VllmConfig, plan: Plan | None) -> str | None:
     """Returns a patch without which this config must not be served, and which it does not have."""
-    for patch in PATCHES:
-        if patch.releases.holds() and not (plan and patch.name in in_the_config(plan)):
-            with suppress(Exception):  # On a host that does not fit, nothing is known of a fault.
-                is_needed = patch.essential(vllm_config) and patch.when(vllm_config)
-                if is_needed and vllm_config.use_v2_model_runner == V2_RUNNER.holds():
-                    return patch.name
-    return None
+    if V1_RUNNER.holds() and envs.VLLM_USE_V2_MODEL_RUNNER:
+        return None  # We know the faults of the other runner alone.
+    applied = in_the_config(plan) if plan else []
+    missing = (patch for patch in PATCHES if patch.releases.holds() and patch.name not in applied)
+    return next((patch.name for patch in missing if _is_essential(patch, vllm_config)), None)
+
+
+def _is_essential(patch: Patch, vllm_config: VllmConfig) -> bool:
+    try:
+        return bool(patch.essential(vllm_config) and patch.when(vllm_config))
+    except Exception:  # A host that does not fit may not answer, and then its tokens are in doubt.
+        return patch.process != "config"  # No fault of the config changes a token.
 
 
 def in_the_config(plan: Plan) -> list[str]:

@@ -1,18 +1,26 @@
-"""Warns that the speculative config's `max_model_len` limits nothing. The host does not say so."""
+"""Gives a request no drafts past the speculative config's `max_model_len`.
 
-from vllm.config import VllmConfig
+The host ignores that limit or, from 0.27 to 0.30, stops drafting for the request's whole batch.
+"""
 
-from ascend_spec.hosts.attach import traits
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 
 
-def is_needed(vllm_config: VllmConfig) -> bool:
-    limit = vllm_config.speculative_config and vllm_config.speculative_config.max_model_len
-    is_shorter = bool(limit) and limit < vllm_config.model_config.max_model_len
-    return is_shorter and not traits.SKIPS_DRAFTS_AT_THE_LIMIT.holds()
+class NoDraftsPastTheLimit(Wrapper):
+    HOST = Scheduler
 
-
-def apply(vllm_config: VllmConfig) -> str:
-    return (
-        f"max_model_len={vllm_config.speculative_config.max_model_len} in the speculative config "
-        "has no effect on this release: longer requests get drafts too."
-    )
+    @override
+    def schedule(self, stock: Stock, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        limit = self.host.vllm_config.speculative_config.max_model_len
+        request: Request
+        for request in self.host.running:
+            room = max(limit - request.num_tokens - request.num_output_placeholders, 0)
+            if room < len(request.spec_token_ids):
+                write(request, spec_token_ids=request.spec_token_ids[:room])
+        return stock(*args, **kwargs)

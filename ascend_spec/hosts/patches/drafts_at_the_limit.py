@@ -1,7 +1,7 @@
 """Keeps a batch drafting while one of its requests is within K tokens of the context limit.
 
 The host skips the drafter then, which leaves a gap in its cache for every request, so a neighbour
-changes a seeded text. A drafter that goes token by token clamps its positions, and can always run.
+changes a seeded text. A drafter that the plugin extends stays inside the limit, and can always run.
 """
 
 from typing import Any
@@ -20,8 +20,9 @@ class DraftsAtTheLimit(Wrapper):
     @override
     def _input_fits_in_drafter(self, stock: Stock, common_attn_metadata: Any) -> bool:
         speculative = self.host.speculative_config
-        clamps = self.plugin.plan.extends_drafter and not speculative.parallel_drafting
-        if clamps and speculative.draft_model_config.max_model_len >= self.host.max_model_len:
+        is_as_long = speculative.draft_model_config.max_model_len >= self.host.max_model_len
+        # A limit in the speculative config is kept by `drafter_length_limit`, for each request.
+        if self.plugin.plan.extends_drafter and (is_as_long or speculative.max_model_len):
             return common_attn_metadata is not None
         return stock(common_attn_metadata)
 

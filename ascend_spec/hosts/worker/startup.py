@@ -44,7 +44,7 @@ def start(stock: Stock, wrapper: Any) -> None:
         except CannotServe as error:
             step_aside(config, error)  # The engine core asks for the cause, and logs it.
             return
-        settled = _with_choice(plan, choice)
+        settled = replace(_with_choice(plan, choice), guards_nan=has_nan)
         if not has_nan:
             settled = settled.warning("the NaN guard is off, because this device produces no NaN.")
         worker_mixin = import_module(f"{HOSTS}.worker.worker").SpecWorker

@@ -1,0 +1,33 @@
+"""Keeps the batch of an idle rank's dummy drafts within `max_num_seqs`, under LM-head TP.
+
+The host makes up one request for every K + 1 tokens of the busiest rank. While that one prefills,
+they outnumber the rows that the ranks' logits are padded to, and the idle rank dies.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
+from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
+
+from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+
+
+class FewerDummyRequests(Wrapper):
+    HOST = AscendSpecDecodeBaseProposer
+
+    def attach(self) -> None:
+        super().attach()
+        if isinstance(self.host._runnable, ACLGraphWrapper):  # It holds the method as it was.
+            write(self.host._runnable, runnable=self.host._run_merged_draft)
+        else:
+            write(self.host, _runnable=self.host._run_merged_draft)
+
+    @override
+    def _run_merged_draft(
+        self, stock: Stock, *, batch_size: int, token_indices_to_sample: Tensor, **kwargs: Any
+    ) -> Tensor:
+        indices, most = token_indices_to_sample, self.host.runner.max_num_reqs
+        if batch_size > most:
+            batch_size, indices = most, indices[: len(indices) // batch_size * most]
+        return stock(batch_size=batch_size, token_indices_to_sample=indices, **kwargs)
