@@ -41,9 +41,8 @@ def _with_a_short_cut(
     interpreter: Any, stock: Any, operate: Callable[..., Any], types: tuple[str, ...]
 ) -> Callable[..., Any]:
     tensor, constexpr = interpreter.tl.tensor, interpreter.tl.constexpr
-    known: dict[
-        Any, Any
-    ] = {}  # A function of the operands' data and a result like theirs, or None.
+    # By the operands' types: a function of their data and a result like theirs, or None.
+    known: dict[Any, Any] = {}
 
     def operator(left: Any, right: Any, **options: Any) -> Any:
         if type(right) is constexpr:
@@ -62,10 +61,11 @@ def _with_a_short_cut(
             return result
         result = stock(left, right, **options)
         if key not in known:
-            compute = _in_numpy(operate, types, left, right)
-            ours, theirs = compute and compute(left.handle.data, data), result.handle.data
-            agrees = compute and ours.dtype == theirs.dtype and np.array_equal(ours, theirs, True)
-            known[key] = (compute, result) if agrees else None
+            known[key] = None
+            if compute := _in_numpy(operate, types, left, right):
+                ours, theirs = compute(left.handle.data, data), result.handle.data
+                if ours.dtype == theirs.dtype and np.array_equal(ours, theirs, equal_nan=True):
+                    known[key] = compute, result
         return result
 
     return operator

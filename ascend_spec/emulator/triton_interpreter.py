@@ -19,7 +19,8 @@ def _patch_the_language_once(module: Any) -> None:
 
     It would do so for every call of a function, at a hundred times the call's cost.
     """
-    patch, patched = module._patch_lang, set()
+    patch = module._patch_lang
+    patched: set[tuple[bool, bool]] = set()
 
     @functools.cache
     def patch_for_good(function: Any) -> Any:
