@@ -27,7 +27,6 @@ from ascend_spec.warmup import WarmupSpec
 
 TIME_LIMIT = "ASCEND_SPEC_TRIAL_TIMEOUT"  # The variable for the seconds allowed without progress.
 COMMAND = [sys.executable, "-m", "ascend_spec.bench.trial"]
-NATIVE_LIMIT_S = 10
 _DEFAULT_LIMIT_S = 120
 # A whole trial's time, in units of that limit. Both fit in the 600 s that vLLM gives an engine.
 _BUDGETS = {"triton": 2.5, "torch": 1}
@@ -85,8 +84,7 @@ def _with_missing_stages(backend: str, spec: TrialSpec, known: Outcomes) -> Outc
                 )
             except _NotStarted as error:
                 return outcomes | {stage: _no_verdict(f"its trial could not start: {error}")}
-            limit = NATIVE_LIMIT_S if stage == "native" else time_limit()
-            outcomes[stage] = process.ask((stage, outcomes), limit)
+            outcomes[stage] = process.ask((stage, outcomes), time_limit())
             if outcomes[stage]["failure"]:  # It may have spoilt the device for that process.
                 stack.close()
                 process = None
@@ -112,13 +110,14 @@ class _Process:
             )
 
     def ask(self, question: object, limit: float) -> Outcome:
-        """Returns the answer. The process sends None as a sign of progress."""
+        """Returns the answer. As a sign of progress, the process sends None or a new limit."""
         try:
             self._pipe.send(question)
             while (left := self._deadline - time.monotonic()) > 0:
                 if self._pipe.poll(min(limit, left)):
-                    if (outcome := self._pipe.recv()) is not None:
-                        return outcome
+                    if isinstance(message := self._pipe.recv(), dict):
+                        return Outcome(**message)
+                    limit = message or limit
                 elif limit < left:
                     return _no_verdict(f"it made no progress in {limit:g} s; raise {TIME_LIMIT}")
         except (EOFError, OSError):

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.metadata import distributions
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -60,7 +61,8 @@ def once_a_machine(path: Path, complete: Callable[[Outcomes], Outcomes]) -> Outc
         if shared := _parsed(lock.read()):
             return shared
         outcomes = complete(known := _read(path))
-        verdicts = {stage: outcome for stage, outcome in outcomes.items() if outcome["is_verdict"]}
+        # A stage builds on those before it, so it must be repeated if one of them is.
+        verdicts = dict(takewhile(lambda item: item[1]["is_verdict"], outcomes.items()))
         if verdicts != known:
             _write_whole(path, verdicts)
         with suppress(OSError):

@@ -14,27 +14,33 @@ from ascend_spec.hosts.attach.releases import adapter_name
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job
 from ascend_spec.step.requests import RequestBatch
-from ascend_spec.trial import NATIVE_LIMIT_S, TrialSpec
+from ascend_spec.trial import TrialSpec
 from ascend_spec.warmup import Call
 
 _CASE_OF: dict[Job, str] = {"argmax": "greedy", "small top-k": "top-k+top-p", "deep cut": "top-p"}
 _HOST_CASES = ("greedy", "temperature", "top-k+top-p")
 _DRAFTS, _DISTINCT_ROWS, _TURNS = 3, 32, 7
 _SURELY = 0.9  # A winner's second worst time is below this share of the loser's best.
+NATIVE_LIMIT_S = 10
 _BUDGET_S = 0.6 * NATIVE_LIMIT_S  # The rest is for a call that is under way.
 
 
 def native_wins(
-    make: Callable[..., Backend], spec: TrialSpec, checks: Mapping[str, Call]
+    make: Callable[..., Backend],
+    spec: TrialSpec,
+    checks: Mapping[str, Call],
+    limit_to: Callable[[float], None],
 ) -> dict[Job, list[int]]:
     """Returns, for each job, the numbers of rows at which torch's operators are surely faster.
 
     A job's operators must first give the kernels' tokens. What the time does not reach stays with
     the kernels.
     """
-    deadline, wins = time.monotonic() + _BUDGET_S, dict[Job, list[int]]()
     kernels, native = make(native={}), make(native=dict.fromkeys(_CASE_OF, TIMED_ROWS))
-    jobs = [job for job in _CASE_OF if checks[job](native).equal(checks[job](kernels))]
+    expected = {job: checks[job](kernels) for job in _CASE_OF}  # A new process loads them now.
+    limit_to(NATIVE_LIMIT_S)
+    deadline, wins = time.monotonic() + _BUDGET_S, dict[Job, list[int]]()
+    jobs = [job for job in _CASE_OF if checks[job](native).equal(expected[job])]
     for rows, job in itertools.product(TIMED_ROWS, jobs):
         work = _workload(_CASE_OF[job], rows, spec)
         calls = [_verifying(work, backend, spec) for backend in (kernels, native)]

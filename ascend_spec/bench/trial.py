@@ -27,7 +27,7 @@ class WrongTokens(Exception):
 
 
 class Trial:
-    def __init__(self, backend: str, spec: TrialSpec, progress: Callable[[], None]) -> None:
+    def __init__(self, backend: str, spec: TrialSpec, progress: Callable[..., None]) -> None:
         self._name, self._spec, self._progress = backend, spec, progress
         if spec.device.index is not None:
             torch.get_device_module(spec.device).set_device(spec.device)
@@ -40,7 +40,7 @@ class Trial:
         """Returns what the stage has found, or raises if it fails."""
         make = partial(make_backend, self._name, self._spec.device, earlier)
         if stage == "native":
-            return contests.native_wins(make, self._spec, self._calls.jobs())
+            return contests.native_wins(make, self._spec, self._calls.jobs(), self._progress)
         if stage == "host":
             return contests.time_ratios(make(), self._spec, self._progress)
         on_device = self._calls.check(partial(_captured, self._spec.device))
@@ -91,10 +91,10 @@ def _captured(device: torch.device, work: Callable[[], Tensor]) -> Callable[[], 
 def serve(pipe: Connection) -> None:
     """Answers each question from the pipe, until it is closed."""
 
-    def progress() -> None:
+    def progress(new_limit: float | None = None) -> None:
         # Ends this process if it hangs after the one that would end it has gone.
         faulthandler.dump_traceback_later(10 * time_limit(), exit=True)
-        pipe.send(None)
+        pipe.send(new_limit)
 
     trial = None
     while True:

@@ -29,6 +29,7 @@ pytestmark = [
 ]
 EXTENDED = pytest.mark.extended
 CPU, QUICK = torch.device("cpu"), "kernels=torch"
+SPEC = {"vocab": 300, "dtype": torch.float32, "device": CPU}
 CAUSES = {
     "compile error": "RuntimeError: ub overflow",
     "wrong token": "mixed filters gave the tokens .* where the CPU gives",
@@ -130,8 +131,10 @@ def test_a_direct_launch_that_fails_leaves_the_rest_of_the_trial(choose, monkeyp
 
 @EXTENDED
 def test_native_operators_that_hang_cost_their_limit_and_nothing_else(choose, monkeypatch):
-    monkeypatch.setattr(trial, "NATIVE_LIMIT_S", 1)
-    assert choose(QUICK, "native=hang").backend._places == ["triton", "not native", "direct launch"]
+    planted_trial.with_faults(QUICK, "native=hang")
+    outcomes, _ = trial.outcomes_of("triton", trial.TrialSpec(**SPEC, times_native=True))
+    assert f"no progress in {contests.NATIVE_LIMIT_S} s" in outcomes["native"]["failure"]
+    assert outcomes["check"] == outcomes["direct launch"] == planted_trial.PASSED
 
 
 @EXTENDED
@@ -145,7 +148,7 @@ def test_ranks_share_a_failed_start_and_the_next_start_tries_again(choose, monke
     def check(_):
         return trial.outcomes_of("torch", spec)[0]["check"]["failure"]
 
-    spec, starts = trial.TrialSpec(vocab=300, dtype=torch.float32, device=CPU), tmp_path / "starts"
+    spec, starts = trial.TrialSpec(**SPEC), tmp_path / "starts"
     path = trial.file_for("torch", CPU, spec)
     monkeypatch.setattr(trial, "file_for", lambda *_: path)  # So that all arrive at once.
     monkeypatch.setattr(trial, "COMMAND", ["sh", "-c", f"echo >> {starts}; sleep 1; false"])
@@ -167,6 +170,14 @@ def test_a_damaged_file_counts_as_none(tmp_path, stored):
     assert trial.once_a_machine(path, lambda known: known or passed) == passed
     assert trial.once_a_machine(path, lambda known: known) == passed
     assert [*tmp_path.iterdir()] == [path]
+
+
+def test_what_was_timed_after_a_stage_without_a_verdict_is_not_kept(tmp_path):
+    passed, path = planted_trial.PASSED, tmp_path / "trial.json"
+    hiccup = {"failure": "no memory", "value": None, "is_verdict": False}
+    outcomes = {"check": passed, "direct launch": hiccup, "native": passed}
+    assert trial.once_a_machine(path, lambda known: outcomes) == outcomes
+    assert trial.once_a_machine(path, lambda known: known) == {"check": passed}
 
 
 def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
@@ -247,7 +258,9 @@ class TestTheContest:
 
         monkeypatch.setattr(time, "monotonic", lambda: now[0])
         spec = trial.TrialSpec(vocab=100, dtype=torch.float32, device=CPU)
-        return contests.native_wins(Contender, spec, Calls(100, torch.float32, CPU).jobs()), now[0]
+        jobs, starts = Calls(100, torch.float32, CPU).jobs(), []
+        wins = contests.native_wins(Contender, spec, jobs, lambda _: starts.append(now[0]))
+        return wins, now[0] - starts[0]
 
     def test_a_rival_wins_where_it_is_surely_faster(self, monkeypatch):
         def seconds(is_native, job, rows):
@@ -263,4 +276,4 @@ class TestTheContest:
     def test_slow_contenders_end_it_in_time(self, monkeypatch):
         wins, spent = self.wins(monkeypatch, lambda is_native, *_: 0.4 - 0.3 * is_native)
         assert wins == {"argmax": [4]}
-        assert spent < trial.NATIVE_LIMIT_S
+        assert spent < contests.NATIVE_LIMIT_S

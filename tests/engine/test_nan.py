@@ -146,6 +146,26 @@ def test_with_a_connector_a_preempted_requests_block_is_zeroed_for_its_next_owne
         assert healthy.tokens == oracle.greedy("abc")
 
 
+@pytest.mark.extended
+def test_a_connector_can_save_a_preempted_requests_blocks_before_they_are_zeroed(tmp_path):
+    def look_when_it_saves(worker):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        def look(_):
+            for block in worker.spec_state.step_config.blocks_to_wipe:
+                worker.has_kv.append(bool(saver._caches[0][block].any()))
+
+        saver, worker.has_kv = get_kv_transfer_group(), []
+        probes.before(saver, "handle_preemptions", lambda step: worker.has_kv or look(step))
+
+    args = speculating("eagle3") | connector(tmp_path, "kv_both") | {"num_gpu_blocks_override": 3}
+    with Engine(**args, async_scheduling=True) as engine:
+        engine.on_workers(look_when_it_saves)
+        engine.call(run, [(STEM[:200], {}), ("abc", {})], [0, 1], [1], {1: 0})
+        (has_kv,) = engine.on_workers(probes.recorded, "has_kv")
+        assert set(has_kv) == {True}
+
+
 def as_on_a_310p():
     import torch_npu
 

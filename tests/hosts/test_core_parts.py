@@ -104,6 +104,19 @@ def test_a_nan_request_ends_alone_and_its_block_stays_taken_until_it_is_wiped():
     assert blocks[0].ref_cnt == 0
 
 
+def test_a_block_that_a_scheduler_frees_by_itself_is_zeroed_for_its_next_owner():
+    """The recompute scheduler of 0.23 evicts so, without a preemption."""
+    pool = BlockPool(num_gpu_blocks=2, enable_caching=True, hash_block_size=16)
+    held = SimpleNamespace(blocks=[blocks := pool.get_new_blocks(1)])
+    manager = SimpleNamespace(block_pool=pool, get_blocks=lambda request_id: held)
+    quarantine = Quarantine(manager, device_has_nan=True)
+    quarantine.before_step(step_of(evicted=1), is_awake=True)
+    quarantine.free(lambda request: pool.free_blocks(blocks), request_of("evicted"))
+    quarantine.allocate_slots(lambda request: held, request_of("next"))
+    quarantine.before_step(step := step_of(next=1), is_awake=True)
+    assert step_config_of(step).blocks_to_wipe == [blocks[0].block_id]
+
+
 def test_a_connector_gets_no_block_while_a_free_one_may_hold_nan():
     """It may receive KV into the block before the workers zero it."""
     pool = BlockPool(num_gpu_blocks=4, enable_caching=True, hash_block_size=16)

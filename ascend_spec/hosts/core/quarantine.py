@@ -109,6 +109,14 @@ class Quarantine(Wrapper):
         return new
 
     @override
+    def free(self, stock: Stock, request: Request) -> None:
+        """Also watches a request that one of vllm-ascend's schedulers evicts by itself."""
+        latest = [(leaver.request_id, leaver.cleared_by) for leaver in self._leavers[-1:]]
+        if (request.request_id, self._num_steps + 1) not in latest:
+            self.watch(request.request_id, hold=False)
+        stock(request)
+
+    @override
     def reset_prefix_cache(self, stock: Stock, *args: Any, **kwargs: Any) -> bool:
         """Frees the held blocks, as the host demands. The next step zeroes before it computes."""
         self._clean_after = self._num_steps + 1

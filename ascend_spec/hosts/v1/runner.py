@@ -101,9 +101,7 @@ class SpecRunner(Mixin):
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        self._spec.begin_step(config := step_config_of(scheduler_output))
-        if config.blocks_to_wipe:
-            self._spec.wipe_blocks(self, self.kv_cache_config.num_blocks)
+        self._spec.begin_step(step_config_of(scheduler_output))
         output = super().execute_model(scheduler_output, *args, **kwargs)
         if scheduler_output.total_num_scheduled_tokens:
             return output
@@ -111,6 +109,8 @@ class SpecRunner(Mixin):
 
     @override
     def _update_states(self, scheduler_output: SchedulerOutput) -> Any:
+        if self._spec.step_config.blocks_to_wipe:  # A connector has now saved what it needs.
+            self._spec.wipe_blocks(self, self.kv_cache_config.num_blocks)
         self._tracker.forget_changed(scheduler_output)
         if (draft_sampler := self._spec.draft_sampler) is not None:
             draft_sampler.release(scheduler_output.finished_req_ids)

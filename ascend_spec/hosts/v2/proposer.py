@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegress
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm_ascend.device.device_config import is_310p
 
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
@@ -79,7 +80,7 @@ class SpecProposer(Wrapper):
         places = [
             (m.graphs, batch) for m, own in zip(managers, wanted, strict=True) for batch in own
         ]
-        if not places:
+        if not places or is_310p():  # There a capture frees the buffers of the one before.
             return
         with graphs.capturing(places), ExitStack() as undo:
             for table, batch in places:

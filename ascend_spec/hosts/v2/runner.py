@@ -87,13 +87,17 @@ class SpecRunner(Mixin):
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        self._spec.begin_step(config := step_config_of(scheduler_output))
-        if config.blocks_to_wipe:
-            self._spec.wipe_blocks(self, self.kv_cache_config.num_blocks)
+        self._spec.begin_step(step_config_of(scheduler_output))
         output = super().execute_model(scheduler_output, *args, **kwargs)
         if scheduler_output.total_num_scheduled_tokens:
             return output
         return self._spec.reporter.send_with_empty_step(output)
+
+    @override
+    def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
+        if self._spec.step_config.blocks_to_wipe:  # A connector has now saved what it needs.
+            self._spec.wipe_blocks(self, self.kv_cache_config.num_blocks)
+        super().finish_requests(scheduler_output)
 
     @override
     def sample(self, hidden_states: Tensor, input_batch: InputBatch, *args: Any, **kw: Any) -> Any:
