@@ -18,8 +18,8 @@ class FewerDummyRequests(Wrapper):
 
     def attach(self) -> None:
         super().attach()
-        if isinstance(self.host._runnable, ACLGraphWrapper):  # It holds the method as it was.
-            write(self.host._runnable, runnable=self.host._run_merged_draft)
+        if isinstance(graphs := self.host._runnable, ACLGraphWrapper):  # It holds the old method.
+            write(graphs, runnable=self.host._run_merged_draft)
         else:
             write(self.host, _runnable=self.host._run_merged_draft)
 
