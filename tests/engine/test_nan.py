@@ -137,6 +137,7 @@ def test_nan_in_the_drafters_cache_alone_does_not_outlive_its_request(crowded, o
     assert_no_nan_is_left(crowded, oracle)
 
 
+@only_with(Releases(23, 23))  # With a connector, later hosts refuse a reset during a step.
 @pytest.mark.extended
 def test_with_a_connector_a_preempted_requests_block_is_zeroed_for_its_next_owner(oracle, tmp_path):
     args = speculating("eagle3") | connector(tmp_path, "kv_both") | {"num_gpu_blocks_override": 3}
@@ -159,9 +160,10 @@ def test_a_connector_can_save_a_preempted_requests_blocks_before_they_are_zeroed
         probes.before(saver, "handle_preemptions", lambda step: worker.has_kv or look(step))
 
     args = speculating("eagle3") | connector(tmp_path, "kv_both") | {"num_gpu_blocks_override": 3}
-    with Engine(**args, async_scheduling=True) as engine:
+    with Engine(**args, async_scheduling=False) as engine:
         engine.on_workers(look_when_it_saves)
-        engine.call(run, [(STEM[:200], {}), ("abc", {})], [0, 1], [1], {1: 0})
+        # The first outgrows its block, and takes the second's.
+        engine.generate([STEM[:120], "abc"], max_tokens=24, ignore_eos=True)
         (has_kv,) = engine.on_workers(probes.recorded, "has_kv")
         assert set(has_kv) == {True}
 
