@@ -4,10 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascend_spec.batch import SamplingBatch
-    from ascend_spec.drafting import sample_draft
-    from ascend_spec.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
-    from ascend_spec.verification import verify
+    from ascend_spec.sampling.batch import SamplingBatch
+    from ascend_spec.sampling.drafting import sample_draft
+    from ascend_spec.sampling.sequence_parallel import (
+        gather_outputs_sp_to_tp,
+        split_inputs_tp_to_sp,
+    )
+    from ascend_spec.sampling.verification import verify
 
 __all__ = [
     "SamplingBatch",
@@ -30,4 +33,4 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"ascend_spec.sampling.{_MODULES[name]}"), name)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args, get_type_hints
 
-from ascend_spec.schedule import AUTO, DraftLenSchedule
+from ascend_spec.policy.schedule import AUTO, DraftLenSchedule
 
 KEY = "ascend_spec"
 OFF_SWITCH = "ASCEND_SPEC"

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import SamplingBatch, upload
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.interface import (
     Backend,
     Batch,
@@ -21,6 +19,8 @@ from ascend_spec.ops.interface import (
     Method,
 )
 from ascend_spec.ops.noise import MAX_DRAFTS
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.sampling.batch import SamplingBatch, upload
 
 Call = Callable[[Backend], Tensor]
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # From some work to its replay.

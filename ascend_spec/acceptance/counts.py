@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
-from ascend_spec.traffic import CONTEXTS, KINDS, UNVERIFIED
+from ascend_spec.policy.traffic import CONTEXTS, KINDS, UNVERIFIED
 
 Z_95 = NormalDist().inv_cdf(0.975)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_spec import traffic
 from ascend_spec.acceptance.counts import Counts, Drafts
+from ascend_spec.policy import traffic
 
 DRAFTS = "vllm:spec_decode_num_drafts"
 DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens"

@@ -20,8 +20,8 @@ from ascend_spec.emulator.cann_operators import BY_OPERATOR, CHIPS, Call, Row, s
 
 # Packages, modules and functions whose tensors lie in the CPU's memory, which here all seem to.
 _LET_OFF = (
-    "ascend_spec.batch.",
-    "ascend_spec.checks.",
+    "ascend_spec.sampling.batch.",
+    "ascend_spec.sampling.checks.",
     "ascend_spec.hosts.core.",
     "ascend_spec.hosts.v1.rank_lengths.",
     "ascend_spec.hosts.v1.requests.",  # For callers outside an engine, it waits for the device.

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import upload
 from ascend_spec.ops.torch_backend.tiles import chunks
+from ascend_spec.sampling.batch import upload
 
 
 def copy_blocks(

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ascend_spec.batch import upload
-from ascend_spec.draft_mode import DraftMode
-from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.interface import (
     GREEDY_BELOW,
     Backend,
@@ -20,6 +17,9 @@ from ascend_spec.ops.interface import (
     Hints,
     Method,
 )
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.sampling.batch import upload
+from ascend_spec.sampling.drafting import DraftCache
 from ascend_spec.step.draft_vocab import largest_at, widened
 from ascend_spec.step.profiling import traced
 from ascend_spec.step.requests import Request, RequestBatch

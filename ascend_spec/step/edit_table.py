@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import upload
 from ascend_spec.ops.interface import EditColumn, Edits, Histories
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.faults import nan_rows
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import RequestBatch

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec import processors
-from ascend_spec.batch import upload
 from ascend_spec.ops.interface import EditColumn, Edits
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.sampling.batch import upload
+from ascend_spec.step import logit_masks as processors
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
 from ascend_spec.step.histories import HistoryTable
 from ascend_spec.step.inputs import StepInputs

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import upload
 from ascend_spec.ops.interface import Histories
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.requests import Request
 
 

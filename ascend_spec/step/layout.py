@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ascend_spec.batch import upload
+from ascend_spec.sampling.batch import upload
 
 
 class RowLayout:

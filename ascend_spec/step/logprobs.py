@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import upload
+from ascend_spec.sampling.batch import upload
 
 
 def with_named_tokens(top_ids: Tensor, named: dict[int, list[int]], rows_per_req: int) -> Tensor:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import SamplingBatch, upload
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Method
+from ascend_spec.sampling.batch import SamplingBatch, upload
 from ascend_spec.step.thinking import ThinkingBudget
 
 

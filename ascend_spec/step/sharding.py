@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_spec.batch import upload
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.inputs import GrammarMask, StepInputs, StepResult
 from ascend_spec.step.layout import RowLayout, layout_of
 from ascend_spec.step.verifier import Verifier

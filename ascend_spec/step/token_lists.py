@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from ascend_spec.batch import upload
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.requests import RequestBatch
 
 

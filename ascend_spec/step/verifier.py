@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import upload
 from ascend_spec.ops.interface import Backend, Method
 from ascend_spec.ops.torch_backend.edits import edited_logits
-from ascend_spec.processors import temper_and_filter
+from ascend_spec.sampling.batch import upload
+from ascend_spec.sampling.verification import verify_rows
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.edits import Editor
 from ascend_spec.step.inputs import StepInputs, StepResult
+from ascend_spec.step.logit_masks import temper_and_filter
 from ascend_spec.step.profiling import traced
 from ascend_spec.step.requests import RequestBatch
-from ascend_spec.verification import verify_rows
 
 
 class Verifier:

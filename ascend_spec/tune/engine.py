@@ -4,10 +4,10 @@ import copy
 from typing import Any
 
 from ascend_spec.acceptance.engine import EngineSource
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.options import KEY
-from ascend_spec.step.policy import Choice
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.draft_policy import Choice
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tune.advice import TUNED_OPTIONS, TUNED_SPECULATION, without
 from ascend_spec.tune.results import ARGMAX, Results, Setting

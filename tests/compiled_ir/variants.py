@@ -5,8 +5,8 @@ from collections.abc import Callable
 import pytest
 import torch
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.triton_backend import TritonBackend
+from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.warmup import Calls, WarmupSpec
 from tests.compiled_ir.device import Binary, launches_to
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from ascend_spec import sample_draft, verify
 from ascend_spec.backends import choose_backend
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops import triton_backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.options import ConfigError
+from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch

@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import mangle_type
 
 from ascend_spec import sample_draft, verify
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.emulator.strictness import as_on_the_device
 from ascend_spec.ops import noise
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
-from ascend_spec.sequence_parallel import split_inputs_tp_to_sp
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.sampling.sequence_parallel import split_inputs_tp_to_sp
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.step.inputs import GrammarMask, StepInputs

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ascend_spec.drafting import DraftCache
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.sampling.drafting import DraftCache
 from tests.support.reference import distribution, fits
 from tests.support.simulation import logs, make_batch
 

@@ -3,7 +3,7 @@ import doctest
 import pytest
 import torch
 
-from ascend_spec import batch, drafting, sequence_parallel, verification
+from ascend_spec.sampling import batch, drafting, sequence_parallel, verification
 
 
 @pytest.mark.parametrize("module", [batch, drafting, sequence_parallel, verification])

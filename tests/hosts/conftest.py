@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ascend_spec.draft_mode import DraftMode
+from ascend_spec.policy.draft_mode import DraftMode
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.core.draft_controller import DraftController
 from ascend_spec.hosts.core.faults import FaultHandler
 from ascend_spec.hosts.core.outbox import Outbox
@@ -18,8 +17,9 @@ from ascend_spec.hosts.core.seed_keeper import SeedKeeper
 from ascend_spec.hosts.core.summary import summary_of
 from ascend_spec.hosts.messages import FrontendReport, OutputWithReport, StepReport, step_config_of
 from ascend_spec.ops.interface import Fault
-from ascend_spec.schedule import DraftLenSchedule
-from ascend_spec.step.policy import Choice
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.draft_policy import Choice
+from ascend_spec.policy.schedule import DraftLenSchedule
 from tests.support.outputs import runner_output
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.messages import StepReport, report_in
 from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.policy.draft_mode import DraftMode
 from tests.support.outputs import runner_output
 
 CPU = torch.device("cpu")

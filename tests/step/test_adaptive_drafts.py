@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ascend_spec import SamplingBatch, sample_draft, verify
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.step.drafts import DraftSampler, draft_mode_of
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from ascend_spec import batch
 from ascend_spec.bench.counting import count_work
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.sampling import batch
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from ascend_spec.schedule import auto_lengths
-from ascend_spec.step.collapse import CollapseAlarm
-from ascend_spec.step.policy import Choice, DraftPolicy
+from ascend_spec.policy.collapse import CollapseAlarm
+from ascend_spec.policy.draft_policy import Choice, DraftPolicy
+from ascend_spec.policy.schedule import auto_lengths
 from tests.support.traffic_model import Machine, Phase, simulate
 
 MACHINES = {

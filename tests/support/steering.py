@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 
-from ascend_spec.step.policy import Choice
+from ascend_spec.policy.draft_policy import Choice
 from tests.support import probes
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ascend_spec.step.policy import Choice
+from ascend_spec.policy.draft_policy import Choice
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from vllm.config import VllmConfig
 
-from ascend_spec.checks import MAX_ROWS
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.command import leaves_the_kind_of_draft_open
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.storage import given_options
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.options import CannotServe, ConfigError, Options
-from ascend_spec.schedule import AUTO, DraftLenSchedule, auto_lengths
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.schedule import AUTO, DraftLenSchedule, auto_lengths
+from ascend_spec.sampling.checks import MAX_ROWS
 
 _SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling")
 

@@ -11,7 +11,7 @@ from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.attach.planning import draft_lengths, ranks_draft_in_step
 from ascend_spec.hosts.attach.storage import given_options
 from ascend_spec.options import ConfigError, Options
-from ascend_spec.schedule import AUTO, DraftLenSchedule
+from ascend_spec.policy.schedule import AUTO, DraftLenSchedule
 
 # With any of these above 1, the host stops at a step that has no full graph.
 _NEED_FULL_GRAPHS = ("oproj", "mlp", "shared_expert", "gproj", "qkv_iproj")

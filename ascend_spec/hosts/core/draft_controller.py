@@ -13,8 +13,8 @@ from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
-from ascend_spec.step.collapse import CollapseAlarm
-from ascend_spec.step.policy import Choice, DraftPolicy
+from ascend_spec.policy.collapse import CollapseAlarm
+from ascend_spec.policy.draft_policy import Choice, DraftPolicy
 
 _REMEDY = (
     "Replies are exact, but probably slower than without speculation. Check the pair with "

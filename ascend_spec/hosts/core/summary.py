@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.features import tested_and_untried
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.attach.planning import host_varies_length
 from ascend_spec.hosts.attach.releases import installed
 from ascend_spec.options import KEY, OFF_SWITCH
+from ascend_spec.policy.draft_mode import DraftMode
 
 _SLOWER = 1.1  # A smaller ratio may be noise.
 

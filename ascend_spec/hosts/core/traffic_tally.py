@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.messages import DraftCount
-from ascend_spec.traffic import UNVERIFIED, context_of, kind_of
+from ascend_spec.policy.traffic import UNVERIFIED, context_of, kind_of
 
 _SECONDS_BETWEEN_REPORTS = 1
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.batch import upload
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.sampling.batch import upload
 
 
 class NextPromptToken(Wrapper):

@@ -10,7 +10,7 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
+from ascend_spec.sampling.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
 
 
 class DrafterSp(Wrapper):

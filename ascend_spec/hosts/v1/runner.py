@@ -13,8 +13,6 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.utils import should_skip_allreduce_across_dp_group
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState, NPUModelRunner
 
-from ascend_spec.batch import upload
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach import traits
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.attach.plan_v1 import refuse_a_captured_drafter
@@ -29,6 +27,8 @@ from ascend_spec.hosts.v1.recurrent_states import delta_groups
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedSampling
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
 

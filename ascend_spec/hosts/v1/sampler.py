@@ -15,10 +15,10 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
 from ascend_spec.backends import choose_backend
-from ascend_spec.batch import upload
 from ascend_spec.hosts.v1.requests import requests_in
 from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.sampling.batch import upload
 from ascend_spec.step.drafts import distributions_from
 from ascend_spec.step.inputs import StepInputs, StepResult
 from ascend_spec.step.layout import RowLayout, layout_of

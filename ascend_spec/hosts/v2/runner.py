@@ -13,7 +13,6 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.attach.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.messages import step_config_of
@@ -28,6 +27,7 @@ from ascend_spec.hosts.v2.rank_lengths import SharedLength
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
+from ascend_spec.policy.draft_mode import DraftMode
 
 
 class SpecRunner(Mixin):

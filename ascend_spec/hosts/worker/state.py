@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
@@ -14,6 +13,7 @@ from ascend_spec.hosts.worker.kv_caches import caches_to_wipe
 from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
+from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.step.drafts import DraftSampler, slots_within
 from ascend_spec.step.kv_wipe import wipe
 from ascend_spec.step.verifier import Verifier

@@ -5,7 +5,6 @@ from typing import Any
 from vllm.distributed import get_pp_group
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.draft_mode import DraftMode
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.attach.plan import Plan
@@ -13,6 +12,7 @@ from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Backend
+from ascend_spec.policy.draft_mode import DraftMode
 
 
 class SpecWorker(Mixin):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_spec.step.estimates import Acceptance, Estimate, StepCosts, Timing
+from ascend_spec.policy.estimates import Acceptance, Estimate, StepCosts, Timing
 
 _DECIDING_EVERY = 8  # In steps.
 _SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6  # In steps.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import SamplingBatch, check_batch
-from ascend_spec.checks import INDEX_DTYPES, check_logits, check_tensor, check_values
 from ascend_spec.ops.interface import Backend, Batch, DraftDistributions, VerifyResult
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.sampling.batch import SamplingBatch, check_batch
+from ascend_spec.sampling.checks import INDEX_DTYPES, check_logits, check_tensor, check_values
 
 
 def verify(

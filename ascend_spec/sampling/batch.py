@@ -7,8 +7,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from ascend_spec.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_values
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Hints, Method
+from ascend_spec.sampling.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_values
 
 _TENSORS = ("temperature", "seeds", "positions", "top_k", "top_p", "min_p")
 

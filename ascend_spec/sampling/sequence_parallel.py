@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_spec.checks import check_int
+from ascend_spec.sampling.checks import check_int
 
 
 def split_inputs_tp_to_sp(

@@ -6,12 +6,18 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ascend_spec.batch import SamplingBatch, check_batch
-from ascend_spec.checks import INDEX_DTYPES, check_int, check_logits, check_tensor, check_values
 from ascend_spec.ops.interface import Backend, DraftDistributions
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.sampling.batch import SamplingBatch, check_batch
+from ascend_spec.sampling.checks import (
+    INDEX_DTYPES,
+    check_int,
+    check_logits,
+    check_tensor,
+    check_values,
+)
 
 
 def sample_draft(

@@ -1,0 +1,1 @@
+"""Decides what to draft next, and says when acceptance has collapsed."""
