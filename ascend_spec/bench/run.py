@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
+from ascend_spec.trial.workload import Workload
 
 Call = Callable[[], object]
 

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from ascend_spec import emulator
-from ascend_spec.backends import choose_backend
 from ascend_spec.bench import run
 from ascend_spec.bench.counting import CORES, count_work
 from ascend_spec.bench.render import Tables, heading
 from ascend_spec.bench.run import Call
 from ascend_spec.bench.stubbing import kernels_stubbed
-from ascend_spec.bench.workloads import CASES, Case, make_workload
 from ascend_spec.hosts.attach.releases import adapter_name, installed
 from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.trial.backends import choose_backend
+from ascend_spec.trial.workloads import CASES, Case, make_workload
 
 FORMAT_VERSION = 1
 _SHORT_ROW = 256
@@ -49,7 +49,7 @@ class Suite:
         self._dtype = getattr(torch, self.dtype)
         self._standalone: Any = None
         if self.with_host:
-            self._standalone = import_module(f"ascend_spec.bench.samplers_{adapter_name()}")
+            self._standalone = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
         self._backends = [found for found in self._find_backends() if found.name in self.wanted]
         if not self.with_host and any(CASES[name].logprobs for name in cases):
             self.notes.append("Without a host, which works them out, no case includes logprobs.")

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from ascend_spec.bench.suite import Suite
-    from ascend_spec.bench.workloads import CASES
+    from ascend_spec.trial.workloads import CASES
 
     if unknown := set(args.cases or ()) - CASES.keys():
         raise ToolError(f"no case {unknown.pop()!r}. The cases are {', '.join(CASES)}.")

@@ -58,8 +58,8 @@ def _modules_of_all_processes() -> list[str]:
 def check_on_device(vocab: int) -> Iterator[Finding]:
     import torch
 
-    from ascend_spec.backends import choose_backend
     from ascend_spec.hosts.worker.device import device_has_nan
+    from ascend_spec.trial.backends import choose_backend
 
     if emulator.is_active():
         device, wanted = torch.device("cpu"), "triton" if installed("triton") else "torch"

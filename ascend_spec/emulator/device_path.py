@@ -23,7 +23,7 @@ def is_on() -> bool:
     return os.environ.get(SWITCH) == "1"
 
 
-@edits.after("ascend_spec.backends")
+@edits.after("ascend_spec.trial.backends")
 def _with_a_trial(module: Any) -> None:
     if not hasattr(module, "first_difference"):  # A script's import of it is what loads torch.
         return

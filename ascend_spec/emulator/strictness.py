@@ -27,8 +27,8 @@ _LET_OFF = (
     "ascend_spec.hosts.v1.requests.",  # For callers outside an engine, it waits for the device.
     "ascend_spec.hosts.v2.rank_lengths.",
     "ascend_spec.hosts.worker.length_votes.",
-    "ascend_spec.warmup.__init__.",
-    "ascend_spec.warmup._edits.",
+    "ascend_spec.trial.warmup.__init__.",
+    "ascend_spec.trial.warmup._edits.",
     # These are no part of a step.
     "ascend_spec.audit.",
     "ascend_spec.bench.",

@@ -17,8 +17,8 @@ modules._finder.edits.pop("triton")
 
 from ascend_spec.bench import samplers_v2  # noqa: E402
 from ascend_spec.bench.counting import count_work  # noqa: E402
-from ascend_spec.bench.workloads import CASES, make_workload  # noqa: E402
 from ascend_spec.ops.triton_backend import TritonBackend  # noqa: E402
+from ascend_spec.trial.workloads import CASES, make_workload  # noqa: E402
 from tests.compiled_ir.compiler import CompileError  # noqa: E402
 from tests.compiled_ir.device import CORES, Launch, executing  # noqa: E402
 

@@ -11,7 +11,7 @@ from ascend_spec.ops.native import TIMED_ROWS
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend.common import SPAN
-from ascend_spec.warmup import Calls
+from ascend_spec.trial.warmup import Calls
 from tests.compiled_ir.device import CORES, executing
 from tests.compiled_ir.memory import DeviceFault
 from tests.compiled_ir.variants import CPU, SERVERS, compiled_by

@@ -7,7 +7,7 @@ import torch
 
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.warmup import Calls, WarmupSpec
+from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.compiled_ir.device import Binary, launches_to
 
 CPU = torch.device("cpu")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ascend_spec import sample_draft, verify
-from ascend_spec.backends import choose_backend
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.trial.backends import choose_backend
 from tests.support.device import ACCELERATOR
 from tests.support.reference import distribution, fits
 from tests.support.rows import ROW_KINDS, make_rows

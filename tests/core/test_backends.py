@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_spec import sample_draft, verify
-from ascend_spec.backends import choose_backend
 from ascend_spec.ops import triton_backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
@@ -19,7 +18,8 @@ from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.warmup import Calls, WarmupSpec
+from ascend_spec.trial.backends import choose_backend
+from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support.device import ACCELERATOR
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, METHODS, make_batch

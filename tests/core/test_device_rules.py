@@ -26,7 +26,7 @@ from ascend_spec.step.layout import DeviceRowLayout, RowLayout
 from ascend_spec.step.logprobs import with_named_tokens
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.warmup import Calls, WarmupSpec
+from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support.simulation import DTYPES, METHODS, make_batch
 
 VOCAB = 48_001  # The longest axis that a 310P scatters along is shorter.

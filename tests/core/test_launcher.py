@@ -9,7 +9,7 @@ from ascend_spec.bench.stubbing import kernels_stubbed
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.warmup import Calls, WarmupSpec
+from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support.device import ACCELERATOR
 from tests.support.simulation import make_batch
 

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from ascend_spec import backends, trial
-from ascend_spec.backends import NoBackend, choose_backend
-from ascend_spec.bench import contests
 from ascend_spec.ops.native import TIMED_ROWS
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import ConfigError
-from ascend_spec.warmup import Calls, WarmupSpec
+from ascend_spec.trial import backends, contests
+from ascend_spec.trial import stages as trial
+from ascend_spec.trial.backends import NoBackend, choose_backend
+from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support import planted_trial
 from tests.support.device import ACCELERATOR
 

@@ -132,8 +132,8 @@ def test_no_call_misfits_an_operator_of_batch_invariance():
 def as_on_a_device_without_nan():
     import torch_npu
 
-    from ascend_spec import backends
     from ascend_spec.ops.torch_backend import TorchBackend
+    from ascend_spec.trial import backends
 
     class Saturating(TorchBackend):
         def verify(self, logits, *rest, **more):
@@ -174,8 +174,8 @@ def test_the_other_runner_gets_the_stock_host_or_a_refusal():
 def with_kernels_that_fail_on_rank_1():
     from vllm.distributed import get_tp_group
 
-    from ascend_spec import backends
     from ascend_spec.ops.torch_backend import TorchBackend
+    from ascend_spec.trial import backends
 
     def make_backend(name, *_):
         assert name == "torch" or get_tp_group().rank_in_group == 0, "ub overflow"

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ascend_spec import emulator
-from ascend_spec.bench.workloads import CASES
+from ascend_spec.trial.workloads import CASES
 from tests.checkpoints import ROOT, checkpoint
 from tests.support.engine import speculating
 from tests.support.host import IS_V1, on_v1

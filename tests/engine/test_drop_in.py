@@ -18,8 +18,8 @@ def call(drafts, logits, draft_probs=None, plain=None, params=None, **changes):
     from vllm.v1.sample.sampler import Sampler
     from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 
-    from ascend_spec.bench.samplers_v1 import sampling_metadata
     from ascend_spec.hosts.v1.sampler import SpecRejectionSampler
+    from ascend_spec.hosts.v1.standalone import sampling_metadata
 
     metadata = SpecDecodeMetadata.make_dummy(drafts, logits.device)
     # The bonus rows come last, which the indices allow and an engine never does.

@@ -7,7 +7,7 @@ import openai
 import pytest
 import requests
 
-from ascend_spec.trial import TIME_LIMIT
+from ascend_spec.trial.stages import TIME_LIMIT
 from tests.core.test_trial import CAUSES
 from tests.support import planted_trial, shapes
 from tests.support.engine import OFF, Engine, engine_args, sampling_params, speculating

@@ -11,8 +11,9 @@ from functools import partial
 
 import torch
 
-from ascend_spec import backends, trial
 from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.trial import backends
+from ascend_spec.trial import stages as trial
 
 PASSED = {"failure": None, "value": None, "is_verdict": True}
 
@@ -101,6 +102,6 @@ def _plant(faults):
 
 if __name__ == "__main__":
     _plant(dict(plant.split("=") for plant in sys.argv[1:-2]))
-    from ascend_spec.bench.trial import main
+    from ascend_spec.trial.child import main
 
     main()

@@ -14,7 +14,6 @@ from vllm.v1.sample.sampler import Sampler
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
-from ascend_spec.backends import choose_backend
 from ascend_spec.hosts.v1.requests import requests_in
 from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.torch_backend.forms import store
@@ -26,7 +25,8 @@ from ascend_spec.step.logprobs import with_named_tokens
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.sharding import Shard
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.warmup import WarmupSpec
+from ascend_spec.trial.backends import choose_backend
+from ascend_spec.trial.warmup import WarmupSpec
 
 
 class SpecRejectionSampler(AscendRejectionSampler):

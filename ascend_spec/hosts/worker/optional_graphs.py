@@ -14,7 +14,7 @@ from ascend_spec.hosts.attach.planning import ranks_draft_in_step
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.worker.device import end_failed_capture, first_among_ranks
 from ascend_spec.options import KEY
-from ascend_spec.trial import describe
+from ascend_spec.trial.stages import describe
 
 
 class _PeerFailed(Exception):

@@ -9,7 +9,6 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 
-from ascend_spec.backends import Choice, NoBackend, choose_backend
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve
 from ascend_spec.hosts.attach.host_check import HOSTS, check_host
@@ -22,7 +21,8 @@ from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks, o
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, CannotServe
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.warmup import WarmupSpec
+from ascend_spec.trial.backends import Choice, NoBackend, choose_backend
+from ascend_spec.trial.warmup import WarmupSpec
 
 
 def start(stock: Stock, wrapper: Any) -> None:

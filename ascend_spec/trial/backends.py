@@ -12,9 +12,9 @@ from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job, NativeRows
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import CannotServe, ConfigError
-from ascend_spec.trial import TrialSpec, describe, outcomes_of
-from ascend_spec.trial_results import Outcome, Outcomes, Stage
-from ascend_spec.warmup import Call, Calls, WarmupSpec
+from ascend_spec.trial.results import Outcome, Outcomes, Stage
+from ascend_spec.trial.stages import TrialSpec, describe, outcomes_of
+from ascend_spec.trial.warmup import Call, Calls, WarmupSpec
 
 OfAllRanks = Callable[[Any], list[Any]]
 

@@ -8,14 +8,14 @@ from importlib import import_module
 
 import torch
 
-from ascend_spec.bench.workload import Workload
-from ascend_spec.bench.workloads import CASES, make_workload
 from ascend_spec.hosts.attach.releases import adapter_name
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job
 from ascend_spec.step.requests import RequestBatch
-from ascend_spec.trial import TrialSpec
-from ascend_spec.warmup import Call
+from ascend_spec.trial.stages import TrialSpec
+from ascend_spec.trial.warmup import Call
+from ascend_spec.trial.workload import Workload
+from ascend_spec.trial.workloads import CASES, make_workload
 
 _CASE_OF: dict[Job, str] = {"argmax": "greedy", "small top-k": "top-k+top-p", "deep cut": "top-p"}
 _HOST_CASES = ("greedy", "temperature", "top-k+top-p")
@@ -55,7 +55,7 @@ def time_ratios(
     backend: Backend, spec: TrialSpec, progress: Callable[[], None]
 ) -> dict[str, dict[str, float]]:
     """Returns a step's median time over that of the host's sampler, by case and batch size."""
-    samplers = import_module(f"ascend_spec.bench.samplers_{adapter_name()}")
+    samplers = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
     ratios: dict[str, dict[str, float]] = {}
     spent = 0.0
     for rows, case in itertools.product(TIMED_ROWS, _HOST_CASES):

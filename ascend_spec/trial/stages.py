@@ -22,11 +22,11 @@ from typing import Any
 import torch
 
 from ascend_spec.options import ConfigError
-from ascend_spec.trial_results import Outcome, Outcomes, Stage, file_for, once_a_machine
-from ascend_spec.warmup import WarmupSpec
+from ascend_spec.trial.results import Outcome, Outcomes, Stage, file_for, once_a_machine
+from ascend_spec.trial.warmup import WarmupSpec
 
 TIME_LIMIT = "ASCEND_SPEC_TRIAL_TIMEOUT"  # The variable for the seconds allowed without progress.
-COMMAND = [sys.executable, "-m", "ascend_spec.bench.trial"]
+COMMAND = [sys.executable, "-m", "ascend_spec.trial.child"]
 _DEFAULT_LIMIT_S = 120
 # A whole trial's time, in units of that limit. Both fit in the 600 s that vLLM gives an engine.
 _BUDGETS = {"triton": 2.5, "torch": 1}

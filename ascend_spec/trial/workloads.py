@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_spec.bench.workload import Workload
 from ascend_spec.ops.interface import DraftDistributions, Method
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.sampling.batch import SamplingBatch
+from ascend_spec.trial.workload import Workload
 
 _INT32 = -(2**31), 2**31
 _PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}

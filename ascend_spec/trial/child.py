@@ -1,4 +1,4 @@
-"""Runs the stages of a back end's trial, in the process that `ascend_spec/trial.py` starts."""
+"""Runs the stages of a back end's trial, in the process that `ascend_spec/trial/stages.py` starts."""
 
 import faulthandler
 import sys
@@ -13,11 +13,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ascend_spec.backends import first_difference, make_backend
-from ascend_spec.bench import contests
-from ascend_spec.trial import TrialSpec, describe, time_limit
-from ascend_spec.trial_results import Outcome, Outcomes, Stage
-from ascend_spec.warmup import Call, Calls
+from ascend_spec.trial import contests
+from ascend_spec.trial.backends import first_difference, make_backend
+from ascend_spec.trial.results import Outcome, Outcomes, Stage
+from ascend_spec.trial.stages import TrialSpec, describe, time_limit
+from ascend_spec.trial.warmup import Call, Calls
 
 _FEW_PROGRAMS = 2  # With so few, each takes several turns of its loop, as in a large batch.
 
