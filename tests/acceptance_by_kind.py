@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ascend_spec.acceptance.prompts import BUILT_IN, read_prompts
+from ascend_spec.tools.acceptance.prompts import BUILT_IN, read_prompts
 from tests.support import probes, steering
 from tests.support.engine import Engine, sampling_params
 

@@ -30,8 +30,8 @@ _LET_OFF = (
     "ascend_spec.trial.warmup.__init__.",
     "ascend_spec.trial.warmup._edits.",
     # These are no part of a step.
-    "ascend_spec.audit.",
-    "ascend_spec.bench.",
+    "ascend_spec.tools.audit.",
+    "ascend_spec.tools.bench.",
     "ascend_spec.emulator.",
 )
 _REPLAY = f"{graphs.__name__}.run."

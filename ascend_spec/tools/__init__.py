@@ -1,4 +1,4 @@
-"""Holds what the operator tools share."""
+"""Holds the operators' tools, which a server never imports."""
 
 
 class ToolError(Exception):

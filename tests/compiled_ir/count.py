@@ -15,9 +15,9 @@ from ascend_spec.emulator import modules
 # The emulator would make stock Triton look like triton-ascend, and here it is the real one.
 modules._finder.edits.pop("triton")
 
-from ascend_spec.bench import samplers_v2  # noqa: E402
-from ascend_spec.bench.counting import count_work  # noqa: E402
 from ascend_spec.ops.triton_backend import TritonBackend  # noqa: E402
+from ascend_spec.tools.bench import samplers_v2  # noqa: E402
+from ascend_spec.tools.bench.counting import count_work  # noqa: E402
 from ascend_spec.trial.workloads import CASES, make_workload  # noqa: E402
 from tests.compiled_ir.compiler import CompileError  # noqa: E402
 from tests.compiled_ir.device import CORES, Launch, executing  # noqa: E402

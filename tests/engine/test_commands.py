@@ -18,7 +18,7 @@ BLOCK_VERIFY = json.dumps({"rejection_sampler_config": {"enable_block_verify": T
 emulated = pytest.mark.skipif(not emulator.is_active(), reason="concerns the emulator")
 
 
-def command(*args, program=(sys.executable, "-m", "ascend_spec.cli"), cwd=None, **env):
+def command(*args, program=(sys.executable, "-m", "ascend_spec.tools.cli"), cwd=None, **env):
     done = subprocess.run(
         [*program, *args, "--json"],
         env={**os.environ, **env},
@@ -71,7 +71,7 @@ def test_doctor_finds_a_wrong_head_in_a_command(tmp_path):
         "--enforce-eager",
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "ascend_spec.cli", "doctor", *words],
+        [sys.executable, "-m", "ascend_spec.tools.cli", "doctor", *words],
         capture_output=True,
         text=True,
         check=False,

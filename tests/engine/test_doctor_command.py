@@ -22,8 +22,8 @@ MTP = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 3})
 @pytest.fixture(scope="module")
 def examine():
     def in_the_hosts_process(llm, words):
-        from ascend_spec.doctor.serve_command import check_command
-        from ascend_spec.tools.serve_command import ServeCommand
+        from ascend_spec.tools.doctor.serve_command import check_command
+        from ascend_spec.tools.launch.serve_command import ServeCommand
 
         command = ServeCommand.parse(words)
         os.environ.update(command.variables)

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from ascend_spec import emulator
-from ascend_spec.cli import main
+from ascend_spec.tools.cli import main
 from tests.checkpoints import POISON
 from tests.soak import poisoned_server
 from tests.support.host import IS_V1, on_v1

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ascend_spec.audit.chain import TOKEN_IDS, save_model
+from ascend_spec.tools.audit.chain import TOKEN_IDS, save_model
 from tests.support.engine import Engine
 from tests.support.reference import fits
 

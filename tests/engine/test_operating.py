@@ -25,7 +25,7 @@ def command(*words, before=None):
     """In a process that has imported the host."""
 
     def run(llm):
-        from ascend_spec.cli import main
+        from ascend_spec.tools.cli import main
 
         with redirect_stdout(io.StringIO()) as out:
             return main([*map(str, words)]), out.getvalue()

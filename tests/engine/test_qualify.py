@@ -10,7 +10,7 @@ import psutil
 import pytest
 import requests
 
-from ascend_spec.acceptance.metrics import Snapshot
+from ascend_spec.tools.acceptance.metrics import Snapshot
 from tests.checkpoints import LETTERS
 from tests.support.engine import engine_args, speculating
 from tests.support.host import on_v1
@@ -18,7 +18,7 @@ from tests.support.server import as_flags, serve_together
 
 pytestmark = [on_v1, pytest.mark.extended]
 PLANTED = {"worker_cls": "tests.support.workers.PlantedWorker"}
-QUALIFY = [sys.executable, "-m", "ascend_spec.cli", "qualify", "--json", "--max-tokens", "24"]
+QUALIFY = [sys.executable, "-m", "ascend_spec.tools.cli", "qualify", "--json", "--max-tokens", "24"]
 
 
 def words_of(**args):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ascend_spec.doctor.installation import check_versions
 from ascend_spec.hosts.attach import features, releases
 from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.tools.doctor.installation import check_versions
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_spec.bench.counting import count_work
 from ascend_spec.emulator.strictness import as_on_the_device
 from ascend_spec.ops.torch_backend import tiles
 from ascend_spec.step.block_copies import copy_blocks
+from ascend_spec.tools.bench.counting import count_work
 
 
 def states_in(pages):

@@ -5,13 +5,13 @@ import random
 import pytest
 import torch
 
-from ascend_spec.bench.counting import count_work
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.sampling import batch
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
+from ascend_spec.tools.bench.counting import count_work
 
 CPU = torch.device("cpu")
 

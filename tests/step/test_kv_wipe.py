@@ -1,10 +1,10 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ascend_spec.bench.counting import count_work
 from ascend_spec.emulator.strictness import as_on_the_device
 from ascend_spec.ops.torch_backend import tiles
 from ascend_spec.step.kv_wipe import wipe
+from ascend_spec.tools.bench.counting import count_work
 
 
 def test_each_layout_loses_its_blocks_alone_in_few_launches():

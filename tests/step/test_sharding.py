@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ascend_spec.bench.counting import count_work
 from ascend_spec.ops.interface import Fault
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.step.drafts import DraftSampler
@@ -20,6 +19,7 @@ from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.sharding import Shard
 from ascend_spec.step.verifier import Verifier
+from ascend_spec.tools.bench.counting import count_work
 from tests.support.rows import make_rows
 from tests.support.simulation import METHODS
 

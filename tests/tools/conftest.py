@@ -6,8 +6,8 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from ascend_spec.acceptance.report import Report
-from ascend_spec.cli import main
+from ascend_spec.tools.acceptance.report import Report
+from ascend_spec.tools.cli import main
 from tests.support.canned_server import CannedHandler, CannedState
 
 

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from ascend_spec.acceptance.counts import Counts
-from ascend_spec.acceptance.judge import compare
-from ascend_spec.acceptance.report import Report, Timing
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.judge import compare
+from ascend_spec.tools.acceptance.report import Report, Timing
 from tests.support.canned_server import metrics_text
 
 PER_POSITION = [271, 175, 118]

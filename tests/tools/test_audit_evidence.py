@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from ascend_spec.audit import chain
-from ascend_spec.audit.evidence import Evidence
-from ascend_spec.audit.findings import Findings
-from ascend_spec.audit.remote import RANKS, record
+from ascend_spec.tools.audit import chain
+from ascend_spec.tools.audit.evidence import Evidence
+from ascend_spec.tools.audit.findings import Findings
+from ascend_spec.tools.audit.remote import RANKS, record
 from tests.support.reference import distribution
 
 ROWS = np.array(

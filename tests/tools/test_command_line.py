@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from ascend_spec import emulator
-from ascend_spec.cli import common, main
+from ascend_spec.tools.cli import common, main
 
-COMMAND = [sys.executable, "-m", "ascend_spec.cli"]
+COMMAND = [sys.executable, "-m", "ascend_spec.tools.cli"]
 
 
 def run(*command):

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from ascend_spec.doctor.installation import check_activation
-from ascend_spec.doctor.pairing import check_pairing
+from ascend_spec.tools.doctor.installation import check_activation
+from ascend_spec.tools.doctor.pairing import check_pairing
 from tests.checkpoints import checkpoint
 
 pytestmark = pytest.mark.slow

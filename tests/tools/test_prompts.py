@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from ascend_spec.acceptance.prompts import BUILT_IN, Prompt, digest, mixed, read_prompts
 from ascend_spec.tools import ToolError
+from ascend_spec.tools.acceptance.prompts import BUILT_IN, Prompt, digest, mixed, read_prompts
 
 TEXTS = ["你好, 请介绍一下长城", 'Say "hi"; twice']
 TRADITIONAL = "請介紹一下長城的歷史與文化。"

@@ -9,15 +9,15 @@ import time
 
 import pytest
 
-from ascend_spec.acceptance.counts import Counts
-from ascend_spec.audit.findings import Check, Findings
-from ascend_spec.qualify import render
-from ascend_spec.qualify.budget import OutOfTime, until
-from ascend_spec.qualify.ratios import SPEED, ratios
-from ascend_spec.qualify.results import PLAIN, PLUGIN, STOCK, GreedyReply, Results, Round, Run
-from ascend_spec.qualify.secrecy import Secrets
-from ascend_spec.qualify.servers import process_group
-from ascend_spec.tools.serve_command import ServeCommand
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.audit.findings import Check, Findings
+from ascend_spec.tools.launch.serve_command import ServeCommand
+from ascend_spec.tools.qualify import render
+from ascend_spec.tools.qualify.budget import OutOfTime, until
+from ascend_spec.tools.qualify.ratios import SPEED, ratios
+from ascend_spec.tools.qualify.results import PLAIN, PLUGIN, STOCK, GreedyReply, Results, Round, Run
+from ascend_spec.tools.qualify.secrecy import Secrets
+from ascend_spec.tools.qualify.servers import process_group
 
 TOP = {1: -0.6, 2: -0.8, 3: -4.0}  # Token 2 is a near-tie, and 3 is not.
 SPECULATING = ["vllm", "serve", "m", "--speculative-config", "{}"]
@@ -170,7 +170,7 @@ def test_a_child_that_outlives_its_server_is_ended(tmp_path, ending):
     ],
 )
 def test_what_it_cannot_run(cli, monkeypatch, words, said):
-    monkeypatch.setattr("ascend_spec.cli.qualify.use_npu_or_emulator", lambda args: None)
+    monkeypatch.setattr("ascend_spec.tools.cli.qualify.use_npu_or_emulator", lambda args: None)
     result = cli("qualify", *words)
     assert (result.code, result.out) == (2, "")
     assert said in result.complaint

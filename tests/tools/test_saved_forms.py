@@ -56,7 +56,7 @@ SAVINGS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
 }
-COMMAND = [sys.executable, "-m", "ascend_spec.cli", "acceptance", "--from"]
+COMMAND = [sys.executable, "-m", "ascend_spec.tools.cli", "acceptance", "--from"]
 
 
 def figures(report):
@@ -109,7 +109,7 @@ def test_any_failure_is_one_line(cli, monkeypatch, error):
     def fail(*args):
         raise error
 
-    monkeypatch.setattr("ascend_spec.cli.acceptance.read_saved", fail)
+    monkeypatch.setattr("ascend_spec.tools.cli.acceptance.read_saved", fail)
     result = cli("acceptance", "--from", "any")
     assert (result.code, result.err.count("\n")) == (2, 1)
 

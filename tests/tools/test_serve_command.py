@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.serve_command import ServeCommand
+from ascend_spec.tools.launch.serve_command import ServeCommand
 
 SCRIPTS = {
     "quotes": r"""M=/m; N='a  b'

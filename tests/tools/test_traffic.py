@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from ascend_spec.acceptance.causes import likely_causes
-from ascend_spec.acceptance.counts import Counts
-from ascend_spec.acceptance.prompts import Prompt, mixed
-from ascend_spec.acceptance.report import Report, Timing
 from ascend_spec.tools import files
+from ascend_spec.tools.acceptance.causes import likely_causes
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.prompts import Prompt, mixed
+from ascend_spec.tools.acceptance.report import Report, Timing
 from tests.support.canned_server import metrics_text
 
 GOOD, BAD, CUT = {0: 100, 1: 100, 2: 300}, {0: 450, 1: 50}, {-1: 4500}

@@ -7,12 +7,12 @@ import shlex
 
 import pytest
 
-from ascend_spec.acceptance.prompts import Prompt
 from ascend_spec.tools import ToolError
-from ascend_spec.tune import render
-from ascend_spec.tune.advice import advise
-from ascend_spec.tune.results import Results, Setting
-from ascend_spec.tune.trials import Trials
+from ascend_spec.tools.acceptance.prompts import Prompt
+from ascend_spec.tools.tune import render
+from ascend_spec.tools.tune.advice import advise
+from ascend_spec.tools.tune.results import Results, Setting
+from ascend_spec.tools.tune.trials import Trials
 
 KINDS = ("argmax", "standard", "block", "coupled")
 SETTINGS = [Setting(0, "argmax"), *itertools.starmap(Setting, itertools.product((1, 2, 3), KINDS))]

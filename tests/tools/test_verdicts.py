@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ascend_spec.acceptance.counts import Counts
-from ascend_spec.acceptance.report import Report, Timing
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.report import Report, Timing
 from tests.support.canned_server import metrics_text
 
 BROKEN, HEALTHY = (959, [60, 7, 0]), (1215, [920, 630, 333])

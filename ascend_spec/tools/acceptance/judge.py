@@ -1,0 +1,102 @@
+"""Judges a report against another run, and against no speculation."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from ascend_spec.tools import ToolError
+from ascend_spec.tools.acceptance.report import Report, Timing
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    mean_acceptance_length: float  # The other run's.
+    ratio: float  # This run's length over the other's.
+    p_value: float
+    differs: bool
+    time_ratios: dict[int, float]  # This run's time for a token over the other's, by batch size.
+
+
+@dataclass(frozen=True)
+class Payoff:
+    batch_size: int
+    speedup: float  # Measured.
+    best_k: int
+    best_speedup: float  # Estimated.
+
+
+def compare(report: Report, other: Report) -> Comparison:
+    """Tests the mean length and each shared position, with Bonferroni's correction."""
+    ours, theirs = report.counts, other.counts
+    if not theirs.drafts:
+        raise ToolError(f"{other.source} holds no drafts to compare with.")
+    lengths = ours.mean_length.value, theirs.mean_length.value
+    gaps = [(lengths[0] - lengths[1], math.hypot(ours.mean_length_error, theirs.mean_length_error))]
+    for mine, others in zip(ours.per_position, theirs.per_position, strict=False):
+        pooled = (mine + others) / (ours.drafts + theirs.drafts)
+        error = math.sqrt(max(0, pooled * (1 - pooled)) * (1 / ours.drafts + 1 / theirs.drafts))
+        gaps.append((mine / ours.drafts - others / theirs.drafts, error))
+    z = max(abs(gap) / max(error, 1e-12) for gap, error in gaps)
+    p_value = min(1.0, len(gaps) * 2 * NormalDist().cdf(-z))
+    paces = {timing.batch_size: timing.seconds_per_token for timing in other.timings}
+    times = {
+        timing.batch_size: timing.seconds_per_token / paces[timing.batch_size]
+        for timing in report.timings
+        if paces.get(timing.batch_size)
+    }
+    ratio = lengths[0] / lengths[1]
+    return Comparison(other.source, lengths[1], ratio, p_value, p_value < 0.05, times)
+
+
+def differences(report: Report, other: Report) -> list[str]:
+    """Returns a sentence for each difference in what the two runs asked for.
+
+    The plugin and the drafter are left out: they are what is compared.
+    """
+    asked = ("model", "prompts", "temperature", "top_p", "top_k", "max_tokens")
+    both_sent = "prompts" in report.settings and "prompts" in other.settings
+    pairs = {name: (report.settings.get(name), other.settings.get(name)) for name in asked}
+    return [
+        f"{other.source} differs from this run in {name}: {theirs} and {ours}."
+        for name, (ours, theirs) in pairs.items()
+        if ours != theirs and (both_sent or None not in (ours, theirs))
+    ]
+
+
+def payoffs(report: Report, baseline: Report) -> list[Payoff]:
+    if any(timing.counts.drafts for timing in baseline.timings):
+        raise ToolError(f"{baseline.source} speculates, so it cannot be the baseline.")
+    plain = {timing.batch_size: timing.seconds_per_token for timing in baseline.timings}
+    timed = {timing.batch_size: timing for timing in report.timings if timing.counts.drafts}
+    if not (shared := sorted(plain.keys() & timed.keys())):
+        raise ToolError(
+            f"the run is timed at batch sizes {sorted(timed)} and the baseline at {sorted(plain)}. "
+            "Give both the same --time-at."
+        )
+    return [_payoff(timed[size], plain[size]) for size in shared]
+
+
+def schedule(found: Sequence[Payoff]) -> dict[str, int]:
+    """Returns the value for `draft_len_schedule`: each run of one K ends at its largest batch."""
+    runs = itertools.groupby(found, key=lambda payoff: payoff.best_k)
+    return {str(list(run)[-1].batch_size): k for k, run in runs}
+
+
+def _payoff(timing: Timing, plain_step: float) -> Payoff:
+    """Returns the measured speed-up at one batch size, and the best K with its estimated speed-up.
+
+    A step's time is taken to grow in a straight line from no drafts to the measured K.
+    """
+    rates = [rate.value for rate in timing.counts.cumulative]
+    step = timing.seconds_per_token * timing.counts.mean_length.value
+    per_draft = (step - plain_step) / max(len(rates), 1)
+    speedups = [
+        (1 + sum(rates[:k])) * plain_step / (plain_step + k * per_draft)
+        for k in range(len(rates) + 1)
+    ]
+    best = max(speedups)
+    measured = plain_step / timing.seconds_per_token
+    return Payoff(timing.batch_size, measured, speedups.index(best), best)

@@ -1,0 +1,201 @@
+"""Reads prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
+
+import hashlib
+import json
+import math
+import random
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ascend_spec.tools import ToolError
+from ascend_spec.tools.acceptance.records import BadLine, csv_records, folded, json_records
+from ascend_spec.tools.files import read_text
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+NO_CATEGORY = "(none)"
+
+_FIELDS = ("messages", "conversations", "turns", "prompt", "question", "instruction", "text")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
+_ROLES |= {"function_call": "assistant", "observation": "tool"}
+_SAMPLING = {
+    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
+    **dict.fromkeys(("top_k", "max_tokens", "max_completion_tokens", "seed"), int),
+}
+_NOT_SENT = ("response_format", "structured_outputs", "tool_choice", "logit_bias", "n", "functions")
+_GUESSES = {"gb18030": "GBK", "cp1252": "Windows-1252"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[dict[str, Any]]
+    category: str = NO_CATEGORY
+    sampling: dict[str, Any] = field(default_factory=dict)
+    tools: list[Any] | None = None
+
+    @property
+    def start(self) -> str:
+        """Returns the start of the last message, quoted, to name the prompt by."""
+        return repr(self.messages[-1]["content"][:40])
+
+
+def read_prompts(
+    path: Path, encoding: str | None = None, note: Callable[[str], None] = lambda text: None
+) -> list[Prompt]:
+    text, read_as = read_text(path, encoding)
+    prompts, unusable, not_sent = [], [], set[str]()
+    try:
+        for line, found in _records(path, text):
+            record = _flattened(found)
+            not_sent.update(name for name in _NOT_SENT if record.get(name))
+            try:
+                prompts.append(_prompt(line, record))
+            except BadLine as error:
+                unusable.append(error)
+    except BadLine as error:
+        raise ToolError(f"{path}, {error}.") from error
+    if not prompts:
+        raise ToolError(f"{path}, {unusable[0]}." if unusable else f"{path} holds no prompts.")
+    if unusable:
+        total = len(unusable) + len(prompts)
+        note(f"Skipped {len(unusable)} of {total} records as unusable. The first is {unusable[0]}.")
+    if not_sent:
+        note(f"These fields of the records are not sent: {', '.join(sorted(not_sent))}.")
+    if read_as in _GUESSES and not encoding:
+        note(f"{path} was read as {_GUESSES[read_as]}. If it is not, give --encoding.")
+    return prompts
+
+
+def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
+    """Returns the prompts in a seeded order in which categories take turns.
+
+    Any first part is then a fair sample.
+    """
+    groups, draw = defaultdict(list), random.Random(seed)
+    for prompt in draw.sample(prompts, len(prompts)):
+        groups[prompt.category].append(prompt)
+    turns = (turn for group in groups.values() for turn in enumerate(group))
+    return [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
+
+
+def digest(prompts: Sequence[Prompt]) -> str:
+    """Returns a digest that is the same for the same prompts, in any order and file format."""
+    distinct = sorted({json.dumps(astuple(prompt), sort_keys=True) for prompt in prompts})
+    return f"{len(distinct)}, sha256 {hashlib.sha256(str(distinct).encode()).hexdigest()[:12]}"
+
+
+def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    suffix, first_line = path.suffix.lower(), text.lstrip().partition("\n")[0]
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
+        return json_records(text)
+    # A spreadsheet saves its "Unicode text" with tabs, as .txt.
+    tabbed = "\t" in first_line and any(cell in _FIELDS for cell in first_line.lower().split("\t"))
+    if suffix in (".csv", ".tsv") or tabbed:
+        return csv_records(text, _FIELDS)
+    return (
+        (line, content) for line, content in enumerate(text.split("\n"), start=1) if content.strip()
+    )
+
+
+def _flattened(record: Any) -> dict[str, Any]:
+    """Returns a record as one dict, merging in "body", where an OpenAI batch has its request."""
+    record = folded(record) if isinstance(record, dict) else {"prompt": record}
+    return record | folded(record["body"]) if isinstance(record.get("body"), dict) else record
+
+
+def _prompt(line: int, record: dict[str, Any]) -> Prompt:
+    present = [name for name in _FIELDS if name in record]
+    if not present:
+        raise BadLine(line, f"expected one of the keys {', '.join(_FIELDS)}")
+    name = next((name for name in present if record[name]), present[0])
+    value = record[name]
+    if isinstance(value, str) and name in _FIELDS[:3] and re.match(r'\s*\[\s*[{"]', value):
+        try:
+            value = [turn for _, turn in json_records(value)]  # A list in a CSV cell.
+        except BadLine as error:
+            raise BadLine(line, f"{name} is not a JSON list") from error
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        messages = _up_to_last_question(line, [_message(line, turn) for turn in value])
+    else:
+        # Later turns of a benchmark answer replies that the file does not hold.
+        first = value[0] if isinstance(value, list) and value else value
+        messages = [{"role": "user", "content": _text(line, name, first)}]
+    if not messages[-1]["content"]:
+        raise BadLine(line, f"{name} is empty")
+    # Alpaca's task has its input after it, and a question its context before.
+    if name == "instruction" and record.get("input"):
+        messages[-1]["content"] += f"\n\n{_text(line, 'input', record['input'])}"
+    if context := record.get("context"):
+        parts = context if isinstance(context, list) else [context]
+        parts = [_text(line, "context", part) for part in parts]
+        messages[-1]["content"] = "\n\n".join([*parts, messages[-1]["content"]])
+    system = record.get("system") or record.get("system_prompt")
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(line, "system", system)})
+    category = str("" if record.get("category") is None else record["category"]).strip()
+    return Prompt(messages, category or NO_CATEGORY, _sampling(line, record), _tools(line, record))
+
+
+def _sampling(line: int, record: dict[str, Any]) -> dict[str, Any]:
+    sampling: dict[str, Any] = {"stop": record["stop"]} if record.get("stop") else {}
+    for name, kind in _SAMPLING.items():
+        if (given := record.get(name)) not in (None, ""):
+            # A comma can only be a decimal one, except in a count.
+            text = unicodedata.normalize("NFKC", str(given)).replace(
+                ",", "." if kind is float else ","
+            )
+            try:
+                if not math.isfinite(float(text)):
+                    raise ValueError
+                value = kind(float(text) if "." in text else text)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise BadLine(line, f"{name} must be a number, got {given!r:.40}") from error
+            sampling[name.replace("_completion", "")] = value
+    return sampling
+
+
+def _tools(line: int, record: dict[str, Any]) -> list[Any] | None:
+    tools = record.get("tools") or []
+    try:  # ShareGPT and CSV hold them as text.
+        tools = [tool for _, tool in json_records(tools)] if isinstance(tools, str) else tools
+    except BadLine:
+        tools = None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadLine(line, "tools is not a JSON list of objects")
+    whole = [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
+    return whole or None
+
+
+def _message(line: int, turn: Any) -> dict[str, Any]:
+    turn = folded(turn) if isinstance(turn, dict) else {}
+    role = turn.get("role", turn.get("from"))
+    if not isinstance(role, str):
+        raise BadLine(line, "a message has no role")
+    content = turn.get("content", turn.get("value"))
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "\n".join(_text(line, "a message's part", part.get("text")) for part in content)
+    role = role.strip().casefold()
+    calls = {name: turn[name] for name in ("tool_calls", "tool_call_id") if turn.get(name)}
+    content = _text(line, "a message's content", "" if calls and content is None else content)
+    return {"role": _ROLES.get(role, role), "content": content, **calls}
+
+
+def _up_to_last_question(line: int, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    while messages and messages[-1]["role"] not in ("user", "tool"):
+        messages.pop()
+    if not messages:
+        raise BadLine(line, "no message is from the user")
+    return messages
+
+
+def _text(line: int, name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise BadLine(line, f"{name} must be text, got {type(value).__name__}")
+    return value.strip()

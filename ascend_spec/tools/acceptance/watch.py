@@ -1,0 +1,72 @@
+"""Follows live servers' counters until acceptance collapses on one."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+from ascend_spec.tools import ToolError
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.measure import Source
+from ascend_spec.tools.acceptance.metrics import NOTHING, RESET_NOTE
+from ascend_spec.tools.acceptance.render import with_interval
+from ascend_spec.tools.acceptance.report import Report
+from ascend_spec.tools.text import printable
+
+WINDOW_DRAFTS = 200
+COLLAPSED_SHARE = 0.5
+# A server that was broken from its start has no better past to fall from.
+DEAD_BELOW = 0.05
+
+
+def watch(
+    sources: Sequence[Source], report: Report, interval: float, expected: float | None
+) -> str:
+    """Returns the alarm. `expected` is accepted tokens per draft; by default, the fleet's past."""
+    last, past = [source.snapshot() for source in sources], Report("")
+    for source, snapshot in zip(sources, last, strict=True):
+        if not snapshot.speculates:
+            raise ToolError(
+                f"{source.name} does not speculate. Start it with --speculative-config."
+            )
+        past.add_engines(source.name, snapshot.since(NOTHING)[0])
+    recent = Report("")
+    while True:
+        time.sleep(interval)
+        for index, source in enumerate(sources):
+            try:
+                now = source.snapshot()
+            except ToolError as error:
+                _say(f"{error} Still watching.")
+                continue
+            (changes, reset), last[index] = now.since(last[index]), now
+            if reset:
+                report.note(RESET_NOTE)
+            for total in (report, recent):
+                total.add_engines(source.name, changes)
+        usual = expected
+        if usual is None:
+            usual = max(counts.mean_length.low for counts in past.replicas.values()) - 1
+        for name, window in recent.replicas.items():
+            if window.drafts < WINDOW_DRAFTS:
+                continue
+            length, where = window.mean_length, f" on {name}" if recent.fleet else ""
+            _say(
+                f"mean acceptance length {with_interval(length, 2)}, {window.drafts} drafts{where}"
+            )
+            # Drafts that a grammar cut were never verified, and do not count against the drafter.
+            floor = max(COLLAPSED_SHARE * usual, DEAD_BELOW)
+            if window.verified.drafts and window.verified.mean_length.high - 1 < floor:
+                share = window.by_kind.get("grammar", Counts()).drafts / window.drafts
+                grammar = f". {share:.0%} were of requests with a grammar" * (share > 0.5)
+                return (
+                    f"acceptance collapsed{where}: the mean length is {length.value:.2f} over the "
+                    f"last {window.drafts} drafts, against {1 + usual:.2f}{grammar}"
+                )
+            if length.high - 1 < floor:
+                _say("Most of those were cut before they were verified, as a grammar does.")
+            past.add_engines(name, {"": window})
+            recent.replicas[name] = Counts()
+
+
+def _say(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)

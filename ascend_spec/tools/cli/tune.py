@@ -1,0 +1,105 @@
+"""Defines `ascend-spec tune`, which finds the fastest K, kind of draft and rule for the traffic."""
+
+import argparse
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ascend_spec import emulator
+from ascend_spec.tools import ToolError
+from ascend_spec.tools.cli.common import (
+    FAILED,
+    add_command,
+    check_plot,
+    complain,
+    json_object,
+    listed,
+    number,
+    print_json,
+    stdout_to_stderr,
+    use_npu_or_emulator,
+)
+from ascend_spec.tools.cli.traffic import add_traffic_flags, engine_flags_of, prompts_of
+from ascend_spec.tools.launch.serve_command import ServeCommand
+from ascend_spec.tools.tune import render
+from ascend_spec.tools.tune.advice import advise
+from ascend_spec.tools.tune.baseline import time_without_speculation
+from ascend_spec.tools.tune.command import flags_without_speculation, one_replica
+from ascend_spec.tools.tune.results import Results
+from ascend_spec.tools.tune.trials import Trials
+
+EXAMPLES = """\
+It takes a whole command or its script, last. With --model, other flags go to vLLM.
+num_speculative_tokens is the largest K that is tried.
+Exit codes: 0; 1 if the time was too short to compare the settings; 2 if it could not run.
+
+examples:
+  ascend-spec tune --prompts question.jsonl vllm serve MODEL -tp 8 --speculative-config ...
+  ascend-spec tune --model MODEL --prompts question.jsonl --concurrency 1,8,32 --plot tune.png \\
+      --speculative-config '{"method": "mtp", "num_speculative_tokens": 5}' --tensor-parallel-size 8
+"""
+_TEMPERATURE = 1.0
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "tune", "find the fastest way to draft", EXAMPLES)
+    parser.set_defaults(run=run, engine_flags=[])
+    add = parser.add_argument
+    add("--model", help="in the place of a whole command")
+    add("--speculative-config", type=json_object, metavar="JSON")
+    add("--additional-config", type=json_object, default={}, metavar="JSON")
+    add_traffic_flags(add, _TEMPERATURE)
+    sizes = listed(number(int, 1))
+    add("--concurrency", type=sizes, default=[1, 8], metavar="N,N", help="default: 1,8")
+    add("--seconds", type=number(float, 1), default=480, help="to measure for; default: 480")
+    add("--no-baseline", action="store_true", help="do not also load it without speculation")
+    add("--json", action="store_true", help="print only JSON on stdout")
+    add("--plot", type=Path, metavar="FILE", help="a .png or .svg file")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_plot(args.plot)
+    command = _command_of(args)
+    use_npu_or_emulator(args)
+    command.enter_its_environment()
+    results = Results(notes=list(command.notes), emulated=emulator.is_active())
+    prompts, settings = prompts_of(args, _TEMPERATURE, results.notes.append)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It gives orders to the scheduler.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    sizes = sorted(set(args.concurrency))
+    try:
+        with stdout_to_stderr():
+            from ascend_spec.tools.tune.engine import TunableEngine
+
+            given, command = one_replica(command, results.notes)
+            results.settings = {"model": given.model, **settings}
+            if not args.no_baseline:  # First, while the device is free.
+                flags = ["--model", given.model, *flags_without_speculation(command)]
+                time_without_speculation([*flags, "--no-enable-prefix-caching"], sizes, results)
+            with closing(TunableEngine(given, results, settings["temperature"] != 0)) as engine:
+                if sizes[-1] > engine.most_requests:
+                    raise ToolError(f"--concurrency {sizes[-1]} needs as large a --max-num-seqs.")
+                Trials(engine, prompts, results).run(sizes, args.seconds)
+                results.settings["plugin"] = engine.snapshot().settings.get("plugin", "on")
+    finally:
+        if results.complete or any(map(results.ranked, results.turns)):
+            advice = advise(results, given.speculative_config, given.additional_config or {})
+            shown = render.to_json if args.json else render.render
+            (print_json if args.json else print)(shown(results, advice))
+    if args.plot:
+        render.save_plot(results, args.plot)
+    if not results.has_a_table:
+        complain(f"too little was measured. It needs about --seconds {results.seconds_needed:.0f}.")
+    return 0 if results.has_a_table else FAILED
+
+
+def _command_of(args: argparse.Namespace) -> ServeCommand:
+    configs = {"speculative": args.speculative_config, "additional": args.additional_config}
+    flags = [w for name, c in configs.items() if c for w in (f"--{name}-config", json.dumps(c))]
+    if args.model:
+        return ServeCommand({}, [*engine_flags_of(args)[1:], *flags])
+    if flags or not args.engine_flags:
+        raise ToolError("give a whole `vllm serve` command, or --model and --speculative-config.")
+    return ServeCommand.parse(args.engine_flags)

@@ -1,0 +1,1 @@
+"""Reads a `vllm serve` command, from words or from a launch script."""

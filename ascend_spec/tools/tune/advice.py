@@ -1,0 +1,127 @@
+"""Turns the measured settings into flags. A default stands unless something surely beats it."""
+
+import itertools
+import json
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascend_spec.options import KEY
+from ascend_spec.tools.acceptance.render import unmeasured_note, with_interval
+from ascend_spec.tools.tune.results import ARGMAX, Results, Row
+
+# What `tune` chooses. Of each config, the rest is the user's.
+TUNED_OPTIONS = ("verification", "draft_len_schedule")
+TUNED_SPECULATION = ("draft_sample_method", "num_speculative_tokens_per_batch_size")
+
+
+@dataclass
+class Advice:
+    flags: str | None = None
+    reasons: list[str] = field(default_factory=list)
+
+
+def without(config: dict[str, Any] | None, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in (config or {}).items() if name not in names}
+
+
+def advise(results: Results, speculative: dict[str, Any], additional: dict[str, Any]) -> Advice:
+    advice, tables = Advice(), {}
+    for concurrency in results.turns:
+        if len(rows := results.ranked(concurrency)) == len(results.tried):
+            tables[concurrency] = rows
+        else:
+            advice.reasons.append(
+                f"At concurrency {concurrency}, only {len(rows)} of {len(results.tried)} settings "
+                "got two turns, so nothing is recommended for it. Raise --seconds to about "
+                f"{results.seconds_needed:.0f}."
+            )
+    if not tables:
+        return advice
+    drafts = _best_drafts(list(tables.values()), advice.reasons)
+    given = max(setting.length for setting in results.tried)
+    lengths = _best_lengths(tables, drafts, given, advice.reasons)
+    for concurrency, speedup in results.speedups().items():
+        advice.reasons.append(
+            f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
+            "times the speed of no speculation." + " It does not pay." * (speedup.high < 1)
+        )
+    if not (longest := max(lengths.values())):
+        advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
+        return advice
+    if longest == given:
+        advice.reasons.append(f"No K above {longest} was measured. It may be faster still.")
+
+    command = speculative | {"num_speculative_tokens": given}, additional.get(KEY) or {}
+    speculative = without(speculative, TUNED_SPECULATION) | {"num_speculative_tokens": longest}
+    options = without(additional.get(KEY), TUNED_OPTIONS)
+    if drafts in ("block", "coupled"):
+        options["verification"] = drafts
+    elif drafts == ARGMAX and len({setting.drafts for setting in results.tried}) > 1:
+        speculative["draft_sample_method"] = "greedy"
+    if len(set(lengths.values())) > 1:
+        runs = itertools.groupby(lengths, key=lengths.__getitem__)
+        options["draft_len_schedule"] = {str(max(run)): length for length, run in runs}
+        advice.reasons += [unmeasured_note(max(lengths))] * (lengths[max(lengths)] > 0)
+    else:
+        advice.reasons.append(f"No concurrency above {max(lengths)} was measured.")
+    if (speculative, options) == command:
+        advice.reasons.append("No setting is surely faster than the command's own: keep it.")
+        return advice
+    additional = without(additional, (KEY,)) | ({KEY: options} if options else {})
+    configs = {"--speculative-config": speculative, "--additional-config": additional}
+    advice.flags = " ".join(
+        f"{flag} {shlex.quote(json.dumps(config))}" for flag, config in configs.items() if config
+    )
+    return advice
+
+
+def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
+    """Returns the one kind of draft or rule to recommend, since a server has one rule.
+
+    Another than the default must win somewhere, and lose nowhere.
+    """
+    bests = [
+        {row.setting.drafts: row for row in reversed(rows) if row.setting.length} for rows in tables
+    ]
+    kinds = sorted(bests[0], key=lambda kind: (kind != "standard", kind == ARGMAX))
+    default, *others = kinds
+    winners = [
+        kind
+        for kind in others
+        if any(best[kind].surely_beats(best[default]) for best in bests)
+        and not any(best[default].surely_beats(best[kind]) for best in bests)
+    ]
+    if others and not winners:
+        reasons.append("No other kind of draft or rule surely beats the default, so that stands.")
+    return max(
+        winners or [default],
+        key=lambda kind: sum(
+            b[kind].tokens_per_second.value / b[default].tokens_per_second.value for b in bests
+        ),
+    )
+
+
+def _best_lengths(
+    tables: dict[int, list[Row]], drafts: str, given: int, reasons: list[str]
+) -> dict[int, int]:
+    """Returns the draft length to recommend for each concurrency, in rising order of concurrency.
+
+    The `given` length stands if it is near the best at every concurrency. The lengths differ only
+    if no one length is.
+    """
+    near: dict[int, dict[int, float]] = {}  # The share of the best speed, by length, falling.
+    for concurrency, table in sorted(tables.items()):
+        rows = [row for row in table if row.setting.drafts == drafts or not row.setting.length]
+        near[concurrency] = {
+            row.setting.length: row.tokens_per_second.value / rows[0].tokens_per_second.value
+            for row in rows
+            if not rows[0].surely_beats(row)
+        }
+        if len(alike := sorted(near[concurrency])) > 1:
+            lengths = ", ".join(map(str, alike))
+            reasons.append(f"At concurrency {concurrency}, K={lengths} cannot be told apart.")
+    if shared := set.intersection(*map(set, near.values())):
+        best = max(shared, key=lambda length: sum(shares[length] for shares in near.values()))
+        return dict.fromkeys(near, given if given in shared else best)
+    return {concurrency: next(iter(shares)) for concurrency, shares in near.items()}

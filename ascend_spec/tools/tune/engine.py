@@ -1,0 +1,83 @@
+"""Runs an engine in this process that can draft in every way that is to be measured."""
+
+import copy
+from typing import Any
+
+from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.options import KEY
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.draft_policy import Choice
+from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tools.acceptance.engine import EngineSource
+from ascend_spec.tools.tune.advice import TUNED_OPTIONS, TUNED_SPECULATION, without
+from ascend_spec.tools.tune.results import ARGMAX, Results, Setting
+
+
+class TunableEngine(EngineSource):
+    def __init__(self, given: Any, results: Results, has_temperature: bool) -> None:
+        """Starts the engine, and lists in `results` the settings to try.
+
+        `given` are vLLM's `EngineArgs`.
+        """
+        args = _opened_up(given, {"draft_len_schedule": "auto"})
+        try:  # The config alone is quick to build, and says whether K can vary.
+            _opened_up(args, {"draft_len_schedule": "auto"}).create_engine_config()
+        except Exception as error:
+            if "draft_len_schedule cannot work" in (cause := one_line(error)):
+                results.notes.append(f"Only one K is measured: {cause.partition('. ')[0]}.")
+                args = _opened_up(given, {})
+        super().__init__(args)
+        config = self.engine.vllm_config
+        if (plan := Plan.of(config)) is None:
+            self.close()
+            raise ToolError("tune needs the plugin, which is off. See `ascend-spec doctor`.")
+        self._scheduler, self._has_rules = self.engine.engine_core.engine_core.scheduler, False
+        self.most_requests: int = config.scheduler_config.max_num_seqs
+        # The scheduler runs a step ahead, and drafts are made a step before that. A captured
+        # drafter is then slow once more.
+        self.steps_to_take_hold = 2 + _captures_the_drafter(config)
+        kinds = [ARGMAX]
+        if not has_temperature:
+            results.notes.append("At temperature 0, all kinds of draft and all rules are alike.")
+        elif plan.draft_mode is not DraftMode.ADAPTIVE:
+            results.notes.append("The plugin cannot sample this drafter, so only K is measured.")
+        else:
+            kinds += [plan.method] if plan.method == "block" else ["standard", "block", "coupled"]
+            self._has_rules = True
+        if "coupled" in kinds and _captures_the_drafter(config):
+            kinds.remove("coupled")
+            results.notes.append(
+                "`coupled` is not measured: a captured drafter cannot switch to it."
+            )
+        results.tried = [
+            Setting(length, kind)
+            for length in plan.lengths or [config.num_speculative_tokens]
+            for kind in (kinds if length else [ARGMAX])
+        ]
+
+    def force(self, setting: Setting) -> None:
+        sampled = setting.drafts != ARGMAX
+        rule = (setting.drafts if sampled else "standard") if self._has_rules else None
+        self._scheduler.draft_controller.force_drafts(Choice(setting.length, sampled), rule)
+
+    def abort(self, request_ids: list[str]) -> None:
+        self.engine.abort_request(request_ids)
+        while self.engine.engine_core.engine_core.batch_queue:  # Steps that were under way.
+            self.engine.step()
+
+
+def _opened_up(given: Any, options: dict[str, Any]) -> Any:
+    args, additional = copy.copy(given), dict(given.additional_config or {})
+    args.speculative_config = without(given.speculative_config, TUNED_SPECULATION)
+    args.additional_config = additional | {
+        KEY: without(additional.get(KEY), TUNED_OPTIONS) | options
+    }
+    args.compilation_config = copy.deepcopy(given.compilation_config)  # vLLM fills it in.
+    args.enable_prefix_caching = False  # Prompts come round again, and would then cost nothing.
+    return args
+
+
+def _captures_the_drafter(config: Any) -> bool:
+    speculative = config.speculative_config
+    is_eager = speculative.enforce_eager or speculative.method == "draft_model"
+    return bool(config.compilation_config.cudagraph_mode.has_full_cudagraphs() and not is_eager)
