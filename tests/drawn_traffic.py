@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from ascend_spec import emulator
 from ascend_spec.emulator.device_path import SWITCH
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import EOS, LETTERS, POISON, checkpoint, encode
 from tests.support import lora, rollouts
 from tests.support.engine import (

@@ -22,16 +22,19 @@ from ascend_spec.emulator.cann_operators import BY_OPERATOR, CHIPS, Call, Row, s
 _LET_OFF = (
     "ascend_spec.sampling.batch.",
     "ascend_spec.sampling.checks.",
-    "ascend_spec.hosts.core.",
+    "ascend_spec.hosts.scheduler.",
     "ascend_spec.hosts.v1.rank_lengths.",
-    "ascend_spec.hosts.v1.requests.",  # For callers outside an engine, it waits for the device.
+    "ascend_spec.hosts.v1.sampling_metadata.",  # For callers outside an engine, it waits for the device.
     "ascend_spec.hosts.v2.rank_lengths.",
     "ascend_spec.hosts.worker.length_votes.",
     "ascend_spec.trial.warmup.__init__.",
     "ascend_spec.trial.warmup._edits.",
     # These are no part of a step.
-    "ascend_spec.tools.audit.",
-    "ascend_spec.tools.bench.",
+    "ascend_spec.hosts.v1.standalone.",
+    "ascend_spec.hosts.v2.standalone.",
+    "ascend_spec.tools.",
+    "ascend_spec.trial.contests.",
+    "ascend_spec.trial.workload",
     "ascend_spec.emulator.",
 )
 _REPLAY = f"{graphs.__name__}.run."

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ascend_spec.hosts.attach import command
+from ascend_spec.hosts.planning import command
 
 PLATFORM_HOOKS = ("apply_config_platform_defaults", "check_and_update_config")
 

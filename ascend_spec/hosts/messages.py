@@ -15,9 +15,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ascend_spec.hosts.attach.patching import write
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall
+from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall
 from ascend_spec.ops.interface import Fault, Method
 
 CAUSES = {

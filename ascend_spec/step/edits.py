@@ -13,7 +13,7 @@ from torch import Tensor
 from ascend_spec.ops.interface import EditColumn, Edits
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload
-from ascend_spec.step import logit_masks as processors
+from ascend_spec.step import logit_masks
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
 from ascend_spec.step.histories import HistoryTable
 from ascend_spec.step.inputs import StepInputs
@@ -109,15 +109,15 @@ class _ListEdits:
 
     def ban_bad_words(self) -> None:
         (owners, last_tokens, ends), prefixes = self.lists.bad_words
-        complete = processors.completes_prefix(
+        complete = logit_masks.completes_prefix(
             self.lists.recent_tokens(), ends, self.inputs.drafts, owners, self._steps, prefixes
         )
-        processors.ban(self.copies.view(-1), self._index(owners, last_tokens), complete)
+        logit_masks.ban(self.copies.view(-1), self._index(owners, last_tokens), complete)
 
     def ban_early_stops(self) -> None:
         owners, token_ids, first_allowed = self.lists.early_stops
         too_early = (self.inputs.positions[:, None] + self._steps)[owners] < first_allowed[:, None]
-        processors.ban(self.copies.view(-1), self._index(owners, token_ids), too_early)
+        logit_masks.ban(self.copies.view(-1), self._index(owners, token_ids), too_early)
 
     def add_bias(self) -> None:
         (owners, token_ids), values = self.lists.biases

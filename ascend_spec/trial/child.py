@@ -1,4 +1,4 @@
-"""Runs the stages of a back end's trial, in the process that `ascend_spec/trial/stages.py` starts."""
+"""Runs the stages of a back end's trial, in the process that `stages.py` starts."""
 
 import faulthandler
 import sys

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import torch
 
-from ascend_spec.hosts.attach.releases import adapter_name
+from ascend_spec.hosts.releases import adapter_name
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job
 from ascend_spec.step.requests import RequestBatch

@@ -1,7 +1,7 @@
 """Tries a back end in a process of its own, within a limited time.
 
 A fault on an NPU spoils its process for good, and a hang cannot be interrupted, so neither may
-happen in a worker. `bench/trial.py` is what the other process runs.
+happen in a worker. `child.py` is what the other process runs.
 """
 
 import math

@@ -32,7 +32,7 @@ from ascend_spec.ops.triton_backend.common import (
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
-from ascend_spec.ops.triton_backend.requests import filters_of, rows_of
+from ascend_spec.ops.triton_backend.request_params import filters_of, rows_of
 from ascend_spec.ops.triton_backend.search import (
     BY_COUNT,
     BY_MASS,

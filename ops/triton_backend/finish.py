@@ -23,7 +23,7 @@ from ascend_spec.ops.triton_backend.common import (
     row_at,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import (
+from ascend_spec.ops.triton_backend.request_params import (
     filters_of,
     is_coupled,
     parameters_valid,

@@ -49,7 +49,7 @@ from ascend_spec.ops.triton_backend.draws import (
     uniforms,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import is_coupled, rows_of
+from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
 from ascend_spec.ops.triton_backend.search import found_threshold
 
 TILES = tl.constexpr(1024)  # Fewer than in other kernels, as this one holds many vectors.

@@ -28,7 +28,7 @@ from ascend_spec.ops.triton_backend.draws import (
     make_key,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.request_params import rows_of
 from ascend_spec.ops.triton_backend.rules import residual_weight
 
 SPAN = tl.constexpr(2048)  # Half of the scan's, as it holds both p and q.

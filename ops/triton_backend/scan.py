@@ -14,7 +14,7 @@ from ascend_spec.ops.triton_backend.common import (
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
-from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.request_params import rows_of
 
 EDITED_SPAN = tl.constexpr(1024)  # Penalties need many vectors.
 

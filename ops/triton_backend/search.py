@@ -24,7 +24,7 @@ from ascend_spec.ops.triton_backend.common import (
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.requests import rows_of
+from ascend_spec.ops.triton_backend.request_params import rows_of
 
 # What a row is searched for: min-p with top-k, then top-p on what those kept.
 BY_COUNT, BY_MASS, SETTLED = map(tl.constexpr, (0, 1, 2))

@@ -16,8 +16,7 @@ import torch
 from ascend_spec.ops.native import TIMED_ROWS
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import ConfigError
-from ascend_spec.trial import backends, contests
-from ascend_spec.trial import stages as trial
+from ascend_spec.trial import backends, contests, stages
 from ascend_spec.trial.backends import NoBackend, choose_backend
 from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support import planted_trial
@@ -42,14 +41,14 @@ CAUSES = {
 def choose(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     for owner, name in (
-        (trial, "COMMAND"),
+        (stages, "COMMAND"),
         (backends, "_is_accelerator"),
         (backends, "make_backend"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # It is put back afterwards.
 
     def choose(*plants, wanted="auto", vocab=300, **settings):
-        monkeypatch.setenv(trial.TIME_LIMIT, "3" if "hang" in str(plants) else "")
+        monkeypatch.setenv(stages.TIME_LIMIT, "3" if "hang" in str(plants) else "")
         planted_trial.with_faults(*plants)
         return choose_backend(wanted, vocab, torch.float32, CPU, **settings)
 
@@ -94,19 +93,19 @@ def test_a_later_stage_that_failed_is_tried_again(choose):
 def test_slow_compiles_are_progress(choose, monkeypatch):
     """The first call compiles several kernels, which together take longer than the limit."""
     planted_trial.with_faults("each compile=3")
-    monkeypatch.setenv(trial.TIME_LIMIT, "8")
+    monkeypatch.setenv(stages.TIME_LIMIT, "8")
     assert choose_backend("triton", 300, torch.float32, CPU).backend.name == "triton"
 
 
 @EXTENDED
 def test_a_trial_that_keeps_making_progress_ends_in_time(choose, monkeypatch):
-    monkeypatch.setitem(trial._BUDGETS, "torch", 15 / 120)
+    monkeypatch.setitem(stages._BUDGETS, "torch", 15 / 120)
     with pytest.raises(NoBackend, match="it ran out of time"):
         choose("torch=crawling", wanted="torch")
 
 
 def test_both_trials_fit_in_the_time_that_vllm_gives_an_engine():
-    assert sum(trial._BUDGETS.values()) * trial._DEFAULT_LIMIT_S < 600
+    assert sum(stages._BUDGETS.values()) * stages._DEFAULT_LIMIT_S < 600
 
 
 @EXTENDED
@@ -132,7 +131,7 @@ def test_a_direct_launch_that_fails_leaves_the_rest_of_the_trial(choose, monkeyp
 @EXTENDED
 def test_native_operators_that_hang_cost_their_limit_and_nothing_else(choose, monkeypatch):
     planted_trial.with_faults(QUICK, "native=hang")
-    outcomes, _ = trial.outcomes_of("triton", trial.TrialSpec(**SPEC, times_native=True))
+    outcomes, _ = stages.outcomes_of("triton", stages.TrialSpec(**SPEC, times_native=True))
     assert f"no progress in {contests.NATIVE_LIMIT_S} s" in outcomes["native"]["failure"]
     assert outcomes["check"] == outcomes["direct launch"] == planted_trial.PASSED
 
@@ -146,12 +145,12 @@ def test_a_device_without_nan_passes_a_check_without_nan(choose):
 
 def test_ranks_share_a_failed_start_and_the_next_start_tries_again(choose, monkeypatch, tmp_path):
     def check(_):
-        return trial.outcomes_of("torch", spec)[0]["check"]["failure"]
+        return stages.outcomes_of("torch", spec)[0]["check"]["failure"]
 
-    spec, starts = trial.TrialSpec(**SPEC), tmp_path / "starts"
-    path = trial.file_for("torch", CPU, spec)
-    monkeypatch.setattr(trial, "file_for", lambda *_: path)  # So that all arrive at once.
-    monkeypatch.setattr(trial, "COMMAND", ["sh", "-c", f"echo >> {starts}; sleep 1; false"])
+    spec, starts = stages.TrialSpec(**SPEC), tmp_path / "starts"
+    path = stages.file_for("torch", CPU, spec)
+    monkeypatch.setattr(stages, "file_for", lambda *_: path)  # So that all arrive at once.
+    monkeypatch.setattr(stages, "COMMAND", ["sh", "-c", f"echo >> {starts}; sleep 1; false"])
     with ThreadPoolExecutor(8) as ranks:
         (failure,) = set(ranks.map(check, range(8)))
     assert "its trial could not start: its process ended with code 1" in failure
@@ -167,8 +166,8 @@ def test_ranks_share_a_failed_start_and_the_next_start_tries_again(choose, monke
 def test_a_damaged_file_counts_as_none(tmp_path, stored):
     (path := tmp_path / "trial.json").write_bytes(stored)
     passed = {"check": planted_trial.PASSED}
-    assert trial.once_a_machine(path, lambda known: known or passed) == passed
-    assert trial.once_a_machine(path, lambda known: known) == passed
+    assert stages.once_a_machine(path, lambda known: known or passed) == passed
+    assert stages.once_a_machine(path, lambda known: known) == passed
     assert [*tmp_path.iterdir()] == [path]
 
 
@@ -176,8 +175,8 @@ def test_what_was_timed_after_a_stage_without_a_verdict_is_not_kept(tmp_path):
     passed, path = planted_trial.PASSED, tmp_path / "trial.json"
     hiccup = {"failure": "no memory", "value": None, "is_verdict": False}
     outcomes = {"check": passed, "direct launch": hiccup, "native": passed}
-    assert trial.once_a_machine(path, lambda known: outcomes) == outcomes
-    assert trial.once_a_machine(path, lambda known: known) == {"check": passed}
+    assert stages.once_a_machine(path, lambda known: outcomes) == outcomes
+    assert stages.once_a_machine(path, lambda known: known) == {"check": passed}
 
 
 def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
@@ -186,9 +185,9 @@ def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     path, passed = tmp_path / "trial.json", {"check": planted_trial.PASSED}
-    trial.once_a_machine(path, lambda known: passed)
+    stages.once_a_machine(path, lambda known: passed)
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    trial.once_a_machine(path, lambda known: known | {"host": planted_trial.PASSED})
+    stages.once_a_machine(path, lambda known: known | {"host": planted_trial.PASSED})
     assert json.loads(path.read_bytes()) == passed
 
 
@@ -202,9 +201,9 @@ def test_the_process_knows_an_npu_without_torchs_autoload(tmp_path):
     )
     script = (
         "import torch, torch_npu\n"
-        "from ascend_spec import trial\n"
-        "spec = trial.TrialSpec(vocab=300, dtype=torch.float32, device=torch.device('npu', 0))\n"
-        "print(trial._with_missing_stages('torch', spec, {}))"
+        "from ascend_spec.trial import stages\n"
+        "spec = stages.TrialSpec(vocab=300, dtype=torch.float32, device=torch.device('npu', 0))\n"
+        "print(stages._with_missing_stages('torch', spec, {}))"
     )
     env = {**os.environ, "PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     said = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
@@ -213,9 +212,9 @@ def test_the_process_knows_an_npu_without_torchs_autoload(tmp_path):
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "inf", "nan"])
 def test_a_bad_time_limit_is_named(monkeypatch, text):
-    monkeypatch.setenv(trial.TIME_LIMIT, text)
-    with pytest.raises(ConfigError, match=f"{trial.TIME_LIMIT} must be .* got '{text}'"):
-        trial.time_limit()
+    monkeypatch.setenv(stages.TIME_LIMIT, text)
+    with pytest.raises(ConfigError, match=f"{stages.TIME_LIMIT} must be .* got '{text}'"):
+        stages.time_limit()
 
 
 def test_all_ranks_choose_alike(monkeypatch, tmp_path):
@@ -257,7 +256,7 @@ class TestTheContest:
                 return super().verify(logits, bounds, drafts, batch, q, **serving)
 
         monkeypatch.setattr(time, "monotonic", lambda: now[0])
-        spec = trial.TrialSpec(vocab=100, dtype=torch.float32, device=CPU)
+        spec = stages.TrialSpec(vocab=100, dtype=torch.float32, device=CPU)
         jobs, starts = Calls(100, torch.float32, CPU).jobs(), []
         wins = contests.native_wins(Contender, spec, jobs, lambda _: starts.append(now[0]))
         return wins, now[0] - starts[0]

@@ -62,7 +62,7 @@ def test_a_platform_that_lacks_a_hook(switch, outcome):
         from vllm.platforms import current_platform
 
         from ascend_spec.hosts import register
-        from ascend_spec.hosts.attach.plan import Plan
+        from ascend_spec.hosts.planning.plan import Plan
 
         config = EngineArgs(**engine_args(**speculating("ngram"))).create_engine_config()
         platform = type(current_platform)
@@ -157,7 +157,7 @@ def test_the_other_runner_gets_the_stock_host_or_a_refusal():
     def configure(options):
         from vllm import EngineArgs
 
-        from ascend_spec.hosts.attach.plan import Plan
+        from ascend_spec.hosts.planning.plan import Plan
 
         sys.modules["vllm.config.vllm"].HAS_TRITON = True  # As on a device.
         args = engine_args(**speculating("eagle3"), options=options)

@@ -259,7 +259,7 @@ def test_the_stock_recompute_scheduler_is_wrong_where_it_is_patched(tmp_path):
 
 
 def another_build():
-    from ascend_spec.hosts.core import draft_controller
+    from ascend_spec.hosts.scheduler import draft_controller
 
     if "--headless" in sys.argv:
         draft_controller.build_id = lambda: "0.1.0 (other)"

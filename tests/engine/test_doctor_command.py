@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from ascend_spec.hosts.attach.features import run_on_this_release
+from ascend_spec.hosts.planning.features import run_on_this_release
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine
 from tests.support.host import IS_V1, SLICES_FOR_THE_DRAFTER, extended_on_v2, on_v1

@@ -1,6 +1,6 @@
 import pytest
 
-from ascend_spec.hosts.attach.features import run_on_this_release
+from ascend_spec.hosts.planning.features import run_on_this_release
 from tests.support import features
 
 

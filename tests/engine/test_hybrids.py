@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.releases import Releases
 from tests import mixed_requests
 from tests.support import shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs, without_patch

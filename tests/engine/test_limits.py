@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts import traits
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, EngineError, speculating, with_graphs

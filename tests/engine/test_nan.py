@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import POISON, checkpoint
 from tests.engine.test_clusters import connector
 from tests.support import probes

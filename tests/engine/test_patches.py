@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import checkpoint, encode
 from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, EngineError, speculating, thinking_between, with_graphs
@@ -233,7 +233,7 @@ def test_thousands_of_bad_words_beside_a_long_one(engine, oracle):
 
 def test_a_request_is_validated_once(engine):
     def validations(llm):
-        from ascend_spec.hosts.frontend.validation import RequestValidator
+        from ascend_spec.hosts.validation import RequestValidator
 
         calls, stock = [], RequestValidator.validate
         probes.before(RequestValidator, "validate", lambda *args: calls.append(args))
@@ -267,7 +267,7 @@ def test_validation_knows_the_widths_of_the_hosts_tables(engine):
     def widths(llm):
         from vllm.v1.worker.gpu.sample import logit_bias as host
 
-        from ascend_spec.hosts.frontend.validation import V2_TABLE_WIDTHS
+        from ascend_spec.hosts.validation import V2_TABLE_WIDTHS
 
         names = ("ALLOWED_TOKEN_IDS", "LOGIT_BIAS_TOKENS", "STOP_TOKEN_IDS")
         return [*V2_TABLE_WIDTHS.values()], [getattr(host, f"MAX_NUM_{name}") for name in names]

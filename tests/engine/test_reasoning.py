@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints.scripted import reciting
 from tests.support.engine import Engine, speculating, thinking_up_to_l
 from tests.support.host import extended_on_v2

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import checkpoint
 from tests.support.engine import Engine, EngineError, engine_args, speculating, with_graphs
 from tests.support.host import on_v1, on_v2, only_with, with_our_sp

@@ -62,7 +62,7 @@ def test_a_dense_drafter_under_it_gets_no_graphs():
     def plan(llm):
         from vllm import EngineArgs
 
-        from ascend_spec.hosts.attach.plan import Plan
+        from ascend_spec.hosts.planning.plan import Plan
 
         args = engine_args(
             **speculating("eagle3"),
@@ -99,7 +99,9 @@ def test_spawned_workers_find_the_plugin_and_import_their_own_part_alone(oracle)
             assert len(parts) >= 4
         for modules in engine.on_workers(lambda worker: [*sys.modules]):
             assert not [
-                name for name in modules if re.match(r"ascend_spec.hosts.(core|front)", name)
+                name
+                for name in modules
+                if re.match(r"ascend_spec.hosts.(scheduler|frontend)", name)
             ]
         assert engine.tokens(PROMPTS, temperature=0) == [
             oracle.greedy(prompt) for prompt in PROMPTS

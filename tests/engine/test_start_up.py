@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.releases import Releases
 from tests.support import probes, steering
 from tests.support.engine import Engine, EngineError, speculating, thinking_between
 from tests.support.host import IS_V1, extended_on_v2, on_v2, only_with

@@ -84,7 +84,7 @@ def test_a_server_answers_with_a_hook_missing(tmp_path, oracle, plant, named, ar
 
 
 def another_release():
-    from ascend_spec.hosts.attach import releases
+    from ascend_spec.hosts import releases
 
     releases.version = lambda distribution: "0.31.1"
     releases.host_series.cache_clear()
@@ -150,7 +150,7 @@ def test_a_limit_of_the_plugins_stops_no_server():
     def plan(llm):
         from vllm import EngineArgs
 
-        from ascend_spec.hosts.attach.plan import Plan
+        from ascend_spec.hosts.planning.plan import Plan
 
         args = engine_args(**speculating("ngram", 256), max_num_seqs=1)
         return Plan.of(EngineArgs(**args).create_engine_config())
@@ -167,14 +167,14 @@ def test_the_stock_host_does_not_take_over_where_it_would_die_later(tmp_path):
 
 
 def a_newer_vllm():
-    from ascend_spec.hosts.attach import releases
+    from ascend_spec.hosts import releases
 
     version = releases.version
     releases.version = lambda name: "0.36.0" if name == "vllm" else version(name)
 
 
 def the_hosts_main_branch():
-    from ascend_spec.hosts.attach import releases
+    from ascend_spec.hosts import releases
 
     version = releases.version
     releases.version = lambda name: "0.19.1.dev9+g12" if name == "vllm-ascend" else version(name)

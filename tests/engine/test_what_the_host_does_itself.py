@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts import traits
 from tests.checkpoints import checkpoint
 from tests.engine.test_schedule import DRAFT_LEN, arrivals, come_and_go
 from tests.support import probes, shapes

@@ -9,7 +9,7 @@ from ascend_spec.policy.draft_mode import DraftMode
 
 @pytest.fixture
 def plan_with():
-    from ascend_spec.hosts.attach.plan import Plan
+    from ascend_spec.hosts.planning.plan import Plan
 
     plan = Plan(
         method="standard",

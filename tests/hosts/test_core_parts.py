@@ -9,13 +9,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.core.draft_controller import DraftController
-from ascend_spec.hosts.core.faults import FaultHandler
-from ascend_spec.hosts.core.outbox import Outbox
-from ascend_spec.hosts.core.quarantine import Quarantine
-from ascend_spec.hosts.core.seed_keeper import SeedKeeper
-from ascend_spec.hosts.core.summary import summary_of
+from ascend_spec.hosts.attach.summary import summary_of
 from ascend_spec.hosts.messages import FrontendReport, OutputWithReport, StepReport, step_config_of
+from ascend_spec.hosts.scheduler.draft_controller import DraftController
+from ascend_spec.hosts.scheduler.faults import FaultHandler
+from ascend_spec.hosts.scheduler.outbox import Outbox
+from ascend_spec.hosts.scheduler.quarantine import Quarantine
+from ascend_spec.hosts.scheduler.seed_keeper import SeedKeeper
 from ascend_spec.ops.interface import Fault
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.policy.draft_policy import Choice

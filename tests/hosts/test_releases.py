@@ -2,8 +2,9 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import features, releases
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts import releases
+from ascend_spec.hosts.planning import features
+from ascend_spec.hosts.releases import Releases
 from ascend_spec.tools.doctor.installation import check_versions
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.releases import Releases, adapter_name
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patches import PATCHES
+from ascend_spec.hosts.releases import Releases, adapter_name
 
 IS_V1 = adapter_name() == "v1"
 SLICES_FOR_THE_DRAFTER = traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds()

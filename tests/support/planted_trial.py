@@ -12,8 +12,7 @@ from functools import partial
 import torch
 
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.trial import backends
-from ascend_spec.trial import stages as trial
+from ascend_spec.trial import backends, stages
 
 PASSED = {"failure": None, "value": None, "is_verdict": True}
 
@@ -51,7 +50,7 @@ FAULTS = {
 
 def with_faults(*plants):
     """Call it in the process that chooses the back end. Only the trial's process has the faults."""
-    trial.COMMAND = [sys.executable, "-m", __name__, *plants]
+    stages.COMMAND = [sys.executable, "-m", __name__, *plants]
     backends._is_accelerator = lambda device: True
     _plant(dict(plant.split("=") for plant in plants if plant == "kernels=torch"))
 

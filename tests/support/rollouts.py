@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.releases import Releases
 from tests.support import probes
 
 SLEEPY = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}}

@@ -1,1 +1,1 @@
-"""Decides whether and how the plugin serves a config, and holds the ways to change the host."""
+"""Starts the plugin in each process, once the host has passed a check, or steps aside."""

@@ -9,16 +9,22 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from ascend_spec.hosts import PLATFORM_HOOKS, patches
-from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts import PLATFORM_HOOKS, patches, traits
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_of_stepping_aside
-from ascend_spec.hosts.attach.host_check import HOSTS, check_host, refuse_drift
-from ascend_spec.hosts.attach.patching import write
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import options_of
-from ascend_spec.hosts.attach.releases import adapter_name, installed
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, OPTIONS, PLAN, has_options, recall, store
+from ascend_spec.hosts.attach.host_check import check_host, refuse_drift
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.planning.common import options_of
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import (
+    OFF_BECAUSE,
+    OPTIONS,
+    PLAN,
+    has_options,
+    recall,
+    store,
+)
+from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, switched_off
 
 
@@ -35,8 +41,10 @@ def before_host(vllm_config: VllmConfig) -> None:
     if has_options(vllm_config) and _needs_a_plan(vllm_config):
         adapter, schedule = adapter_name(), options_of(vllm_config).draft_len_schedule
         if adapter == "v2" and schedule is not None:
-            check_host(["attach.schedule_v2"])
-            import_module(f"{HOSTS}.attach.schedule_v2").hand_to_the_host(vllm_config, schedule)
+            check_host(["ascend_spec.hosts.planning.schedule_v2"])
+            from ascend_spec.hosts.planning.schedule_v2 import hand_to_the_host
+
+            hand_to_the_host(vllm_config, schedule)
 
 
 def after_host(vllm_config: VllmConfig) -> None:
@@ -58,7 +66,9 @@ def after_host(vllm_config: VllmConfig) -> None:
         # Only these hosts let the plugin change what is compiled. Their cache's key covers this.
         compiled_for = {PLAN: f"{installed('ascend-spec')} {plan}"}
         write(vllm_config, additional_config=vllm_config.additional_config | compiled_for)
-    import_module(f"{HOSTS}.frontend.hooks").hook_frontend()
+    from ascend_spec.hosts.frontend.hooks import hook_frontend
+
+    hook_frontend()
     plan.store_in(vllm_config)
 
 
@@ -86,8 +96,9 @@ def _checked_plan(vllm_config: VllmConfig) -> Plan:
         )
     missing = [name for name in PLATFORM_HOOKS if not hasattr(platform, name)]
     refuse_drift(f"lacks {platform.__name__}.{name}" for name in missing)
-    check_host([f"attach.plan_{adapter}", "frontend.hooks"])
-    plan = import_module(f"{HOSTS}.attach.plan_{adapter}").make_plan(vllm_config)
+    planner = f"ascend_spec.hosts.planning.plan_{adapter}"
+    check_host([planner, "ascend_spec.hosts.frontend.hooks"])
+    plan = import_module(planner).make_plan(vllm_config)
     plan = patches.choose(plan, vllm_config)
     check_host(patches.modules_in("frontend", plan.patches))
     return plan

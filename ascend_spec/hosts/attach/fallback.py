@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.patching import write
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, has_options, recall, store
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patches import essential_patch
+from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, has_options, recall, store
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError
 
 

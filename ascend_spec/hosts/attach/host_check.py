@@ -13,23 +13,23 @@ from inspect import Parameter
 from types import ModuleType
 from typing import Any
 
-from ascend_spec.hosts.attach.patching import Wrapper, overrides_of
-from ascend_spec.hosts.attach.releases import installed
 from ascend_spec.hosts.attach.touchpoints import Touch, classes_in, own_names, source_of, touches_in
+from ascend_spec.hosts.patching import Wrapper, overrides_of
+from ascend_spec.hosts.releases import installed
 from ascend_spec.options import CannotServe
 
-HOSTS = "ascend_spec.hosts"
+_HOSTS = "ascend_spec.hosts"
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def check_host(modules: Iterable[str], live: Sequence[object] = ()) -> None:
-    """Imports these modules of `hosts`, and raises `CannotServe` if the host does not fit them.
+    """Imports these modules, and raises `CannotServe` if the host does not fit them.
 
     `live` holds the host's objects that exist already, or the classes chosen for them. They are
     checked in the place of the base classes that the modules name.
     """
     try:
-        imported = [import_module(f"{HOSTS}.{name}") for name in modules]
+        imported = [import_module(name) for name in modules]
     except ImportError as error:
         refuse_drift([f"lacks what the plugin imports ({error})"])
     refuse_drift(problem for ours in with_imports(imported) for problem in _problems(ours, live))
@@ -48,7 +48,7 @@ def with_imports(modules: Iterable[ModuleType]) -> list[ModuleType]:
     found = list(modules)
     for module in found:
         for node in source_of(module).body:
-            if isinstance(node, ast.ImportFrom) and (name := node.module or "").startswith(HOSTS):
+            if isinstance(node, ast.ImportFrom) and (name := node.module or "").startswith(_HOSTS):
                 found += {sys.modules[name]} - set(found)
     return found
 

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 _STARTS = (
-    ("vllm.v1.engine.core", "EngineCore", "__init__", "core"),
+    ("vllm.v1.engine.core", "EngineCore", "__init__", "engine_core"),
     ("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device", "worker"),
 )
 
@@ -28,6 +28,6 @@ def hook_process_starts() -> None:
 def _through(process: str, stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def start(*args: Any, **kwargs: Any) -> None:
-        resolve_name(f"ascend_spec.hosts.{process}.startup:start")(stock, *args, **kwargs)
+        resolve_name(f"ascend_spec.hosts.attach.{process}:start")(stock, *args, **kwargs)
 
     return start

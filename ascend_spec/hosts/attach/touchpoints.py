@@ -12,8 +12,8 @@ from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Wrapper, overrides_of
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Wrapper, overrides_of
 
 
 class Touch(NamedTuple):

@@ -18,15 +18,14 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from ascend_spec.build import build_id
-from ascend_spec.hosts import patches
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, store
+from ascend_spec.hosts import patches, traits
 from ascend_spec.hosts.frontend.metrics import Metrics
-from ascend_spec.hosts.frontend.validation import RequestValidator
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, FrontendReport
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import OFF_BECAUSE, store
+from ascend_spec.hosts.validation import RequestValidator
 from ascend_spec.options import KEY, OFF_SWITCH
 
 if traits.HAS_GENERATION_ERROR_IN_EXCEPTIONS.holds():

@@ -2,8 +2,8 @@
 
 from prometheus_client import Counter, Gauge
 
-from ascend_spec.hosts.attach.releases import installed
 from ascend_spec.hosts.messages import CAUSES, EngineStatus, FrontendReport
+from ascend_spec.hosts.releases import installed
 from ascend_spec.ops.interface import Fault
 from ascend_spec.options import KEY
 from ascend_spec.policy import traffic

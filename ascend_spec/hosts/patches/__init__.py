@@ -13,18 +13,18 @@ from typing import Any, Literal
 from vllm import envs
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.patching import Wrapper
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import host_varies_length, options_of
-from ascend_spec.hosts.attach.releases import Releases
-from ascend_spec.hosts.attach.traits import (
+from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
+from ascend_spec.hosts.patching import Wrapper
+from ascend_spec.hosts.planning.common import host_varies_length, options_of
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.releases import Releases
+from ascend_spec.hosts.traits import (
     IGNORES_THINKING_BUDGETS,
     KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
     SKIPS_DRAFTS_AT_THE_LIMIT,
     V1_RUNNER,
     V2_RUNNER,
 )
-from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
 
 Process = Literal["config", "frontend", "core", "worker"]
 Condition = Callable[[Any], object]  # Of a `VllmConfig`.
@@ -197,7 +197,7 @@ def in_the_config(plan: Plan) -> list[str]:
 
 
 def modules_in(process: Process, names: Iterable[str]) -> list[str]:
-    return [f"patches.{patch.name}" for patch in _rows(names, process)]
+    return [f"ascend_spec.hosts.patches.{patch.name}" for patch in _rows(names, process)]
 
 
 def apply_to_config(plan: Plan, vllm_config: VllmConfig) -> Plan:

@@ -6,7 +6,7 @@ A step could not verify the drafts of more requests anyway.
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.patching import write
+from ascend_spec.hosts.patching import write
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:

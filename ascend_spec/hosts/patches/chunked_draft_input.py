@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.worker.state import SpecState
 
 

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, adopt, override
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, adopt, override
 
 
 class MarksGeneratedTokens(Wrapper):

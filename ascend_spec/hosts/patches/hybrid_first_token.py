@@ -6,7 +6,7 @@ The host pads it to the length of a step with drafts, and lets the padding into 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 
 
 class UnpadsFirstTokens(Wrapper):

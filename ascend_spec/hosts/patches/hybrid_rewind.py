@@ -10,8 +10,8 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.hosts.v1.recurrent_states import move_to_first_block
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload

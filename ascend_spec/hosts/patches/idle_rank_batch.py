@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 
 
 class FewerDummyRequests(Wrapper):

@@ -6,7 +6,7 @@ other, which waits for good.
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.patching import write
+from ascend_spec.hosts.patching import write
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_ascend.attention.mla_v1 import MLAParamProvider
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 
 class AtTheStepsLength(Wrapper):

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_ascend.spec_decode.ngram_proposer import AscendNgramProposer
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 
 class NgramAtTheLimit(Wrapper):

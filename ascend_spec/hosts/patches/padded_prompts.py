@@ -5,7 +5,7 @@ The host does that whenever the batch changes, for its own sampler alone.
 
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 
 class NoPaddedPrompts(Wrapper):

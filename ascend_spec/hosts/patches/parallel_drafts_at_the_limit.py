@@ -11,8 +11,8 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.attach.plan_v1 import BLOCK_METHODS
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
 
 
 class QueriesStayInside(Wrapper):

@@ -8,8 +8,8 @@ and so misreads a padded prompt. Here only the last token of a longer prompt is 
 from vllm.v1.request import Request
 from vllm_ascend.core.recompute_scheduler import RecomputeScheduler
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.core.scheduler import SpecScheduler
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 _PLACEHOLDER = -1
 

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 
 class LeavesTheBatchFirst(Wrapper):

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import write
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import write
 from ascend_spec.options import ConfigError
 
 # The other kinds derive their frequencies or their length from the trained context.

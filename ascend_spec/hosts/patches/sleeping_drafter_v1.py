@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_ascend.device_allocator.camem import CaMemAllocator
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 
 class KeepsTheDrafter(Wrapper):

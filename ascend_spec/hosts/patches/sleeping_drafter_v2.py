@@ -5,7 +5,7 @@ By default the host discards its weights, and a reload brings back the target's 
 
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.attach.patching import Wrapper, write
+from ascend_spec.hosts.patching import Wrapper, write
 
 
 class KeepsTheDrafter(Wrapper):

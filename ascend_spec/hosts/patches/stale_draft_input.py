@@ -6,9 +6,9 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.attach.plan_v1 import BLOCK_METHODS
-from ascend_spec.hosts.attach.planning import uses_context_parallelism
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.planning.common import uses_context_parallelism
+from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
 from ascend_spec.ops.torch_backend.forms import store
 
 

@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.attach.planning import uses_context_parallelism
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.planning.common import uses_context_parallelism
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.torch_backend.forms import quotient, store
 

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegress
 from vllm_ascend.device.device_config import is_310p
 from vllm_ascend.worker.v2.input_batch import AscendInputBatch
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.worker.state import SpecState
 
 

@@ -10,9 +10,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.core.scheduler import SpecScheduler
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 
 class OneTokenAtATime(Wrapper):

@@ -17,7 +17,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
-from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, adopt, override, write
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, adopt, override, write
 
 _UNPARSED = "cmpl-"  # The ids of /v1/completions, which is spared the further chunks.
 

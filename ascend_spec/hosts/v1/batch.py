@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
-from ascend_spec.hosts.worker.requests import describe
+from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.thinking import ThinkingBudget

@@ -8,8 +8,8 @@ from vllm.distributed import get_tp_group
 from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.sampling.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import write
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import write
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
 

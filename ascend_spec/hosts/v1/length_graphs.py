@@ -17,9 +17,9 @@ from vllm_ascend.compilation import acl_graph
 from vllm_ascend.utils import enable_sp
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import step_config_of
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.options import KEY
 

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.compilation.monitor import set_cudagraph_capturing_enabled
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner, graph_capture
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.worker.device import free_memory

@@ -15,9 +15,9 @@ from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Mixin, override, write
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.patching import Mixin, override, write
 from ascend_spec.hosts.v1.argmax_graphs import ArgmaxGraphs
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark

@@ -11,8 +11,8 @@ from vllm_ascend.worker import model_runner_v1
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState

@@ -13,10 +13,10 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.utils import should_skip_allreduce_across_dp_group
 from vllm_ascend.worker.model_runner_v1 import ExecuteModelState, NPUModelRunner
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
-from ascend_spec.hosts.attach.plan_v1 import refuse_a_captured_drafter
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import step_config_of
+from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.planning.plan_v1 import refuse_a_captured_drafter
 from ascend_spec.hosts.v1.batch import RequestTracker
 from ascend_spec.hosts.v1.grammar import grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs

@@ -14,7 +14,7 @@ from vllm.v1.sample.sampler import Sampler
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
-from ascend_spec.hosts.v1.requests import requests_in
+from ascend_spec.hosts.v1.sampling_metadata import requests_in
 from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload

@@ -7,7 +7,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.hosts.v1.sampler import layout_in
 from ascend_spec.options import ConfigError
 from ascend_spec.step.sharding import Shard

@@ -18,7 +18,7 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
-from ascend_spec.hosts.attach.patching import write
+from ascend_spec.hosts.patching import write
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier

@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override
+from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.ops.interface import Edits, Histories
 from ascend_spec.sampling.batch import upload
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 )
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-from ascend_spec.hosts.attach.patching import Mixin, Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, override, write
 from ascend_spec.hosts.v2.sampler import OutputWithFaults
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault

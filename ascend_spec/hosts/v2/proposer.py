@@ -14,8 +14,8 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.device.device_config import is_310p
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState

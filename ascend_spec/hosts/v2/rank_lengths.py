@@ -14,8 +14,8 @@ from vllm.v1.worker.dp_utils import should_skip_dp_coordination
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState
 

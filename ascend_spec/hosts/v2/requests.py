@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from vllm.sampling_params import SamplingParams
 
-from ascend_spec.hosts.worker.requests import describe
+from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.step.requests import Request, RequestBatch
 

@@ -13,9 +13,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override, write
-from ascend_spec.hosts.attach.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.messages import step_config_of
+from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.planning.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.v2.nan_guard import (
     GuardedSampler,
     NanBeforeGrammar,

@@ -14,8 +14,8 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, gather_draft_sampled
 
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.messages import SpecStepConfig
+from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.v2.requests import RequestSlots
 from ascend_spec.ops.interface import Method

@@ -9,9 +9,9 @@ from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm_ascend.device_allocator.sleep_mem_optimized import AclGraphSleepWakeupManager
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
-from ascend_spec.hosts.attach.planning import ranks_draft_in_step
 from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.planning.common import ranks_draft_in_step
 from ascend_spec.hosts.worker.device import end_failed_capture, first_among_ranks
 from ascend_spec.options import KEY
 from ascend_spec.trial.stages import describe

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override
 from ascend_spec.hosts.messages import OutputWithReport, StepReport
+from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.ops.interface import Fault
 from ascend_spec.step.faults import NanDrafts
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.planning import ranks_draft_in_step
+from ascend_spec.hosts.planning.common import ranks_draft_in_step
 
 Place = tuple[dict[Any, Any], Any]  # One of the host's tables, and a key of it.
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
-from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import synchronize
 from ascend_spec.hosts.worker.kv_caches import caches_to_wipe
 from ascend_spec.hosts.worker.reports import StepReporter

@@ -6,8 +6,8 @@ from vllm.distributed import get_pp_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_spec.hosts import patches
-from ascend_spec.hosts.attach.patching import Mixin, adopt, override
-from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
 from ascend_spec.hosts.worker.state import SpecState

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ascend_spec import emulator
-from ascend_spec.hosts.attach.releases import adapter_name, installed
+from ascend_spec.hosts.releases import adapter_name, installed
 from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend

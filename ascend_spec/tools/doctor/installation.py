@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.hosts.attach.host_check import check_host
-from ascend_spec.hosts.attach.releases import adapter_name, development_builds, installed
+from ascend_spec.hosts.releases import adapter_name, development_builds, installed
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, Options, switched_off
 from ascend_spec.tools import one_line
 from ascend_spec.tools.doctor import Finding
@@ -50,9 +50,9 @@ def _modules_of_all_processes() -> list[str]:
     from ascend_spec.hosts.patches import PATCHES
 
     adapter = adapter_name()
-    modules = [f"attach.plan_{adapter}", "frontend.hooks", "core.scheduler", "worker.worker"]
+    mixins = ["frontend.hooks", "scheduler.scheduler", "worker.worker", f"{adapter}.runner"]
     patches = [f"patches.{patch.name}" for patch in PATCHES if patch.releases.holds()]
-    return [*modules, f"{adapter}.runner", *patches]
+    return [f"ascend_spec.hosts.{name}" for name in (f"planning.plan_{adapter}", *mixins, *patches)]
 
 
 def check_on_device(vocab: int) -> Iterator[Finding]:

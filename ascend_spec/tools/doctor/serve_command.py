@@ -9,10 +9,10 @@ from ascend_spec.tools.doctor import NEVER_RUN, Finding
 
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
-    from ascend_spec.hosts.attach import traits
-    from ascend_spec.hosts.attach.features import tested_and_untried
-    from ascend_spec.hosts.attach.plan import Plan
-    from ascend_spec.hosts.attach.storage import OFF_BECAUSE, recall
+    from ascend_spec.hosts import traits
+    from ascend_spec.hosts.planning.features import tested_and_untried
+    from ascend_spec.hosts.planning.plan import Plan
+    from ascend_spec.hosts.planning.storage import OFF_BECAUSE, recall
 
     try:
         config = engine_args.create_engine_config()
@@ -43,7 +43,7 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
     transfer = config.kv_transfer_config
     is_a_decode_node = transfer is not None and transfer.is_kv_consumer
     if plan.ranks_share_a_length and is_a_decode_node and traits.V1_RUNNER.holds():
-        from ascend_spec.hosts.attach.plan_v1 import refuse_a_captured_drafter
+        from ascend_spec.hosts.planning.plan_v1 import refuse_a_captured_drafter
 
         try:
             refuse_a_captured_drafter(config, "MC2, which only this node's workers know of")

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.options import KEY
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.policy.draft_policy import Choice

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.command import leaves_the_kind_of_draft_open
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.planning.command import leaves_the_kind_of_draft_open
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.options import CannotServe, ConfigError, Options
 from ascend_spec.policy.draft_mode import DraftMode

@@ -17,8 +17,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override
 from ascend_spec.hosts.messages import configure_step, step_config_of
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 
 Blocks = dict[int, KVCacheBlock]  # By id.
 

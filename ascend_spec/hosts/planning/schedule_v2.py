@@ -7,9 +7,9 @@ import functools
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.attach.planning import draft_lengths, ranks_draft_in_step
-from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.planning.common import draft_lengths, ranks_draft_in_step
+from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.options import ConfigError, Options
 from ascend_spec.policy.schedule import AUTO, DraftLenSchedule
 

@@ -10,19 +10,19 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Mixin, override, write
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.core.draft_controller import DraftController
-from ascend_spec.hosts.core.draft_trimmer import DraftTrimmer
-from ascend_spec.hosts.core.faults import FaultHandler
-from ascend_spec.hosts.core.outbox import Outbox
-from ascend_spec.hosts.core.quarantine import Quarantine
-from ascend_spec.hosts.core.seed_keeper import SeedKeeper
-from ascend_spec.hosts.core.seeds import SeedSource
-from ascend_spec.hosts.core.shared_clock import first_ranks_time
-from ascend_spec.hosts.frontend.validation import RequestValidator
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import EngineStatus
+from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.scheduler.draft_controller import DraftController
+from ascend_spec.hosts.scheduler.draft_trimmer import DraftTrimmer
+from ascend_spec.hosts.scheduler.faults import FaultHandler
+from ascend_spec.hosts.scheduler.outbox import Outbox
+from ascend_spec.hosts.scheduler.quarantine import Quarantine
+from ascend_spec.hosts.scheduler.seed_keeper import SeedKeeper
+from ascend_spec.hosts.scheduler.seeds import SeedSource
+from ascend_spec.hosts.scheduler.shared_clock import first_ranks_time
+from ascend_spec.hosts.validation import RequestValidator
 
 
 class SpecScheduler(Mixin):

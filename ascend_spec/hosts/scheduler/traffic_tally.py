@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.attach import traits
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import DraftCount
 from ascend_spec.policy.traffic import UNVERIFIED, context_of, kind_of
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ascend_spec.hosts.attach.releases import development_builds, host_series
-from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.hosts.planning.storage import given_options
+from ascend_spec.hosts.releases import development_builds, host_series
 
 _ALL, _V1_SUITE = [*range(23, 31), 35], [23, 26, 30]
 # The releases on which the tests run each feature. A test holds this table against the suite.

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
-from ascend_spec.hosts.attach.command import leaves_the_kind_of_draft_open
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import options_of, plan_for
-from ascend_spec.hosts.attach.storage import given_options
+from ascend_spec.hosts.planning.command import leaves_the_kind_of_draft_open
+from ascend_spec.hosts.planning.common import options_of, plan_for
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.options import CannotServe, ConfigError
 from ascend_spec.policy.draft_mode import DraftMode
 

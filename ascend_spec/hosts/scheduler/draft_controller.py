@@ -7,10 +7,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from ascend_spec.build import build_id
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.core.traffic_tally import cut_by_grammar
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.scheduler.traffic_tally import cut_by_grammar
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
 from ascend_spec.policy.collapse import CollapseAlarm

@@ -11,8 +11,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.attach.plan import Plan
 from ascend_spec.hosts.messages import configure_step, step_config_of
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.policy.draft_mode import DraftMode
 
 

@@ -14,9 +14,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import write
-from ascend_spec.hosts.attach.plan import Plan
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.planning.plan import Plan
 
 # Beyond it a factor or a bias changes no choice, and fp32 arithmetic with it could give NaN.
 _HUGE = 1e30

@@ -6,15 +6,15 @@ from importlib.metadata import entry_points
 from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm_ascend.utils import enable_sp
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import (
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.planning.common import (
     host_varies_length,
     options_of,
     plan_for,
     ranks_draft_in_step,
     uses_context_parallelism,
 )
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.options import CannotServe, ConfigError
 
 if traits.HAS_A_DEVICE_CONFIG_MODULE.holds():

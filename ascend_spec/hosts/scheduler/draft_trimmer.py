@@ -7,9 +7,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.attach import traits
-from ascend_spec.hosts.attach.patching import Stock, Wrapper, override, write
-from ascend_spec.hosts.core.draft_controller import DraftController
+from ascend_spec.hosts import traits
+from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.scheduler.draft_controller import DraftController
 
 
 class DraftTrimmer(Wrapper):

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts.attach.processes import hook_process_starts
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall, store
+from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall, store
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import ConfigError
 from ascend_spec.policy.draft_mode import DraftMode

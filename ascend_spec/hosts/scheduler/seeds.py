@@ -5,8 +5,8 @@ import random
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.attach.patching import write
 from ascend_spec.hosts.messages import with_drawn_seed
+from ascend_spec.hosts.patching import write
 
 
 class SeedSource:

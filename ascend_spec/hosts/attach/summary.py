@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.features import tested_and_untried
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.planning import host_varies_length
-from ascend_spec.hosts.attach.releases import installed
+from ascend_spec.hosts.planning.common import host_varies_length
+from ascend_spec.hosts.planning.features import tested_and_untried
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.releases import installed
 from ascend_spec.options import KEY, OFF_SWITCH
 from ascend_spec.policy.draft_mode import DraftMode
 

@@ -1,6 +1,5 @@
 """Starts the plugin in the engine core, and leaves one plan there and in the workers."""
 
-from importlib import import_module
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -8,12 +7,12 @@ from vllm.plugins import load_general_plugins
 
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_of_stepping_aside
-from ascend_spec.hosts.attach.host_check import HOSTS, check_host
-from ascend_spec.hosts.attach.patching import Stock, adopt
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.core.summary import coverage_of, slowness_warning, summary_of
+from ascend_spec.hosts.attach.host_check import check_host
+from ascend_spec.hosts.attach.summary import coverage_of, slowness_warning, summary_of
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, settled_plan
+from ascend_spec.hosts.patching import Stock, adopt
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.options import KEY, CannotServe
 
 
@@ -45,7 +44,9 @@ def start(stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs
 
 
 def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None:
-    scheduler = adopt(core.scheduler, import_module(f"{HOSTS}.core.scheduler").SpecScheduler)
+    from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
+
+    scheduler = adopt(core.scheduler, SpecScheduler)
     scheduler.attach(settled)
     plan = patches.apply(settled, "core", [scheduler, core.structured_output_manager], scheduler)
     plan.store_in(vllm_config)
@@ -59,4 +60,5 @@ def _check(vllm_config: VllmConfig, plan: Plan) -> None:
     chosen = vllm_config.scheduler_config.get_scheduler_cls()
     if "Scheduler" not in [cls.__name__ for cls in chosen.__mro__]:
         raise CannotServe(f"the scheduler {chosen.__name__} does not derive from vLLM's")
-    check_host(["core.scheduler", *patches.modules_in("core", plan.patches)], [chosen])
+    ours = ["ascend_spec.hosts.scheduler.scheduler", *patches.modules_in("core", plan.patches)]
+    check_host(ours, [chosen])

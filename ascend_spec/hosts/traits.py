@@ -1,6 +1,6 @@
 """Names what differs among the host's releases. The table in `patches` has their faults."""
 
-from ascend_spec.hosts.attach.releases import Releases
+from ascend_spec.hosts.releases import Releases
 
 V1_RUNNER = Releases(23, runner="v1")
 V2_RUNNER = Releases(35, runner="v2")

@@ -11,12 +11,12 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve
-from ascend_spec.hosts.attach.host_check import HOSTS, check_host
-from ascend_spec.hosts.attach.patching import Stock, adopt
-from ascend_spec.hosts.attach.plan import Plan
-from ascend_spec.hosts.attach.releases import adapter_name
-from ascend_spec.hosts.attach.storage import OFF_BECAUSE, PLAN, recall
+from ascend_spec.hosts.attach.host_check import check_host
 from ascend_spec.hosts.log import logger, muted
+from ascend_spec.hosts.patching import Stock, adopt
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall
+from ascend_spec.hosts.releases import adapter_name
 from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks, of_all_ranks
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, CannotServe
@@ -47,9 +47,10 @@ def start(stock: Stock, wrapper: Any) -> None:
         settled = replace(_with_choice(plan, choice), guards_nan=has_nan)
         if not has_nan:
             settled = settled.warning("the NaN guard is off, because this device produces no NaN.")
-        worker_mixin = import_module(f"{HOSTS}.worker.worker").SpecWorker
+        from ascend_spec.hosts.worker.worker import SpecWorker
+
         backend = choice.backend if isinstance(choice, Choice) else TorchBackend()
-        adopt(worker, worker_mixin).attach(settled, backend, runner_mixin)
+        adopt(worker, SpecWorker).attach(settled, backend, runner_mixin)
 
 
 def _on_all_ranks(attempt: Callable[[], Any]) -> Any:
@@ -70,11 +71,12 @@ def _check(worker: Any, plan: Plan) -> tuple[type, bool]:
     # A worker whose engine core has stepped aside still takes part, to tell those of other nodes.
     if cause := recall(worker.vllm_config, OFF_BECAUSE):
         raise CannotServe(cause)
-    runner, ours = worker.model_runner, f"{adapter_name()}.runner"
+    runner, ours = worker.model_runner, f"ascend_spec.hosts.{adapter_name()}.runner"
     drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
     live = [worker, runner, drafter if plan.extends_drafter else None]
-    check_host(["worker.worker", ours, *patches.modules_in("worker", plan.patches)], live)
-    mixin = import_module(f"{HOSTS}.{ours}").SpecRunner
+    modules = ["ascend_spec.hosts.worker.worker", ours, *patches.modules_in("worker", plan.patches)]
+    check_host(modules, live)
+    mixin = import_module(ours).SpecRunner
     if not isinstance(runner, mixin.HOST):
         raise CannotServe(f"the model runner {type(runner).__name__} is not the one it extends")
     return mixin, device_has_nan()
