@@ -24,7 +24,7 @@ _LET_OFF = (
     "ascend_spec.sampling.checks.",
     "ascend_spec.hosts.scheduler.",
     "ascend_spec.hosts.v1.rank_lengths.",
-    "ascend_spec.hosts.v1.sampling_metadata.",  # For callers outside an engine, it waits for the device.
+    "ascend_spec.hosts.v1.sampling_metadata.",  # Outside an engine, it waits for the device.
     "ascend_spec.hosts.v2.rank_lengths.",
     "ascend_spec.hosts.worker.length_votes.",
     "ascend_spec.trial.warmup.__init__.",

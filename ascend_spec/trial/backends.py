@@ -46,7 +46,7 @@ def choose_backend(
     *,
     has_nan: bool = True,
     warmup: WarmupSpec | None = None,
-    times_host: bool = False,
+    samplers: str | None = None,
     log: Callable[[str], None] = lambda message: None,
     of_all_ranks: OfAllRanks = lambda value: [value],
 ) -> Choice:
@@ -57,7 +57,7 @@ def choose_backend(
     Args:
         has_nan: whether the device's arithmetic has NaN. If not, the check leaves NaN out.
         warmup: what this server can ask of the back end; by default, everything.
-        times_host: whether to time the host's sampler too.
+        samplers: the adapter's `standalone` module, to time the host's sampler too.
         log: takes the messages before and after a compile.
         of_all_ranks: from this rank's value to those of all that sample the same requests. Back
             ends may round a near-tie differently, so all must choose the same one.
@@ -72,7 +72,7 @@ def choose_backend(
         has_nan=has_nan,
         warmup=warmup or WarmupSpec(),
         times_native=wanted == "auto",
-        times_host=times_host,
+        samplers=samplers,
     )
     problem, has_triton = None, all(of_all_ranks(find_spec("triton") is not None))
     if wanted == "triton" or (wanted == "auto" and has_triton):

@@ -8,7 +8,6 @@ from importlib import import_module
 
 import torch
 
-from ascend_spec.hosts.releases import adapter_name
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job
 from ascend_spec.step.requests import RequestBatch
@@ -55,7 +54,7 @@ def time_ratios(
     backend: Backend, spec: TrialSpec, progress: Callable[[], None]
 ) -> dict[str, dict[str, float]]:
     """Returns a step's median time over that of the host's sampler, by case and batch size."""
-    samplers = import_module(f"ascend_spec.hosts.{adapter_name()}.standalone")
+    samplers = import_module(str(spec.samplers))
     ratios: dict[str, dict[str, float]] = {}
     spent = 0.0
     for rows, case in itertools.product(TIMED_ROWS, _HOST_CASES):

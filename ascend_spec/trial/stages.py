@@ -40,7 +40,8 @@ class TrialSpec:
     has_nan: bool = True  # Whether the device's arithmetic has NaN. If not, the check has none.
     warmup: WarmupSpec = field(default_factory=WarmupSpec)
     times_native: bool = False  # Whether torch's operators may take over jobs from the kernels.
-    times_host: bool = False
+    # The adapter's module that calls the host's sampler and ours, if they are to be timed.
+    samplers: str | None = None
 
 
 def outcomes_of(backend: str, spec: TrialSpec) -> tuple[Outcomes, Path]:
@@ -69,7 +70,7 @@ def _with_missing_stages(backend: str, spec: TrialSpec, known: Outcomes) -> Outc
     stages: list[Stage] = ["check"]
     if backend == "triton":
         stages += ["direct launch", "native"] if spec.times_native else ["direct launch"]
-    if spec.times_host:
+    if spec.samplers:
         stages.append("host")
     start_limit = max(time_limit(), _DEFAULT_LIMIT_S)
     deadline = time.monotonic() + _BUDGETS[backend] * start_limit

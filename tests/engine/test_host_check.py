@@ -109,7 +109,7 @@ def test_every_patch_of_this_release_fits_its_target():
         from ascend_spec.hosts.patches import PATCHES, wrapper_of
 
         patches = [p for p in PATCHES if p.releases.holds() and p.process != "config"]
-        check_host(f"patches.{patch.name}" for patch in patches)
+        check_host(f"ascend_spec.hosts.patches.{patch.name}" for patch in patches)
         targets = [[cls.__name__ for cls in wrapper_of(patch).HOST.__mro__] for patch in patches]
         return [p.name for p, names in zip(patches, targets, strict=True) if p.target not in names]
 

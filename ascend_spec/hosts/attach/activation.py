@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from ascend_spec.hosts import PLATFORM_HOOKS, patches, traits
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_of_stepping_aside
 from ascend_spec.hosts.attach.host_check import check_host, refuse_drift
+from ascend_spec.hosts.attach.processes import ProcessHooks
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import write
 from ascend_spec.hosts.planning.common import options_of
@@ -70,6 +71,7 @@ def after_host(vllm_config: VllmConfig) -> None:
 
     hook_frontend()
     plan.store_in(vllm_config)
+    store(vllm_config, f"{KEY}_hooks", ProcessHooks())
 
 
 def _needs_a_plan(vllm_config: VllmConfig) -> bool:

@@ -12,17 +12,23 @@ _STARTS = (
 )
 
 
-def hook_process_starts() -> None:
+class ProcessHooks:
     """Wraps those of vLLM's two classes that this process has imported, and imports nothing.
 
-    The plugin's part is imported when the wrapped method runs. So each process imports its own part
-    alone, and after the host has imported and patched the same.
+    It travels in the config, and so hooks a spawned process as its config arrives. vLLM loads
+    plugins too late for that. The plugin's part is imported when the wrapped method runs, so each
+    process imports its own part alone, and after the host has imported and patched the same.
     """
-    for module, class_name, method, process in _STARTS:
-        cls = getattr(sys.modules.get(module), class_name, None)
-        if cls and hasattr(cls, method) and not hasattr(cls, "hooked_by_ascend_spec"):
-            setattr(cls, "hooked_by_ascend_spec", True)  # noqa: B010
-            setattr(cls, method, _through(process, getattr(cls, method)))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ProcessHooks, ()
+
+    def __init__(self) -> None:
+        for module, class_name, method, process in _STARTS:
+            cls = getattr(sys.modules.get(module), class_name, None)
+            if cls and hasattr(cls, method) and not hasattr(cls, "hooked_by_ascend_spec"):
+                setattr(cls, "hooked_by_ascend_spec", True)  # noqa: B010
+                setattr(cls, method, _through(process, getattr(cls, method)))
 
 
 def _through(process: str, stock: Callable[..., None]) -> Callable[..., None]:

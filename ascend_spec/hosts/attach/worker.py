@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -50,7 +51,8 @@ def start(stock: Stock, wrapper: Any) -> None:
         from ascend_spec.hosts.worker.worker import SpecWorker
 
         backend = choice.backend if isinstance(choice, Choice) else TorchBackend()
-        adopt(worker, SpecWorker).attach(settled, backend, runner_mixin)
+        patch = partial(patches.apply, "worker")
+        adopt(worker, SpecWorker).attach(settled, backend, runner_mixin, patch)
 
 
 def _on_all_ranks(attempt: Callable[[], Any]) -> Any:
@@ -103,7 +105,7 @@ def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -
             worker.model_runner.device,
             has_nan=has_nan,
             warmup=warmup,
-            times_host=True,
+            samplers=f"ascend_spec.hosts.{adapter_name()}.standalone",
             log=_log_once_a_replica,
             of_all_ranks=of_all_ranks,
         )

@@ -150,7 +150,7 @@ def _follow_engines(frontend: AsyncLLM, answers: Mapping[int, Any]) -> None:
     for status in statuses:
         _metrics().show(status)
     _ReportReader(frontend.output_processor).attach()
-    patches.apply(plan, "frontend", [frontend.output_processor])
+    patches.apply("frontend", plan, [frontend.output_processor])
 
 
 def _name_unlike_engines(answers: Mapping[int, Any]) -> None:

@@ -207,7 +207,7 @@ def apply_to_config(plan: Plan, vllm_config: VllmConfig) -> Plan:
     return plan
 
 
-def apply(plan: Plan, process: Process, offered: Sequence[object], plugin: object = None) -> Plan:
+def apply(process: Process, plan: Plan, offered: Sequence[object], plugin: object = None) -> Plan:
     """Wraps the targets among `offered`, and returns the plan less the patches that found none."""
     unused = set()
     for patch in _rows(plan.patches, process):

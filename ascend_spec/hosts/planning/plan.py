@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.attach.processes import hook_process_starts
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall, store
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import ConfigError
@@ -49,12 +47,6 @@ class Plan:
 
     def store_in(self, vllm_config: VllmConfig) -> None:
         store(vllm_config, PLAN, self)
-        hook_process_starts()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Hooks a spawned process as its config arrives. vLLM loads plugins too late for that."""
-        vars(self).update(state)
-        hook_process_starts()
 
     @property
     def rule(self) -> Method:

@@ -5,13 +5,12 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.log import RateLimit, logger
 from ascend_spec.hosts.messages import CAUSES, FrontendReport, report_in
 from ascend_spec.hosts.scheduler.outbox import Outbox
 from ascend_spec.hosts.scheduler.quarantine import Quarantine
 from ascend_spec.ops.interface import Fault
 from ascend_spec.options import KEY
-from ascend_spec.rate_limit import RateLimit
 
 
 class FaultHandler:

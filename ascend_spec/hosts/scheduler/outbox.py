@@ -2,11 +2,10 @@
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
-from ascend_spec.hosts.log import logger
+from ascend_spec.hosts.log import RateLimit, logger
 from ascend_spec.hosts.messages import EngineStatus, FrontendReport
 from ascend_spec.hosts.scheduler.traffic_tally import TrafficTally
 from ascend_spec.options import KEY
-from ascend_spec.rate_limit import RateLimit
 
 
 class Outbox:

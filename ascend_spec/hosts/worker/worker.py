@@ -1,11 +1,11 @@
 """Extends whichever worker the host or the user chose, and through it the model runner."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.distributed import get_pp_group
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts import patches
 from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
@@ -14,13 +14,15 @@ from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Backend
 from ascend_spec.policy.draft_mode import DraftMode
 
+ApplyPatches = Callable[[Plan, Sequence[object], SpecState], Plan]
+
 
 class SpecWorker(Mixin):
     HOST = NPUWorker
 
-    def attach(self, plan: Plan, backend: Backend, runner_mixin: Any) -> None:
+    def attach(self, plan: Plan, backend: Backend, runner_mixin: Any, patch: ApplyPatches) -> None:
         """Builds the plugin's state, and extends the runner with `runner_mixin`."""
-        runner = self.model_runner
+        runner, self._spec_patch = self.model_runner, patch
         self.spec_state = SpecState(
             plan,
             backend,
@@ -43,4 +45,4 @@ class SpecWorker(Mixin):
         if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
             state.sample_drafts_within(free_memory())
         targets = [self, *self._spec_runner.patch_targets()]
-        patches.apply(state.plan, "worker", targets, state).store_in(self.vllm_config)
+        self._spec_patch(state.plan, targets, state).store_in(self.vllm_config)

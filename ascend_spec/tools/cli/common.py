@@ -18,6 +18,7 @@ from ascend_spec.tools.text import printable
 FAILED = 1
 CANNOT_RUN = 2
 INTERRUPTED = 130
+PROGRAM = (sys.executable, "-m", "ascend_spec.tools.cli")  # To run a subcommand in a new process.
 
 Number = TypeVar("Number", int, float)
 
@@ -121,4 +122,4 @@ def use_npu_or_emulator(args: argparse.Namespace) -> None:
     if problem := missing_device():
         raise ToolError(problem)
     if not (has_npu() or emulator.is_active()):
-        emulator.execute([sys.executable, "-m", "ascend_spec.tools.cli", *args.argv])
+        emulator.execute([*PROGRAM, *args.argv])

@@ -14,6 +14,7 @@ from ascend_spec import emulator
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.cli.common import (
     FAILED,
+    PROGRAM,
     add_command,
     check_plot,
     complain,
@@ -93,7 +94,8 @@ def run(args: argparse.Namespace) -> int:
     if on_hangup == signal.SIG_IGN:  # As under nohup.
         signal.signal(signal.SIGHUP, on_hangup)
     try:
-        session = Session(results, command, running, prompts, logs, args.timeout, say)
+        doctor = [*PROGRAM, "doctor"]
+        session = Session(results, command, running, prompts, logs, args.timeout, say, doctor)
         session.run(start + seconds - min(_SECONDS_TO_END, seconds / 10))
     finally:
         signal.signal(signal.SIGHUP, on_hangup)

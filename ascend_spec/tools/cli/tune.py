@@ -3,14 +3,19 @@
 import argparse
 import json
 import os
+import subprocess
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ascend_spec import emulator
+from ascend_spec.options import OFF_SWITCH
 from ascend_spec.tools import ToolError
+from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.cli.common import (
     FAILED,
+    PROGRAM,
     add_command,
     check_plot,
     complain,
@@ -25,7 +30,6 @@ from ascend_spec.tools.cli.traffic import add_traffic_flags, engine_flags_of, pr
 from ascend_spec.tools.launch.serve_command import ServeCommand
 from ascend_spec.tools.tune import render
 from ascend_spec.tools.tune.advice import advise
-from ascend_spec.tools.tune.baseline import time_without_speculation
 from ascend_spec.tools.tune.command import flags_without_speculation, one_replica
 from ascend_spec.tools.tune.results import Results
 from ascend_spec.tools.tune.trials import Trials
@@ -77,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
             results.settings = {"model": given.model, **settings}
             if not args.no_baseline:  # First, while the device is free.
                 flags = ["--model", given.model, *flags_without_speculation(command)]
-                time_without_speculation([*flags, "--no-enable-prefix-caching"], sizes, results)
+                _time_without_speculation([*flags, "--no-enable-prefix-caching"], sizes, results)
             with closing(TunableEngine(given, results, settings["temperature"] != 0)) as engine:
                 if sizes[-1] > engine.most_requests:
                     raise ToolError(f"--concurrency {sizes[-1]} needs as large a --max-num-seqs.")
@@ -103,3 +107,20 @@ def _command_of(args: argparse.Namespace) -> ServeCommand:
     if flags or not args.engine_flags:
         raise ToolError("give a whole `vllm serve` command, or --model and --speculative-config.")
     return ServeCommand.parse(args.engine_flags)
+
+
+def _time_without_speculation(flags: Sequence[str], sizes: Sequence[int], results: Results) -> None:
+    """Has `ascend-spec acceptance` time a token, in a process of its own."""
+    command = [*PROGRAM, "acceptance", "--json", *flags]
+    # Without drafts a step's time does not depend on the text, so few tokens will do.
+    command += ["--time-at", ",".join(map(str, sizes)), "--max-tokens", "32"]
+    done = subprocess.run(
+        command, env={**os.environ, OFF_SWITCH: "0"}, stdout=subprocess.PIPE, check=False
+    )
+    if done.returncode:
+        results.notes.append("The engine did not run without speculation; the lines above say why.")
+        return
+    timings = Report.from_json(json.loads(done.stdout)).timings
+    results.without_speculation = {
+        timing.batch_size: timing.seconds_per_token for timing in timings
+    }

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -32,6 +31,7 @@ class Session:
     logs: Path
     timeout: float  # For one request.
     say: Callable[[str], None]
+    doctor: Sequence[str]  # The command that runs it.
 
     def run(self, deadline: float) -> None:
         if self.command is not None:
@@ -48,11 +48,8 @@ class Session:
     def _ask_the_doctor(self, command: ServeCommand, deadline: float) -> None:
         """Runs it as a process, because the host keeps state from a config, and holds a device."""
         self.say("doctor")
-        log, words = (
-            self.logs / "doctor.log",
-            [sys.executable, "-m", "ascend_spec.tools.cli", "doctor"],
-        )
-        words += ["--json", "vllm", "serve", *command.arguments]
+        log = self.logs / "doctor.log"
+        words = [*self.doctor, "--json", "vllm", "serve", *command.arguments]
         try:
             with process_group(words, {}, log) as process, until(deadline):
                 process.wait()
