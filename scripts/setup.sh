@@ -47,7 +47,7 @@ install 'setuptools>=77' setuptools-scm wheel
 SOC_VERSION=ascend910b1 COMPILE_CUSTOM_KERNELS=0 \
     install --no-deps --no-build-isolation "vllm-ascend==$ascend"
 "$venv/bin/python" scripts/host_requirements.py >"$venv/host-requirements.txt"
-install -r "$venv/host-requirements.txt" "${pins[@]}" scipy pandas decorator msgpack -e '.[dev]'
+install -r "$venv/host-requirements.txt" "${pins[@]}" pandas decorator msgpack -e '.[dev]'
 # torchvision's operators are built for a CUDA torch. Beside a CPU one they do not load, and the
 # module that describes them to the compiler then fails, and transformers with it. Nothing here runs
 # them, so that module is emptied. It is removed first, as uv links it to its cache.

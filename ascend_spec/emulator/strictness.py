@@ -34,7 +34,7 @@ _LET_OFF = (
     "ascend_spec.hosts.v2.standalone.",
     "ascend_spec.tools.",
     "ascend_spec.trial.contests.",
-    "ascend_spec.trial.workload",
+    "ascend_spec.trial.workloads.",
     "ascend_spec.emulator.",
 )
 _REPLAY = f"{graphs.__name__}.run."

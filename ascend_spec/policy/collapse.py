@@ -1,8 +1,13 @@
-"""Notices when so few drafts are accepted that speculation no longer pays."""
+"""Defines a collapse of acceptance, for the server's log, `acceptance` and the alert rule."""
 
-_WINDOW_DRAFTS = 500
-_NEAR_ZERO = 0.1  # Accepted tokens for each draft.
-_SHARE_OF_THE_PAST = 0.25
+FEWEST_DRAFTS = 200  # Fewer show no collapse.
+NEAR_ZERO, SHARE_OF_THE_PAST = 0.1, 0.5
+_WINDOW_DRAFTS = 500  # The log's alarm has no interval to go by, so it waits for more.
+
+
+def collapsed_below(usual: float) -> float:
+    """Returns the accepted tokens for each draft below which a drafter has collapsed."""
+    return max(NEAR_ZERO, SHARE_OF_THE_PAST * usual)
 
 
 class CollapseAlarm:
@@ -23,10 +28,10 @@ class CollapseAlarm:
         self._past_drafts += self._drafts
         self._past_accepted += self._accepted
         self._drafts = self._accepted = 0
-        self._has_rung = rate < max(_NEAR_ZERO, _SHARE_OF_THE_PAST * past)
+        self._has_rung = rate < collapsed_below(past)
         if not self._has_rung:
             return None
-        if past > _NEAR_ZERO:
+        if past > NEAR_ZERO:
             return (
                 f"acceptance has collapsed: {found}, and earlier ones {past:.2f}. Likely causes: "
                 "traffic unlike the drafter's training, contexts longer than it was trained on, or "

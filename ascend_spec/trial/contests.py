@@ -13,8 +13,7 @@ from ascend_spec.ops.native import TIMED_ROWS, Job
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.trial.stages import TrialSpec
 from ascend_spec.trial.warmup import Call
-from ascend_spec.trial.workload import Workload
-from ascend_spec.trial.workloads import CASES, make_workload
+from ascend_spec.trial.workloads import CASES, Workload, make_workload
 
 _CASE_OF: dict[Job, str] = {"argmax": "greedy", "small top-k": "top-k+top-p", "deep cut": "top-p"}
 _HOST_CASES = ("greedy", "temperature", "top-k+top-p")

@@ -6,7 +6,6 @@ happen in a worker. `child.py` is what the other process runs.
 
 import math
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,12 +15,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import torch
 
 from ascend_spec.options import ConfigError
+from ascend_spec.trial.process_group import process_group
 from ascend_spec.trial.results import Outcome, Outcomes, Stage, file_for, once_a_machine
 from ascend_spec.trial.warmup import WarmupSpec
 
@@ -96,19 +97,12 @@ def _no_verdict(failure: str) -> Outcome:
     return Outcome(failure=failure, value=None, is_verdict=False)
 
 
+@dataclass
 class _Process:
-    def __init__(self, device: torch.device, log: Any, deadline: float) -> None:
-        self._log, self._deadline = log, deadline
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._child = subprocess.Popen(
-                [*COMMAND, device.type, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # So that its compilers end with it.
-            )
+    _child: subprocess.Popen
+    _pipe: Connection
+    _log: IO[bytes]
+    _deadline: float
 
     def ask(self, question: object, limit: float) -> Outcome:
         """Returns the answer. As a sign of progress, the process sends None or a new limit."""
@@ -122,29 +116,27 @@ class _Process:
                 elif limit < left:
                     return _no_verdict(f"it made no progress in {limit:g} s; raise {TIME_LIMIT}")
         except (EOFError, OSError):
-            self.stop()
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(10)
             self._log.seek(0)
             last_words = " ".join(self._log.read().decode(errors="replace").split())[-300:]
             ending = f"its process ended with code {self._child.returncode}"
             return _no_verdict(f"{ending}: {last_words}" if last_words else ending)
         return _no_verdict(f"it ran out of time; raise {TIME_LIMIT}")
 
-    def stop(self) -> None:
-        # A process that is stuck in the device's driver may outlive even this signal.
-        with self._pipe, suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            if self._child.returncode is None:
-                os.killpg(self._child.pid, signal.SIGKILL)
-                self._child.wait(10)
-
 
 @contextmanager
 def _started(backend: str, spec: TrialSpec, limit: float, deadline: float) -> Iterator[_Process]:
     with ExitStack() as stack:
         try:
-            process = _Process(spec.device, stack.enter_context(tempfile.TemporaryFile()), deadline)
+            pipe, theirs = map(stack.enter_context, Pipe())
+            log = stack.enter_context(tempfile.TemporaryFile())
+            words = [*COMMAND, spec.device.type, str(theirs.fileno())]
+            child = stack.enter_context(process_group(words, log, pass_fds=[theirs.fileno()]))
         except OSError as error:
             raise _NotStarted(describe(error)) from error
-        stack.callback(process.stop)
+        theirs.close()  # So that the pipe ends when the child does.
+        process = _Process(child, pipe, log, deadline)
         if failure := process.ask((backend, spec), limit)["failure"]:
             raise _NotStarted(failure)
         yield process

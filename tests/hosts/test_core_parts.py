@@ -15,7 +15,7 @@ from ascend_spec.hosts.scheduler.draft_controller import DraftController
 from ascend_spec.hosts.scheduler.faults import FaultHandler
 from ascend_spec.hosts.scheduler.outbox import Outbox
 from ascend_spec.hosts.scheduler.quarantine import Quarantine
-from ascend_spec.hosts.scheduler.seed_keeper import SeedKeeper
+from ascend_spec.hosts.scheduler.seeds import PreemptionReplayer
 from ascend_spec.ops.interface import Fault
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.policy.draft_policy import Choice
@@ -65,7 +65,7 @@ def test_the_controller_orders_the_ranks_length_and_proposes_its_own(plan_with):
     [({}, True), ({"method": "coupled"}, False), ({"draft_mode": DraftMode.ADAPTIVE}, False)],
 )
 def test_a_preempted_seeded_request_gets_its_last_token_again_unseen(plan_with, changes, keeps):
-    keeper, request = SeedKeeper(plan_with(**changes), 1), request_of("a", 7, 8, seed=1)
+    keeper, request = PreemptionReplayer(plan_with(**changes), 1), request_of("a", 7, 8, seed=1)
     request.status = RequestStatus.PREEMPTED
     keeper.take_back_if_preempted(request)
     request.num_computed_tokens = request.num_tokens

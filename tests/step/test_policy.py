@@ -92,8 +92,8 @@ def test_without_a_clock_it_drops_useless_drafts_and_no_others(accepted, length)
     ("accepted", "said"),
     [
         ([0] * 40, "almost no draft"),
-        ([200] * 20 + [30] * 20, "collapsed"),
-        ([200] * 20 + [80] * 20, None),
+        ([200] * 20 + [95] * 20, "collapsed"),
+        ([200] * 20 + [105] * 20, None),
         ([0] * 4, None),
     ],
 )

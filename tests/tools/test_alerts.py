@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from ascend_spec.policy.collapse import FEWEST_DRAFTS, collapsed_below
 from tests.support.prometheus import ALERTS, program
 
 STEADY = "0+1500x90"
@@ -27,11 +28,18 @@ def failures(name, values):
 CUT = {
     'ascend_spec:drafts_total{instance="b", engine="0", kind="grammar", accepted="-1"}': "0+950x90"
 }
+DEAD, FALLEN = (round(1000 * collapsed_below(usual)) for usual in (0, 1.5))  # Of 1,000 drafts.
+FEW = FEWEST_DRAFTS // 5  # A minute, in the rule's five.
 COLLAPSED, APART = "SpecAcceptanceCollapsed", "SpecReplicaApartFromItsFleet"
 CASES = {
     "healthy": (replica("a", STEADY) | replica("b", "0+1300x90") | info("a", "triton"), []),
-    "broken from its start": (replica("b", "0+50x90"), [COLLAPSED]),
-    "fallen": (replica("b", "0+1500x60 90000+400x30"), [COLLAPSED]),
+    "broken from its start": (replica("b", f"0+{DEAD - 1}x90"), [COLLAPSED]),
+    "barely alive": (replica("b", f"0+{DEAD + 1}x90"), []),
+    "just enough drafts": (replica("b", "0+0x90", drafts=f"0+{FEW + 1}x90"), [COLLAPSED]),
+    "too few drafts": (replica("b", "0+0x90", drafts=f"0+{FEW - 1}x90"), []),
+    # The past that the rule sees ends ten minutes ago, and so holds little of the fall.
+    "fallen": (replica("b", f"0+1500x72 {108000 + FALLEN}+{FALLEN - 30}x20"), [COLLAPSED]),
+    "lower": (replica("b", f"0+1500x72 {108000 + FALLEN}+{FALLEN + 30}x20"), []),
     "always weaker": (replica("a", STEADY) | replica("b", "0+500x90"), [APART]),
     "of another model": (replica("a", STEADY) | replica("b", "0+500x90", model="n"), []),
     "cut by a grammar": (replica("b", "0+75x90") | CUT, []),

@@ -17,7 +17,7 @@ from ascend_spec.tools.qualify.budget import OutOfTime, until
 from ascend_spec.tools.qualify.ratios import SPEED, ratios
 from ascend_spec.tools.qualify.results import PLAIN, PLUGIN, STOCK, GreedyReply, Results, Round, Run
 from ascend_spec.tools.qualify.secrecy import Secrets
-from ascend_spec.tools.qualify.servers import process_group
+from ascend_spec.trial.process_group import process_group
 
 TOP = {1: -0.6, 2: -0.8, 3: -4.0}  # Token 2 is a near-tie, and 3 is not.
 SPECULATING = ["vllm", "serve", "m", "--speculative-config", "{}"]
@@ -146,7 +146,7 @@ def test_a_child_that_outlives_its_server_is_ended(tmp_path, ending):
     log, words = tmp_path / "log", ["sh", "-c", "trap '' TERM; sleep 60 & echo $!"]
 
     def run():
-        with process_group(words, {}, log):
+        with log.open("wb") as file, process_group(words, file):
             while not log.read_text():
                 time.sleep(0.01)
             with until(time.monotonic() + 0.05):

@@ -1,6 +1,7 @@
 """Chooses each step's drafts in the scheduler, whose choice reaches every TP rank alike."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -37,7 +38,7 @@ class DraftController:
         self._engine, self._clock = engine, clock
         self._kinds = plan.kinds_of_draft
         self._policy = DraftPolicy(self._lengths_at, longest, self._kinds)
-        self._alarm = CollapseAlarm()
+        self._alarms = defaultdict[int, CollapseAlarm](CollapseAlarm)  # Shorter drafts gain less.
         self.choice = self._policy.settled  # That of the last step,
         self._num_steps = self._changed_at = 0  # and since when.
         self._under_way: dict[int, tuple[int, Choice]] = {}  # Each step's number and drafts.
@@ -120,5 +121,5 @@ class DraftController:
             # A draft that a grammar has cut says nothing against the drafter.
             cut = cut_by_grammar(step)
             drafted = sum(len(drafts.get(name, ())) > cut.get(name, 0) for name in accepted)
-            if finding := self._alarm.add(drafted, sum(accepted.values())):
+            if finding := self._alarms[verified.length].add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

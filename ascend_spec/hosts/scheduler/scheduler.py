@@ -3,6 +3,9 @@
 import time
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,9 +22,7 @@ from ascend_spec.hosts.scheduler.draft_trimmer import DraftTrimmer
 from ascend_spec.hosts.scheduler.faults import FaultHandler
 from ascend_spec.hosts.scheduler.outbox import Outbox
 from ascend_spec.hosts.scheduler.quarantine import Quarantine
-from ascend_spec.hosts.scheduler.seed_keeper import SeedKeeper
-from ascend_spec.hosts.scheduler.seeds import SeedSource
-from ascend_spec.hosts.scheduler.shared_clock import first_ranks_time
+from ascend_spec.hosts.scheduler.seeds import PreemptionReplayer, SeedSource
 from ascend_spec.hosts.validation import RequestValidator
 
 
@@ -39,7 +40,7 @@ class SpecScheduler(Mixin):
             self.num_spec_tokens,
             host_lengths,
             engine=str(parallel.data_parallel_index),
-            clock=first_ranks_time if has_peers and plan.auto_length else time.perf_counter,
+            clock=_first_ranks_time if has_peers and plan.auto_length else time.perf_counter,
         )
         self._seeds = SeedSource(self.vllm_config, plan.is_offline)
         self._outbox = Outbox()
@@ -50,7 +51,7 @@ class SpecScheduler(Mixin):
         self._quarantine = Quarantine(self.kv_cache_manager, plan.guards_nan)
         self._quarantine.attach()
         self.fault_handler = FaultHandler(self, self._quarantine, self._outbox, plan.on_nan)
-        self._seed_keeper = SeedKeeper(plan, parallel.pipeline_parallel_size)
+        self._replayer = PreemptionReplayer(plan, parallel.pipeline_parallel_size)
         self._validator = RequestValidator(self.vllm_config, plan)
         self._validating_clients: set[int] = set()
         if plan.lengths and not host_lengths:
@@ -77,7 +78,7 @@ class SpecScheduler(Mixin):
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         step = super().schedule(*args, **kwargs)
-        self._seed_keeper.give_tokens_again(step, self.requests)
+        self._replayer.give_tokens_again(step, self.requests)
         # A sleeping engine counts no request.
         self._quarantine.before_step(step, is_awake=self.get_num_unfinished_requests() > 0)
         return step
@@ -99,7 +100,7 @@ class SpecScheduler(Mixin):
         # The host skips a finished request, so a failed one's filler token reaches no client.
         self.fault_handler.fail_reported(output)
         self._quarantine.after_step(step)
-        self._seed_keeper.note_repeats(step, output)
+        self._replayer.note_repeats(step, output)
         if self._tallies:
             self._outbox.tally.count(step, output, self.requests)
         outputs = super().update_from_output(step, output)
@@ -110,18 +111,27 @@ class SpecScheduler(Mixin):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], *args: Any, **kwargs: Any
     ) -> tuple[list[int], bool]:
-        is_repeat = self._seed_keeper.before_output(request)
+        is_repeat = self._replayer.before_output(request)
         emitted, stop = super()._update_request_with_output(request, new_token_ids, *args, **kwargs)
-        self._seed_keeper.take_back_if_preempted(request)
+        self._replayer.take_back_if_preempted(request)
         return [] if is_repeat else emitted, stop
 
     @override
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         self._quarantine.watch(request.request_id, hold=False)  # Its blocks are needed at once.
         super()._preempt_request(request, *args, **kwargs)
-        self._seed_keeper.take_back_if_preempted(request)
+        self._replayer.take_back_if_preempted(request)
 
     @override
     def _free_blocks(self, request: Request, *args: Any, **kwargs: Any) -> None:
         self._quarantine.watch(request.request_id, hold=True)
         super()._free_blocks(request, *args, **kwargs)
+
+
+def _first_ranks_time() -> float:
+    """Gives ranks that each have a scheduler one time. All of them must call this in step."""
+    now = torch.tensor(time.perf_counter(), dtype=torch.float64, device="cpu")
+    for group in (get_tp_group(), get_pcp_group(), get_pp_group()):
+        if group.world_size > 1:
+            dist.broadcast(now, src=group.first_rank, group=group.cpu_group)
+    return float(now)

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
 from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
+from ascend_spec.step.inputs import GrammarMask
+from ascend_spec.step.layout import RowLayout
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.thinking import ThinkingBudget
 
@@ -63,3 +66,18 @@ class RequestTracker:
             return None
         start, end = marks.reasoning_start_token_ids, marks.reasoning_end_token_ids
         return ThinkingBudget(most, start, end) if start and end and most >= 0 else None
+
+
+def grammar_mask(
+    grammar: GrammarOutput, step: SchedulerOutput, indices: Mapping[str, int], layout: RowLayout
+) -> GrammarMask | None:
+    """Returns this batch's masks by row. The scheduler sends one for each draft, and one more."""
+    rows: list[int] = []
+    for request_id in grammar.structured_output_request_ids:
+        count = 1 + len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+        index = indices.get(request_id)
+        rows += [-1 if index is None else layout.starts[index] + i for i in range(count)]
+    in_batch = np.greater_equal(rows, 0)
+    if not in_batch.any():
+        return None
+    return GrammarMask(np.compress(in_batch, rows), grammar.grammar_bitmask[: len(rows)][in_batch])

@@ -17,8 +17,7 @@ from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.patching import Mixin, adopt, override, write
 from ascend_spec.hosts.planning.plan_v1 import refuse_a_captured_drafter
-from ascend_spec.hosts.v1.batch import RequestTracker
-from ascend_spec.hosts.v1.grammar import grammar_mask
+from ascend_spec.hosts.v1.batch import RequestTracker, grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.optional_graphs import OptionalGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer

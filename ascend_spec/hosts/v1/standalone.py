@@ -22,7 +22,7 @@ from ascend_spec.hosts.patching import write
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trial.workload import Workload
+from ascend_spec.trial.workloads import Workload
 
 HOST_NEEDS_TRITON = False
 

@@ -1,8 +1,9 @@
 """Implements the host's rejection sampler class on top of the plugin's step."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, g
 from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.patching import Mixin, adopt, override
 from ascend_spec.hosts.v2.edits import HostEditor
-from ascend_spec.hosts.v2.requests import RequestSlots
+from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import DeviceRowLayout, RowLayout, layout_of
+from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
 
 
@@ -160,3 +162,24 @@ class _UnfilteredStates(Mixin):
     @override
     def apply_min_p(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+class RequestSlots:
+    """Keeps the step's requests by the slot that the host gives to each."""
+
+    def __init__(self, count: int, method: Method) -> None:
+        self._method, self._ids = method, map(str, itertools.count())
+        # The host's dummy runs sample for slots that hold no request.
+        self._by_slot = [Request(id="idle", seed=0)] * count
+        # Under sharded sampling a step has two batches: this rank's share, and all.
+        self._batch_of = lru_cache(maxsize=2)(RequestBatch)
+
+    def replace(self, slot: int, params: SamplingParams) -> Request:
+        """Puts a new request in the slot, and returns the one that had it."""
+        gone = self._by_slot[slot]
+        self._by_slot[slot] = describe(next(self._ids), params)
+        return gone
+
+    def batch_of(self, slots: list[int], vocab: int, device: torch.device) -> RequestBatch:
+        requests = tuple(map(self._by_slot.__getitem__, slots))
+        return self._batch_of(requests, self._method, vocab, device)

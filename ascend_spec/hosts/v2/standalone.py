@@ -18,7 +18,7 @@ from vllm_ascend.utils import adapt_patch
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.faults import nan_rows
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trial.workload import Workload
+from ascend_spec.trial.workloads import Workload
 
 HOST_NEEDS_TRITON = True
 _GPU = "vllm.v1.worker.gpu"

@@ -1,15 +1,17 @@
 """Holds the parts of a step that both model runners share."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import synchronize
-from ascend_spec.hosts.worker.kv_caches import caches_to_wipe
 from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
@@ -87,3 +89,22 @@ class SpecState:
         cause = "too little free device memory"
         plan = replace(self.plan, draft_mode=DraftMode.ARGMAX, argmax_because=cause)
         self.plan = plan.warning(f"drafts are argmax, because of {cause}.")
+
+
+def caches_to_wipe(runner: Any) -> list[Tensor]:
+    """Returns a runner's KV tensors, less constant scales and an offloader's buffers."""
+    layers = runner.vllm_config.compilation_config.static_forward_context
+    kept = [
+        layer.kv_cache[index]
+        for layer in layers.values()
+        for index in getattr(layer, "static_kv_cache_components", ())
+    ]
+    kept += [pages for _, pages, _ in getattr(runner, "_c8_mxfp_v_scale_caches", ())]  # On 0.30.
+    offloader = getattr(runner, "sparse_kv_offload_manager", None)
+    for name, index in getattr(offloader, "get_topk_cache_components", tuple)():
+        kept += layers[name].kv_cache[index : index + 1]
+    # The runner's list lacks a layer that shares its index with another, as MTP's may.
+    caches = [runner.kv_caches, [getattr(layer, "kv_cache", ()) for layer in layers.values()]]
+    addresses = {part.data_ptr() for part in kept if isinstance(part, Tensor)}
+    tensors = (cache for cache in tree_leaves(caches) if isinstance(cache, Tensor))
+    return [cache for cache in tensors if cache.data_ptr() not in addresses]

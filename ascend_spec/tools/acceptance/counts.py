@@ -31,23 +31,20 @@ class Drafts(NamedTuple):
 
 
 def students_t(freedom: int) -> float:
-    """Returns the 97.5% point of Student's t, by Fisher's expansion.
+    """Returns the 97.5% point of Student's t."""
+    from scipy import stats  # It takes a second to import, which `--help` must not.
 
-    It is within 4% from two degrees of freedom on.
-    """
-    z = Z_95
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5) / 384
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+    return float(stats.t.ppf(0.975, freedom))
 
 
 def proportion(hits: int, trials: int) -> Estimate:
     """Returns the rate with Wilson's interval, which stays sound at rates near 0 and 1."""
+    from scipy import stats
+
     if trials <= 0:
         return Estimate(0.0, 0.0, 1.0)
-    rate, weight = min(hits / trials, 1.0), Z_95**2 / trials
-    centre = (rate + weight / 2) / (1 + weight)
-    margin = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
-    return Estimate(rate, max(0.0, centre - margin), min(1.0, centre + margin))
+    test = stats.binomtest(min(hits, trials), trials)
+    return Estimate(*map(float, (test.statistic, *test.proportion_ci(method="wilson"))))
 
 
 @dataclass(frozen=True)

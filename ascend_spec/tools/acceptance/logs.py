@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 
+from ascend_spec.policy.collapse import FEWEST_DRAFTS, collapsed_below
 from ascend_spec.tools.acceptance.counts import Counts
-from ascend_spec.tools.acceptance.falls import Falls
 from ascend_spec.tools.acceptance.report import Report, Timing
 
 MARK = "SpecDecoding"
-_WRAPPED_LINES = 8
+_WRAPPED_LINES, _MAX_FALLS = 8, 5
 # Colours, as they are or escaped; any break of a line; the marks of a quote or of emphasis.
 _DRESSING = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|␛)?\[[\d;]*m|\\n|[\s>|│*`]")
 _TIME = re.compile(r"\d\d-\d\d \d\d:\d\d:\d\d")
@@ -131,3 +131,30 @@ def _drafts_behind(accepted: int, drafted: int, rates: list[float]) -> int:
     if not sum(rates) or abs(accepted / max(full, 1) - sum(rates)) <= 0.0005 * len(rates):
         return full
     return round(accepted / sum(rates))
+
+
+class Falls:
+    """Finds where acceptance collapsed, in a series of intervals. It keeps only sums."""
+
+    def __init__(self) -> None:
+        self._past, self._low, self._where, self._told = Counts(), Counts(), "", list[str]()
+
+    def add(self, interval: Counts, where: str) -> None:
+        verified, past = interval.verified, self._past.mean_length
+        is_low = verified.mean_length.value - 1 < collapsed_below(past.low - 1)
+        if is_low and self._past.drafts >= FEWEST_DRAFTS:
+            self._where = self._where if self._low.drafts else where
+            self._low += verified
+        elif verified.drafts:
+            self._told += self._tell(f"It rose again at {where}.")
+            self._past, self._low = self._past + verified, Counts()
+
+    def notes(self) -> list[str]:
+        return self._told + self._tell("It had not risen by the end.")
+
+    def _tell(self, outcome: str) -> list[str]:
+        low, past = self._low.mean_length, self._past.mean_length
+        is_sure = self._low.drafts >= FEWEST_DRAFTS and low.high - 1 < collapsed_below(past.low - 1)
+        lengths = f"from a mean length of {past.value:.2f} to {low.value:.2f}"
+        told = f"Acceptance fell at {self._where}, {lengths}. {outcome}"
+        return [told] if is_sure and len(self._told) < _MAX_FALLS else []

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ascend_spec.policy.collapse import FEWEST_DRAFTS, collapsed_below
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.acceptance.counts import Counts
 from ascend_spec.tools.acceptance.measure import Source
@@ -11,11 +12,6 @@ from ascend_spec.tools.acceptance.metrics import NOTHING, RESET_NOTE
 from ascend_spec.tools.acceptance.render import with_interval
 from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.text import printable
-
-WINDOW_DRAFTS = 200
-COLLAPSED_SHARE = 0.5
-# A server that was broken from its start has no better past to fall from.
-DEAD_BELOW = 0.05
 
 
 def watch(
@@ -47,17 +43,17 @@ def watch(
         if usual is None:
             usual = max(counts.mean_length.low for counts in past.replicas.values()) - 1
         for name, window in recent.replicas.items():
-            if window.drafts < WINDOW_DRAFTS:
+            if window.drafts < FEWEST_DRAFTS:
                 continue
             length, where = window.mean_length, f" on {name}" if recent.fleet else ""
             _say(
                 f"mean acceptance length {with_interval(length, 2)}, {window.drafts} drafts{where}"
             )
             # Drafts that a grammar cut were never verified, and do not count against the drafter.
-            floor = max(COLLAPSED_SHARE * usual, DEAD_BELOW)
+            floor = collapsed_below(usual)
             if window.verified.drafts and window.verified.mean_length.high - 1 < floor:
                 share = window.by_kind.get("grammar", Counts()).drafts / window.drafts
-                grammar = f". {share:.0%} were of requests with a grammar" * (share > 0.5)
+                grammar = f". {share:.0%} were of requests with a grammar" if share > 0.5 else ""
                 return (
                     f"acceptance collapsed{where}: the mean length is {length.value:.2f} over the "
                     f"last {window.drafts} drafts, against {1 + usual:.2f}{grammar}"

@@ -13,7 +13,7 @@ from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
-from ascend_spec.trial.workload import Workload
+from ascend_spec.trial.workloads import Workload
 
 Call = Callable[[], object]
 

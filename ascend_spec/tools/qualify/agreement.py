@@ -4,7 +4,6 @@ In bf16 a batch of another shape can flip a near-tie, after which two replies ha
 common. So only a reply's first difference counts, and the stock host shows how many are normal.
 """
 
-import math
 from dataclasses import dataclass, field
 
 from ascend_spec.tools.qualify.results import Run
@@ -50,8 +49,7 @@ class Agreement:
 
     def _chance_beside(self, stock: "Agreement") -> float:
         """Returns the chance of so large a share of all differences, if both have one rate."""
+        from scipy import stats
+
         total, share = len(self.gaps + stock.gaps), self.tokens / (self.tokens + stock.tokens)
-        return sum(
-            math.comb(total, count) * share**count * (1 - share) ** (total - count)
-            for count in range(len(self.gaps), total + 1)
-        )
+        return float(stats.binom.sf(len(self.gaps) - 1, total, share))

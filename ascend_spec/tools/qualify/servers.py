@@ -2,12 +2,11 @@
 
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ascend_spec.tools.client import Client
 from ascend_spec.tools.launch.serve_command import ServeCommand
 from ascend_spec.tools.launch.serve_words import OF_SPECULATION
 from ascend_spec.tools.qualify.results import PLAIN, PLUGIN
+from ascend_spec.trial.process_group import process_group
 
 # How clients reach the server. The counters must be on, as acceptance is read from them.
 _REPLACED = re.compile(
@@ -27,7 +27,6 @@ _NEEDS_OTHERS = re.compile(
 )
 _ERROR = re.compile(r"\b(\w+(?:Error|Exception)): .*")
 _VAGUE = re.compile("initialization failed|failed to start|EngineDeadError|See (root|stack)")
-_GRACE_SECONDS = 10
 
 
 class ServerFailed(ToolError):
@@ -48,42 +47,6 @@ def check_it_stands_alone(command: ServeCommand) -> None:
             f"with --{reasons[0]} this is one part of a deployment, which qualify cannot start. "
             "Start the servers yourself, and give --url, --stock-url and --no-speculation-url."
         )
-
-
-@contextmanager
-def process_group(
-    words: Sequence[str], variables: dict[str, str], log: Path
-) -> Iterator[subprocess.Popen]:
-    """Runs a command, and afterwards ends it with all its children. Ctrl-C does not reach them."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            words,
-            env={**os.environ, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        try:
-            _signal_group(process, signal.SIGTERM)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-        finally:  # Also after a second Ctrl-C. The next server needs the device's memory.
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while _signal_group(process, signal.SIGKILL) and time.monotonic() < deadline:
-                process.poll()
-                time.sleep(0.05)
-
-
-def _signal_group(process: subprocess.Popen, number: int) -> bool:
-    """Returns whether any process of the group was still there."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, number)
-        return True
-    return False
 
 
 class Server:
@@ -137,5 +100,5 @@ def serving(command: ServeCommand, role: str, log: Path, timeout: float) -> Iter
     words += ["--host", "127.0.0.1", "--port", str(port)]
     variables = {OFF_SWITCH: str(int(role == PLUGIN)), "PYTHONUNBUFFERED": "1"}
     variables |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-    with process_group(words, variables, log) as process:
+    with log.open("wb") as file, process_group(words, file, env=os.environ | variables) as process:
         yield Server(process, Client(f"http://127.0.0.1:{port}", timeout), log)

@@ -15,7 +15,8 @@ from ascend_spec.tools.launch.serve_command import ServeCommand
 from ascend_spec.tools.qualify.budget import OutOfTime, share_of, until
 from ascend_spec.tools.qualify.examination import Examination
 from ascend_spec.tools.qualify.results import PLUGIN, ROLES, Results, Run
-from ascend_spec.tools.qualify.servers import Server, ServerFailed, process_group, serving
+from ascend_spec.tools.qualify.servers import Server, ServerFailed, serving
+from ascend_spec.trial.process_group import process_group
 
 _PLUGINS_WEIGHT = 1.5  # Of the time, beside another server's. It also has the audit.
 _DOCTORS_SHARE = 0.2
@@ -51,7 +52,7 @@ class Session:
         log = self.logs / "doctor.log"
         words = [*self.doctor, "--json", "vllm", "serve", *command.arguments]
         try:
-            with process_group(words, {}, log) as process, until(deadline):
+            with log.open("wb") as file, process_group(words, file) as process, until(deadline):
                 process.wait()
         except OutOfTime:
             self.results.notes.append("`doctor` did not finish in its share of the time.")
