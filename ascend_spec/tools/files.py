@@ -3,7 +3,6 @@
 import gzip
 import io
 import itertools
-import math
 import re
 import sys
 import zlib
@@ -37,19 +36,20 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
 
 def decoded(path: Path, data: bytes, encoding: str | None) -> tuple[str, str]:
     """Returns the file's text with "\\n" for every line ending, and its encoding."""
-    among, most_disorder = ([encoding], math.inf) if encoding else (_ENCODINGS, 0.2)
-    if (best := from_bytes(data, cp_isolation=among, threshold=most_disorder).best()) is None:
-        tried = encoding or "UTF-8, UTF-16, GBK or Windows-1252"
-        raise ToolError(
-            f"{path} cannot be read as {tried}. Name its encoding, as in --encoding big5."
-        )
+    found = None if encoding else from_bytes(data, cp_isolation=_ENCODINGS).best()
+    encoding = found.encoding if found else encoding or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except (UnicodeError, LookupError) as error:
+        advice = "Name its encoding, as in --encoding big5"
+        raise ToolError(f"{path} cannot be read as {encoding}: {error}. {advice}.") from error
     # Files that were joined keep a byte-order mark at the start of each part.
-    text = re.sub("^\ufeff+", "", re.sub("\r\r?\n|\r", "\n", str(best)), flags=re.MULTILINE)
+    text = re.sub("^\ufeff+", "", re.sub("\r\r?\n|\r", "\n", text), flags=re.MULTILINE)
     if "\0" in text:
         raise ToolError(f"{path} is not a text file. Save it as UTF-8 text.")
     if not text.strip():
         raise ToolError(f"{path} is empty.")
-    return text, best.encoding
+    return text, encoding
 
 
 def read_lines(path: Path) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Defines the cases of the trial's timings and of the benchmark, and the seeded inputs that they run on."""
+"""Defines the cases that the trial and the benchmark time, and their seeded inputs."""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
