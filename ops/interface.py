@@ -32,7 +32,7 @@ class Hints:
     top_k_ceiling: int | None = field(default=None, compare=False)
     """No top-k is larger, though some requests may have none. It affects speed alone."""
     none_greedy: bool = field(default=False, compare=False)
-    rough: Tensor | bool = field(default=False, compare=False)
+    may_skip_filter: Tensor | bool = field(default=False, compare=False)
     """Lets a draft skip a filter that is costly in its row: for all requests, or as [B] int64."""
 
 

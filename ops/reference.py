@@ -23,21 +23,21 @@ def verify(
     p: Tensor, q: Tensor, drafts: list[int], seed: int, position: int, method: Method
 ) -> list[int]:
     """Returns the accepted drafts and one more token, given p [K + 1, V] and q [K, V]."""
-    depth = len(drafts)
+    num_drafts = len(drafts)
     if method == "coupled":  # The target draws by itself, until it differs from a draft.
         picks = [draw(row, seed, position + i, Stream.COUPLED) for i, row in enumerate(p)]
-        kept = next((i for i in range(depth) if picks[i] != drafts[i]), depth)
+        kept = next((i for i in range(num_drafts) if picks[i] != drafts[i]), num_drafts)
         return picks[: kept + 1]
 
-    u = uniforms(_key(seed, position), Stream.ACCEPT, depth)[0]
+    u = uniforms(_key(seed, position), Stream.ACCEPT, num_drafts)[0]
     ratio = [float(p[i, x] / q[i, x]) if q[i, x] else 0.0 for i, x in enumerate(drafts)]
     q = pad(q, (0, 0, 0, 1))  # No draft follows the last, so the bonus token comes from p.
-    w = [1.0] * (depth + 1)
+    w = [1.0] * (num_drafts + 1)
     if method == "standard":  # Keep each draft with probability min(1, p / q).
-        kept = next((i for i in range(depth) if u[i] >= ratio[i]), depth)
+        kept = next((i for i in range(num_drafts) if u[i] >= ratio[i]), num_drafts)
     else:  # Block: keep the longest prefix that passes, with probability s / (s + 1 - w).
         kept = 0
-        for i in range(1, depth + 1):
+        for i in range(1, num_drafts + 1):
             w[i] = min(1.0, w[i - 1] * ratio[i - 1])
             s = (w[i] * p[i] - q[i]).clamp(min=0).sum(0)
             kept = i if u[i - 1] * (s + 1 - w[i]) < s else kept

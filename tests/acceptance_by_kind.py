@@ -64,14 +64,18 @@ def compare_with_standard(worker):
 def run(llm, messages, params):
     """Returns each request's tokens and drafts, and whether it found the draft cache full."""
     llm.steps.clear()
-    slotless = set()
+    coupled_request_ids = set()
     worker = llm.llm_engine.model_executor.driver_worker
     if state := getattr(worker, "spec_state", None):
         probes.before(
-            state.verifier, "verify", lambda _: slotless.update(state.draft_sampler.slotless)
+            state.verifier,
+            "verify",
+            lambda _: coupled_request_ids.update(state.draft_sampler.coupled_request_ids),
         )
     llm.chat(messages, [sampling_params(**each) for each in params], use_tqdm=False)
-    return [(sum(steps), len(steps), name in slotless) for name, steps in llm.steps.items()]
+    return [
+        (sum(steps), len(steps), name in coupled_request_ids) for name, steps in llm.steps.items()
+    ]
 
 
 def show(name, requests):

@@ -213,7 +213,7 @@ def _unless_capturing(name: str, method: Callable[..., Any]) -> Callable[..., An
 def _refuse(name: str) -> None:
     """Raises for a sync during graph capture, unless the caller is vLLM or vllm-ascend.
 
-    They are let off: they read tensors that are in host memory, which here all tensors are.
+    They are let off: they read tensors that are in CPU memory, which here all tensors are.
     """
     modules = (
         frame.f_globals.get("__name__", "")

@@ -15,7 +15,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall
 from ascend_spec.ops.interface import Fault, Method
@@ -42,7 +42,7 @@ def settled_plan(worker: Any) -> Plan | str:
 def with_drawn_seed(params: SamplingParams, seed: int) -> SamplingParams:
     """Returns a copy that carries a seed to the workers. Its request still counts as unseeded."""
     params = copy.copy(params)  # The `n` samples of one prompt share theirs.
-    write(params, extra_args={**(params.extra_args or {}), _DRAWN_SEED: seed})
+    set_existing_attrs(params, extra_args={**(params.extra_args or {}), _DRAWN_SEED: seed})
     return params
 
 
@@ -138,7 +138,7 @@ class FrontendReport:
 
     def post_in(self, carrier: EngineCoreOutput) -> None:
         headers = {**(carrier.trace_headers or {}), _HEADER: json.dumps(vars(self))}
-        write(carrier, trace_headers=headers)
+        set_existing_attrs(carrier, trace_headers=headers)
 
     @staticmethod
     def take_from(carrier: EngineCoreOutput) -> "FrontendReport | None":
@@ -146,5 +146,5 @@ class FrontendReport:
             return None
         headers = dict(carrier.trace_headers)
         posted = json.loads(headers.pop(_HEADER))
-        write(carrier, trace_headers=headers or None)
+        set_existing_attrs(carrier, trace_headers=headers or None)
         return FrontendReport(**posted)

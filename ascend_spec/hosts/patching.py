@@ -27,7 +27,7 @@ def overrides_of(cls: type) -> dict[str, Any]:
     return {name: method for name, method in methods if hasattr(method, "overrides_host")}
 
 
-def write(owner: object, **values: Any) -> None:
+def set_existing_attrs(owner: object, **values: Any) -> None:
     """Sets attributes of the host. With `=`, a write to a renamed one would silently do nothing."""
     for name, value in values.items():
         if not hasattr(owner, name):
@@ -35,7 +35,7 @@ def write(owner: object, **values: Any) -> None:
         setattr(owner, name, value)
 
 
-def adopt(instance: Any, mixin: type) -> Any:
+def inject_mixin(instance: Any, mixin: type) -> Any:
     """Puts `mixin` in front of the class of an object that the host has built, and returns it."""
     base: type = type(instance)
     instance.__class__ = _extended(base, mixin)
@@ -67,7 +67,9 @@ class Wrapper:
 
     def attach(self) -> None:
         for name in overrides_of(type(self)):
-            write(self.host, **{name: _around(getattr(self, name), getattr(self.host, name))})
+            set_existing_attrs(
+                self.host, **{name: _around(getattr(self, name), getattr(self.host, name))}
+            )
 
 
 def _around(ours: Callable[..., Any], stock: Stock) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 
 # Beyond it a factor or a bias changes no choice, and fp32 arithmetic with it could give NaN.
@@ -93,7 +93,7 @@ class RequestValidator:
 
     def _fit(self, params: SamplingParams, prompt_len: int) -> None:
         vocab, context = self._model.get_vocab_size(), self._model.max_model_len
-        write(
+        set_existing_attrs(
             params,
             max_tokens=min(params.max_tokens, context),
             # Before 0.29 a request that is short of min_tokens runs past the context limit.
@@ -108,7 +108,9 @@ class RequestValidator:
             },
         )
         if biases := params.logit_bias:
-            write(params, logit_bias={token: min(bias, _HUGE) for token, bias in biases.items()})
+            set_existing_attrs(
+                params, logit_bias={token: min(bias, _HUGE) for token, bias in biases.items()}
+            )
 
     def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
         vocab, distinct = self._model.get_vocab_size(), set(token_ids)

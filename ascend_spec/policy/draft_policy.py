@@ -56,13 +56,13 @@ class DraftPolicy:
     def __init__(
         self,
         lengths_at: Callable[[int], Sequence[int]],  # By batch size: those allowed, rising.
-        longest: int,
+        num_spec_tokens: int,
         kinds: Sequence[bool],  # Whether drafts are sampled; the first is tried first.
     ) -> None:
         self._lengths_at, self._kinds = lengths_at, kinds
-        self._acceptance = {kind: Acceptance(longest) for kind in kinds}
+        self._acceptance = {kind: Acceptance(num_spec_tokens) for kind in kinds}
         self._loads: dict[tuple[int, tuple[int, ...]], _Load] = {}
-        self._load, self._level = _Load((), Choice(longest, kinds[0])), -2
+        self._load, self._level = _Load((), Choice(num_spec_tokens, kinds[0])), -2
         self._probe: _Probe | None = None
         self._now = 0
 

@@ -34,9 +34,9 @@ class Acceptance:
     Counts fade, so the estimate for what is not tried becomes uncertain.
     """
 
-    def __init__(self, longest: int) -> None:
+    def __init__(self, num_spec_tokens: int) -> None:
         # By position: drafts, those whose forerunners were all accepted, and those accepted.
-        self._counts = np.zeros((3, longest))
+        self._counts = np.zeros((3, num_spec_tokens))
         self._latest = np.zeros_like(self._counts)  # Recent drafts, not yet in `_counts`.
 
     def fade(self, batch_size: int) -> None:

@@ -9,9 +9,9 @@ AUTO = "auto"
 _AUTO_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
 
 
-def auto_lengths(longest: int) -> tuple[int, ...]:
+def auto_lengths(num_spec_tokens: int) -> tuple[int, ...]:
     """Returns the draft lengths among which "auto" chooses."""
-    return (*(length for length in _AUTO_LENGTHS if length < longest), longest)
+    return (*(length for length in _AUTO_LENGTHS if length < num_spec_tokens), num_spec_tokens)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class DraftLenSchedule:
         return cls(tuple(sorted(steps.items())))
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         return max(length for _, length in self.steps)
 
     def draft_len(self, batch_size: int) -> int:

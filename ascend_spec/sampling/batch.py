@@ -17,7 +17,7 @@ class SamplingBatch(Batch):
     """Holds the sampling parameters of B requests, in tensors of shape [B] on one device.
 
     CPU tensors are checked, and the fast paths follow from their values; `to` carries that to a
-    device. Device tensors are never read on the host: a bad value there fails its request.
+    device. Device tensors are never read on the CPU: a bad value there fails its request.
 
     Args:
         temperature: below 1e-5 is greedy. Greedy and sampled requests mix freely.

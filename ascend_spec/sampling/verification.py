@@ -24,7 +24,7 @@ def verify(
     """Keeps a prefix of each request's drafts and draws one more token.
 
     The emitted tokens have the distribution that the target alone would give. No argument is
-    modified, and nothing on a device is read on the host.
+    modified, and nothing on a device is read on the CPU.
 
     Args:
         target_logits: [B, K + 1, V], or [rows, V] with `cu_num_logits`.

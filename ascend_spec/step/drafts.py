@@ -32,12 +32,12 @@ _MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
 
 def slots_within(free_bytes: int, shape: tuple[int, int, int], dtype: torch.dtype) -> int:
     """Returns how many requests an ADAPTIVE sampler's cache may hold, beside the KV cache."""
-    max_num_reqs, depth, vocab = shape
+    max_num_reqs, num_spec_tokens, vocab = shape
     row = vocab * dtype.itemsize
     # Most of what is free is for activations, and a draw has temporaries of its own.
     room = min(free_bytes // 4 - 4 * max_num_reqs * row, _MOST_CACHE_BYTES)
     # The cache has one slot more, for padding.
-    return max(min(room // (depth * row) - 1, max_num_reqs), 0)
+    return max(min(room // (num_spec_tokens * row) - 1, max_num_reqs), 0)
 
 
 def draft_mode_of(
@@ -76,7 +76,7 @@ class DraftSampler:
         slots: int | None = None,  # In the cache. An ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
-        self._capacity, depth, self.vocab = shape
+        self._capacity, num_spec_tokens, self.vocab = shape
         self._mode, self._wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
@@ -91,9 +91,9 @@ class DraftSampler:
         self._rough, self._coupled = torch.empty_like(self._slots), torch.zeros_like(self._slots)
         # The requests that once found the cache full. They stay under `coupled`, because their
         # drafts have shown noise of later positions, and no choice of rule may depend on that.
-        self.slotless: frozenset[str] = frozenset()
+        self.coupled_request_ids: frozenset[str] = frozenset()
         # `coupled` compares tokens alone, so it needs no q.
-        held = slots or self._capacity, depth, self.vocab
+        held = slots or self._capacity, num_spec_tokens, self.vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self._allocated = self.cache
         self.idle()
@@ -173,10 +173,11 @@ class DraftSampler:
             wanting = [
                 request.id
                 for request in batch.requests
-                if mode_of(request, has_slot=request.id not in self.slotless) is DraftMode.SAMPLED
+                if mode_of(request, has_slot=request.id not in self.coupled_request_ids)
+                is DraftMode.SAMPLED
             ]
             if refused := cache.admit(wanting, set(batch.ids).difference(wanting)):
-                self.slotless = self.slotless.union(refused)
+                self.coupled_request_ids = self.coupled_request_ids.union(refused)
             slots = cache.find(batch.ids)
         else:
             slots = cache.assign(batch.ids)
@@ -186,22 +187,24 @@ class DraftSampler:
         return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
 
     @traced("sample drafts")
-    def sample(self, logits: Tensor, step: int | Tensor, captured: bool, depth: int = 1) -> Tensor:
+    def sample(
+        self, logits: Tensor, step: int | Tensor, captured: bool, rows_per_req: int = 1
+    ) -> Tensor:
         """Draws a token from each row of [rows, V]. Rows are in batch order, with any padding last.
 
-        With a `depth`, each request has that many rows, for its drafts from `step` on.
+        A request's rows are for its drafts from `step` on.
         """
-        num_reqs, draft_vocab = min(len(logits) // depth, self._capacity), logits.shape[1]
-        drawn_from = logits[: num_reqs * depth].to(self._dtype)
+        num_reqs, draft_vocab = min(len(logits) // rows_per_req, self._capacity), logits.shape[1]
+        drawn_from = logits[: num_reqs * rows_per_req].to(self._dtype)
         if draft_vocab != self.vocab:
             drawn_from = pad(drawn_from, (0, self.vocab - draft_vocab), value=-torch.inf)
-        if depth > 1:
-            step = step + torch.arange(depth, device=self._device).repeat(num_reqs)
+        if rows_per_req > 1:
+            step = step + torch.arange(rows_per_req, device=self._device).repeat(num_reqs)
 
         def by_row(buffer: Tensor) -> Tensor:
             return (
-                buffer[:num_reqs, None].expand(-1, depth).flatten()
-                if depth > 1
+                buffer[:num_reqs, None].expand(-1, rows_per_req).flatten()
+                if rows_per_req > 1
                 else buffer[:num_reqs]
             )
 
@@ -240,13 +243,13 @@ class DraftSampler:
         logits: Tensor,
         step: int,
         captured: bool,
-        depth: int = 1,
+        rows_per_req: int = 1,
         offsets: Tensor | None = None,  # If `logits` are of a reduced vocabulary.
     ) -> Tensor:
         """Returns a tensor like `logits` that is largest at the draw, for a host's own argmax."""
         if self.is_argmax(captured):
             return logits
-        tokens = self.sample(widened(logits, offsets, self.vocab), step, captured, depth)
+        tokens = self.sample(widened(logits, offsets, self.vocab), step, captured, rows_per_req)
         return largest_at(tokens, offsets, logits)
 
     def distributions(self, requests: RequestBatch) -> DraftDistributions | None:
@@ -258,8 +261,8 @@ class DraftSampler:
         return self.cache.distributions(upload(self.cache.find(requests.ids), self._device))
 
     def release(self, request_ids: Collection[str]) -> None:
-        if not self.slotless.isdisjoint(request_ids):
-            self.slotless = self.slotless.difference(request_ids)
+        if not self.coupled_request_ids.isdisjoint(request_ids):
+            self.coupled_request_ids = self.coupled_request_ids.difference(request_ids)
         if self.cache is not None:
             self.cache.release(request_ids)
 

@@ -92,13 +92,15 @@ class RequestBatch:
     def seeded(self) -> Tensor:
         return upload([request.seeded for request in self.requests], self.device)
 
-    def coupled(self, slotless: frozenset[str]) -> Tensor | bool:
+    def coupled(self, coupled_request_ids: frozenset[str]) -> Tensor | bool:
         """Returns who is under `coupled` where rules mix: [B] flags, or one for all that draw."""
-        if slotless not in self._coupled:
-            flags = [r.is_always_coupled or r.id in slotless for r in self.requests]
+        if coupled_request_ids not in self._coupled:
+            flags = [r.is_always_coupled or r.id in coupled_request_ids for r in self.requests]
             kinds = {flag for flag, r in zip(flags, self.requests, strict=True) if r.draws}
-            self._coupled[slotless] = upload(flags, self.device) if len(kinds) > 1 else any(kinds)
-        return self._coupled[slotless]
+            self._coupled[coupled_request_ids] = (
+                upload(flags, self.device) if len(kinds) > 1 else any(kinds)
+            )
+        return self._coupled[coupled_request_ids]
 
     def part(self, first: int, last: int) -> "RequestBatch":
         if (first, last) not in self._parts:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class ThinkingBudget:
     """Counts one request's thinking tokens, from the last `start` that no `end` has followed."""
 
-    most: int
+    max_tokens: int
     start: list[int]
     end: list[int]
 
@@ -25,7 +25,7 @@ class ThinkingBudget:
             self._recent, self._used = self._after(self._recent, self._used, token)
 
     def may_run_out_within(self, num_drafts: int) -> bool:
-        return (self._used or 0) + num_drafts >= self.most
+        return (self._used or 0) + num_drafts >= self.max_tokens
 
     def forced_tokens(self, drafts: Sequence[int]) -> dict[int, int]:
         """Returns the tokens that must come next, by the number of drafts that precede each."""
@@ -35,7 +35,7 @@ class ThinkingBudget:
         return {
             step: self._next_of_the_end(recent)
             for step, (recent, used) in enumerate(states)
-            if used is not None and used >= self.most
+            if used is not None and used >= self.max_tokens
         }
 
     def _after(

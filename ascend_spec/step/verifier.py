@@ -81,8 +81,10 @@ class Verifier:
         # Processed logprobs find the thresholds again, and must find the same.
         serving["repeatable"] = self._all_repeat or requests.has_seeded_draws or is_processed
         if self._mixes_rules:
-            slotless = self.draft_sampler.slotless if self.draft_sampler else frozenset()
-            if isinstance(coupled := requests.coupled(slotless), Tensor):
+            coupled_request_ids = (
+                self.draft_sampler.coupled_request_ids if self.draft_sampler else frozenset()
+            )
+            if isinstance(coupled := requests.coupled(coupled_request_ids), Tensor):
                 serving["coupled"] = coupled
             elif coupled:
                 batch = requests.at(inputs.positions, method="coupled")

@@ -31,7 +31,7 @@ class KernelArgs:
     top_ks: Tensor
     top_ps: Tensor
     min_ps: Tensor
-    rough: Tensor
+    may_skip_filter: Tensor
     coupled: Tensor
     steps: Tensor
     shared_step: int = 0  # The draft step of all requests; -1 if each has its own in `steps`.

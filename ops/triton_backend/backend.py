@@ -61,12 +61,12 @@ class TritonBackend:
             args.steps, args.shared_step = step.long().expand(len(batch)).contiguous(), -1
         else:
             args.shared_step = step
-        if isinstance(rough := batch.hints.rough, Tensor):
-            args.rough = rough.contiguous()
-            args.flags |= common.HAS_ROUGH.value
-        elif rough:
-            args.flags |= common.ALL_ROUGH.value
-        self._write_row_stats(args, 0 if rough is True else _searches(batch))
+        if isinstance(may_skip_filter := batch.hints.may_skip_filter, Tensor):
+            args.may_skip_filter = may_skip_filter.contiguous()
+            args.flags |= common.SOME_MAY_SKIP.value
+        elif may_skip_filter:
+            args.flags |= common.ALL_MAY_SKIP.value
+        self._write_row_stats(args, 0 if may_skip_filter is True else _searches(batch))
         return self._finish(args, -1, torch.int64).token_ids[:, 0], args.row_stats[:, :3]
 
     def verify(
@@ -233,7 +233,7 @@ def _arguments(
         top_ks=seeds,
         top_ps=temperatures,
         min_ps=temperatures,
-        rough=seeds,
+        may_skip_filter=seeds,
         coupled=seeds,
         steps=seeds,
         # and these are never loaded.

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
-    ALL_ROUGH,
+    ALL_MAY_SKIP,
     FLOAT32_MAX,
     GREEDY_BELOW,
-    HAS_ROUGH,
     INF,
     MAX_LOGIT,
+    SOME_MAY_SKIP,
     STATS_PER_ROW,
     SUM_EXP,
     THRESHOLD,
@@ -92,7 +92,7 @@ def filter_kernel(
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
-    rough: tl.tensor,
+    may_skip_filter: tl.tensor,
     drafts: tl.tensor,
     edits: tl.tensor,
     copies: tl.tensor,
@@ -123,8 +123,8 @@ def filter_kernel(
             max_logit = max_or_nan(maxima, 0)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
             count_goal = tl.where((top_k > 0) & (top_k < vocab), top_k.to(tl.float32), INF)
-            is_rough = has(flags, HAS_ROUGH) & (tl.load(rough + request) != 0)
-            is_rough = is_rough | has(flags, ALL_ROUGH)
+            may_skip = has(flags, SOME_MAY_SKIP) & (tl.load(may_skip_filter + request) != 0)
+            may_skip = may_skip | has(flags, ALL_MAY_SKIP)
             if searches_done == 0:
                 its_masses, threshold = row_at(tile_masses, row, num_tiles), -INF
                 sum_exp = _sum_exp(its_maxima, its_masses, num_tiles, max_logit, temperature)
@@ -141,7 +141,7 @@ def filter_kernel(
                 min_p_threshold = _logit_of(min_p, max_logit, temperature)
                 new_threshold = tl.where(by_mass, threshold, min_p_threshold)
                 # Without a search to hand over to, the walk goes on: slow, but still right.
-                may_stop = is_rough | (searches_left >= stages - stage)
+                may_stop = may_skip | (searches_left >= stages - stage)
                 max_steps = tl.where(may_stop & (count_goal > WALKED_TOP_K), _MAX_STEPS, INF)
                 left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0
                 going = _may_arrive(goal, 1.0, steps, max_steps)
@@ -163,7 +163,7 @@ def filter_kernel(
 
                 if (level < new_threshold) | (level == -INF):
                     threshold, sum_exp = new_threshold, taken
-                elif not is_rough:
+                elif not may_skip:
                     # Even a whole vocabulary below this would weigh less than top-p drops.
                     negligible = _logit_of((sum_exp - goal) / vocab, max_logit, temperature)
                     least = tl.where(by_mass, tl.maximum(new_threshold, negligible), new_threshold)

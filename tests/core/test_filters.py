@@ -105,15 +105,17 @@ def test_a_row_whose_two_thresholds_both_lie_deep(backend, dtype):
     torch.testing.assert_close(found, distribution(logits[0], **params), rtol=1e-4, atol=1e-9)
 
 
-def test_a_rough_draft_skips_only_a_costly_filter(triton):
+def test_a_draft_skips_only_a_costly_filter(triton):
     """The draft's summary describes the distribution that it was really drawn from."""
     logits = torch.cat([make_rows("peaked", 1, 9001, 0), make_rows("normal", 1, 9001, 0) / 8] * 2)
     batch = make_batch(4, top_p=0.9)
-    rough = make_batch(4, top_p=0.9, hints=Hints(rough=torch.tensor([1, 1, 0, 0])))
+    may_skip_filter = make_batch(
+        4, top_p=0.9, hints=Hints(may_skip_filter=torch.tensor([1, 1, 0, 0]))
+    )
     expected = TorchBackend().sample_draft(logits, batch, 0)
     unfiltered = TorchBackend().sample_draft(logits, make_batch(4), 0)
     for found, right, skipped in zip(
-        triton.sample_draft(logits, rough, 0), expected, unfiltered, strict=True
+        triton.sample_draft(logits, may_skip_filter, 0), expected, unfiltered, strict=True
     ):
         right[1] = skipped[1]
         torch.testing.assert_close(found, right)

@@ -85,7 +85,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         kinds = [*KINDS, ("ab", {"seed": True}, {})]
         assert min(p_values(engine, oracle, kinds, seeded=False)) > SIGNIFICANCE
         (batches,) = engine.on_workers(probes.recorded, "kinds")
-        assert {"sampled", "seeded", "grammar", "slotless"} in batches
+        assert {"sampled", "seeded", "grammar", "coupled_request_ids"} in batches
         first, second, third = engine.acceptance()
         assert first > second > third > 0.02
 

@@ -42,7 +42,7 @@ def request_of(name, *output, **params):
 
 def test_the_controller_follows_a_schedule_from_before_the_first_step(plan_with):
     plan = plan_with(schedule=DraftLenSchedule(((1, 2), (2, 1))), lengths=(0, 1, 2))
-    controller = DraftController(plan, longest=3)
+    controller = DraftController(plan, num_spec_tokens=3)
     assert controller.status()["draft_len"] == 2
     steps = [step_of(a=1), step_of(a=1, b=1), step_of(a=1, b=1, c=1)]
     assert [controller.configure(step) for step in steps] == [2, 1, 0]
@@ -50,7 +50,7 @@ def test_the_controller_follows_a_schedule_from_before_the_first_step(plan_with)
 
 
 def test_the_controller_orders_the_ranks_length_and_proposes_its_own(plan_with):
-    controller = DraftController(plan_with(ranks_share_a_length=True), longest=3)
+    controller = DraftController(plan_with(ranks_share_a_length=True), num_spec_tokens=3)
     controller.force_drafts(Choice(2, True), "block")
     controller.configure(first := step_of(a=1))
     status = controller.observe(first, output_of(StepReport(agreed_len=1), a=[5]))
@@ -145,7 +145,7 @@ def test_news_waits_for_an_output_to_carry_it_and_is_sent_once(plan_with):
         assert carrier.trace_headers == {"theirs": "kept"}
         return report
 
-    outbox, status = Outbox(), DraftController(plan_with(), longest=3).status()
+    outbox, status = Outbox(), DraftController(plan_with(), num_spec_tokens=3).status()
     outbox.show(status)
     outbox.count_nan_drafts(2)
     outbox.deliver_with({})

@@ -67,9 +67,9 @@ def test_who_samples_and_no_q_outlives_its_draft(captured):
     assert sampled([a, b, c], wanted=False) == []
     assert sampled([a, c, d]) == [a, d]
     assert len(sampler.cache.logits) == 3
-    assert sampler.slotless == {c.id}
+    assert sampler.coupled_request_ids == {c.id}
     sampler.release([c.id])
-    assert not sampler.slotless
+    assert not sampler.coupled_request_ids
 
 
 @pytest.mark.parametrize("captured", [False, True])
@@ -82,7 +82,8 @@ def test_each_kind_drafts_and_is_verified_as_under_its_own_rule(backend, method,
     sampler = DraftSampler(backend, method, shape, torch.float32, CPU, DraftMode.ADAPTIVE, 2)
     sampler.prepare(batch := batch_of(requests, method), positions := torch.arange(count))
     rules = [
-        "coupled" if r.is_always_coupled or r.id in sampler.slotless else method for r in requests
+        "coupled" if r.is_always_coupled or r.id in sampler.coupled_request_ids else method
+        for r in requests
     ]
     assert rules.count("coupled") == 2 + bool(plain)
     target = make_rows("normal", 3 * count, VOCAB, 0).view(count, 3, VOCAB) / 4

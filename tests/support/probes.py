@@ -64,7 +64,11 @@ def record_kinds_of_draft(worker):
     def kind(request):
         if request.is_always_coupled:
             return "seeded" if request.seeded else "grammar"
-        return "slotless" if request.id in verifier.draft_sampler.slotless else "sampled"
+        return (
+            "coupled_request_ids"
+            if request.id in verifier.draft_sampler.coupled_request_ids
+            else "sampled"
+        )
 
     def watch(inputs):
         if inputs.drafts.shape[1] and verifier.draft_sampler.distributions(inputs.requests):

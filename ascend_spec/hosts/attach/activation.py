@@ -14,7 +14,7 @@ from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_
 from ascend_spec.hosts.attach.host_check import check_host, refuse_drift
 from ascend_spec.hosts.attach.processes import ProcessHooks
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.common import options_of
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.planning.storage import (
@@ -33,7 +33,9 @@ def set_options_aside(vllm_config: VllmConfig) -> None:
     """Moves our options out of the host's, also when switched off: a rollback keeps its command."""
     additional = vllm_config.additional_config
     if isinstance(additional, dict) and KEY in additional:
-        write(vllm_config, additional_config={k: v for k, v in additional.items() if k != KEY})
+        set_existing_attrs(
+            vllm_config, additional_config={k: v for k, v in additional.items() if k != KEY}
+        )
         store(vllm_config, OPTIONS, additional[KEY])
 
 
@@ -66,7 +68,9 @@ def after_host(vllm_config: VllmConfig) -> None:
     if traits.TAKES_FOREIGN_OPTIONS.holds():
         # Only these hosts let the plugin change what is compiled. Their cache's key covers this.
         compiled_for = {PLAN: f"{installed('ascend-spec')} {plan}"}
-        write(vllm_config, additional_config=vllm_config.additional_config | compiled_for)
+        set_existing_attrs(
+            vllm_config, additional_config=vllm_config.additional_config | compiled_for
+        )
     from ascend_spec.hosts.frontend.hooks import hook_frontend
 
     hook_frontend()

@@ -11,7 +11,7 @@ from ascend_spec.hosts.attach.host_check import check_host
 from ascend_spec.hosts.attach.summary import coverage_of, slowness_warning, summary_of
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, settled_plan
-from ascend_spec.hosts.patching import Stock, adopt
+from ascend_spec.hosts.patching import Stock, inject_mixin
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.options import KEY, CannotServe
 
@@ -46,7 +46,7 @@ def start(stock: Stock, core: Any, vllm_config: VllmConfig, *args: Any, **kwargs
 def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None:
     from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
-    scheduler = adopt(core.scheduler, SpecScheduler)
+    scheduler = inject_mixin(core.scheduler, SpecScheduler)
     scheduler.attach(settled)
     plan = patches.apply("core", settled, [scheduler, core.structured_output_manager], scheduler)
     plan.store_in(vllm_config)

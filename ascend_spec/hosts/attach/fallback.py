@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patches import essential_patch
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, has_options, recall, store
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError
 
@@ -38,7 +38,9 @@ def step_aside(vllm_config: VllmConfig, error: CannotServe) -> None:
         ) from error
     store(vllm_config, OFF_BECAUSE, error.cause)
     if PLAN in (additional := vllm_config.additional_config or {}):  # The compile cache's key.
-        write(vllm_config, additional_config={k: v for k, v in additional.items() if k != PLAN})
+        set_existing_attrs(
+            vllm_config, additional_config={k: v for k, v in additional.items() if k != PLAN}
+        )
 
 
 def warn_of_stepping_aside(cause: str, kept: Sequence[str] = ()) -> None:

@@ -82,7 +82,7 @@ def _kind_of_draft(plan: Plan) -> str:
 
 
 def _rule(plan: Plan, has_drafts: bool) -> str:
-    rule: str = plan.method
+    rule: str = plan.requested_rule
     if has_drafts and plan.draft_mode is DraftMode.ADAPTIVE and rule != "coupled":
         rule += ", and coupled for requests with a seed, a grammar or no room in the draft cache"
     elif has_drafts and plan.draft_mode is DraftMode.ARGMAX and rule != "coupled":

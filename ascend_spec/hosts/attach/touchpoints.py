@@ -99,7 +99,9 @@ def _scan(function: ast.AST, module: ModuleType, names: dict[str, Touch | None])
                 alias(target, value)
             case ast.Attribute(ctx=ast.Load()) if (touch := follow(node)) and touch.path:
                 yield touch
-            case ast.Call(ast.Name("write"), [target], keywords) if owner := follow(target):
+            case ast.Call(ast.Name("set_existing_attrs"), [target], keywords) if owner := follow(
+                target
+            ):
                 yield from (owner.then(keyword.arg) for keyword in keywords if keyword.arg)
 
 

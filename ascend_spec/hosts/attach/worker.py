@@ -14,7 +14,7 @@ from ascend_spec.hosts import patches
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve
 from ascend_spec.hosts.attach.host_check import check_host
 from ascend_spec.hosts.log import logger, muted
-from ascend_spec.hosts.patching import Stock, adopt
+from ascend_spec.hosts.patching import Stock, inject_mixin
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall
 from ascend_spec.hosts.releases import adapter_name
@@ -52,7 +52,7 @@ def start(stock: Stock, wrapper: Any) -> None:
 
         backend = choice.backend if isinstance(choice, Choice) else TorchBackend()
         patch = partial(patches.apply, "worker")
-        adopt(worker, SpecWorker).attach(settled, backend, runner_mixin, patch)
+        inject_mixin(worker, SpecWorker).attach(settled, backend, runner_mixin, patch)
 
 
 def _on_all_ranks(attempt: Callable[[], Any]) -> Any:
@@ -90,7 +90,7 @@ def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -
         return Choice(TorchBackend(), "nothing uses it")
     model, compilation = worker.vllm_config.model_config, worker.vllm_config.compilation_config
     warmup = WarmupSpec(
-        method=plan.rule,
+        method=plan.effective_rule,
         draft_mode=plan.draft_mode,
         draft_dtype=model.dtype,
         drafts_in_graphs=compilation.cudagraph_mode.has_full_cudagraphs(),

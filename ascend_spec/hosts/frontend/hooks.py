@@ -22,7 +22,7 @@ from ascend_spec.hosts import patches, traits
 from ascend_spec.hosts.frontend.metrics import Metrics
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import HANDSHAKE, FrontendReport
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, store
 from ascend_spec.hosts.validation import RequestValidator
@@ -65,7 +65,7 @@ class _ValidatingInputs(Wrapper):
             return stock(host, request_id, prompt, params, *args, **kwargs)
         if plan.serves_sampling and traits.V1_RUNNER.holds():
             # The processor reads this only to refuse min_p and logit_bias, which our sampler has.
-            write(host, speculative_config=None)
+            set_existing_attrs(host, speculative_config=None)
         validator = RequestValidator(host.vllm_config, plan)
         with validator.tokenizing(params):
             request: EngineCoreRequest = stock(host, request_id, prompt, params, *args, **kwargs)
@@ -181,5 +181,5 @@ class _ReportReader(Wrapper):
             if report := FrontendReport.take_from(output):
                 _metrics().record(report)
                 if report.fault:
-                    write(output, stop_reason=FailureReason(output.stop_reason))
+                    set_existing_attrs(output, stop_reason=FailureReason(output.stop_reason))
         return stock(engine_core_outputs, *args, **kwargs)

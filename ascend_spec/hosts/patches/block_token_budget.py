@@ -6,7 +6,7 @@ A step could not verify the drafts of more requests anyway.
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
@@ -17,11 +17,11 @@ def is_needed(vllm_config: VllmConfig) -> bool:
 
 
 def apply(vllm_config: VllmConfig) -> str:
-    scheduler, most = vllm_config.scheduler_config, _most_requests(vllm_config)
+    scheduler, fitting = vllm_config.scheduler_config, _most_requests(vllm_config)
     asked, rows = scheduler.max_num_seqs, vllm_config.num_speculative_tokens + 1
-    write(scheduler, max_num_seqs=most)
+    set_existing_attrs(scheduler, max_num_seqs=fitting)
     return (
-        f"max_num_seqs is lowered from {asked} to {most}, as the drafter takes {rows} tokens for "
+        f"max_num_seqs is lowered from {asked} to {fitting}, as the drafter takes {rows} tokens for "
         f"each request. Set --max-num-batched-tokens {asked * rows} to keep it."
     )
 

@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class ResetKeepsOutput(Wrapper):
@@ -26,7 +26,9 @@ class ResetKeepsOutput(Wrapper):
             request: Request
             for request in running:
                 if count := request.async_tokens_to_discard:
-                    write(request, num_output_placeholders=count, async_tokens_to_discard=0)
+                    set_existing_attrs(
+                        request, num_output_placeholders=count, async_tokens_to_discard=0
+                    )
                     self._awaiting_output += (request,)
 
     @override
@@ -35,11 +37,11 @@ class ResetKeepsOutput(Wrapper):
         if not self._awaiting_output:
             return stock(*args, **kwargs)
         limit = self.host.max_num_running_reqs
-        write(self.host, max_num_running_reqs=len(self.host.running))
+        set_existing_attrs(self.host, max_num_running_reqs=len(self.host.running))
         try:
             return stock(*args, **kwargs)
         finally:
-            write(self.host, max_num_running_reqs=limit)
+            set_existing_attrs(self.host, max_num_running_reqs=limit)
 
 
 def _has_output_under_way(request: Request) -> bool:

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class NoDraftsPastTheLimit(Wrapper):
@@ -22,5 +22,5 @@ class NoDraftsPastTheLimit(Wrapper):
         for request in self.host.running:
             room = max(limit - request.num_tokens - request.num_output_placeholders, 0)
             if room < len(request.spec_token_ids):
-                write(request, spec_token_ids=request.spec_token_ids[:room])
+                set_existing_attrs(request, spec_token_ids=request.spec_token_ids[:room])
         return stock(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.state import SpecState
 
 
@@ -33,4 +33,6 @@ class DraftsAtTheLimit(Wrapper):
         host = self.host
         if host.use_async_scheduling and isinstance(vars(host)["_draft_token_ids"], list):
             shape = host.input_batch.num_reqs, host.num_spec_tokens
-            write(host, _draft_token_ids=torch.zeros(shape, dtype=torch.int32, device=host.device))
+            set_existing_attrs(
+                host, _draft_token_ids=torch.zeros(shape, dtype=torch.int32, device=host.device)
+            )

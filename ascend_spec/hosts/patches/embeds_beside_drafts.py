@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, adopt, override
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, inject_mixin, override
 
 
 class MarksGeneratedTokens(Wrapper):
@@ -31,7 +31,7 @@ class MarksGeneratedTokens(Wrapper):
                 batch.token_ids_cpu[prompt] *= batch.is_token_ids[prompt]
             state = self.host.requests[req_id]
             if state.prompt_token_ids is None and not isinstance(state, _PromptOfZeros):
-                adopt(state, _PromptOfZeros)
+                inject_mixin(state, _PromptOfZeros)
         return stock(scheduler_output, *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class BindsAfterReasoning(Wrapper):
@@ -32,7 +32,7 @@ class BindsAfterReasoning(Wrapper):
             if not self.host.should_fill_bitmask(request):
                 state, parser = request.structured_output_request, self.host._get_reasoner(request)
                 grammar = DeferredGrammar(state.grammar, parser, list(request.all_token_ids))
-                write(state, grammar=grammar, reasoning_ended=True)
+                set_existing_attrs(state, grammar=grammar, reasoning_ended=True)
         return stock(requests, structured_output_request_ids, *args, **kwargs)
 
 

@@ -6,7 +6,7 @@ The host pads it to the length of a step with drafts, and lets the padding into 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class UnpadsFirstTokens(Wrapper):
@@ -18,5 +18,7 @@ class UnpadsFirstTokens(Wrapper):
         for req_id in [name for name in drafts if not self.host.requests[name].num_computed_tokens]:
             padding = len(drafts.pop(req_id))
             step.num_scheduled_tokens[req_id] -= padding
-            write(step, total_num_scheduled_tokens=step.total_num_scheduled_tokens - padding)
+            set_existing_attrs(
+                step, total_num_scheduled_tokens=step.total_num_scheduled_tokens - padding
+            )
         stock(step)

@@ -55,9 +55,9 @@ class RewindsStates(Wrapper):
         if runner.use_async_scheduling and not traits.KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH.holds():
             counts = runner.num_accepted_tokens.np
         offsets = {}
-        for req_id, most in num_drafts.items():
+        for req_id, count in num_drafts.items():
             row = batch.req_id_to_index[req_id]
-            if (offset := int(counts[row]) - 1) > most:
+            if (offset := int(counts[row]) - 1) > count:
                 offsets[req_id], counts[row] = offset, 1
         if offsets:
             move_to_first_block(runner, offsets)

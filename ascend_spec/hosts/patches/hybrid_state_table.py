@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm_ascend.ops.gdn import AscendGatedDeltaNetAttention
 from vllm_ascend.ops.gdn_attn_builder import AscendGDNAttentionMetadataBuilder
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.sampling.batch import upload
 
 
@@ -56,5 +56,7 @@ class StateTableByToken(Wrapper):
             self._by_token.zero_()[: len(entries)] = table.flatten()[entries]
             num_tokens = len(entries) if metadata.num_prefills else metadata.num_actual_tokens
             # As one row, since 0.23 goes on to zero the rows that it takes for padding.
-            write(metadata, spec_state_indices_tensor=self._by_token[None, :num_tokens])
+            set_existing_attrs(
+                metadata, spec_state_indices_tensor=self._by_token[None, :num_tokens]
+            )
         return metadata

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class FewerDummyRequests(Wrapper):
@@ -19,15 +19,15 @@ class FewerDummyRequests(Wrapper):
     def attach(self) -> None:
         super().attach()
         if isinstance(graphs := self.host._runnable, ACLGraphWrapper):  # It holds the old method.
-            write(graphs, runnable=self.host._run_merged_draft)
+            set_existing_attrs(graphs, runnable=self.host._run_merged_draft)
         else:
-            write(self.host, _runnable=self.host._run_merged_draft)
+            set_existing_attrs(self.host, _runnable=self.host._run_merged_draft)
 
     @override
     def _run_merged_draft(
         self, stock: Stock, *, batch_size: int, token_indices_to_sample: Tensor, **kwargs: Any
     ) -> Tensor:
-        indices, most = token_indices_to_sample, self.host.runner.max_num_reqs
-        if batch_size > most:
-            batch_size, indices = most, indices[: len(indices) // batch_size * most]
+        indices, max_num_reqs = token_indices_to_sample, self.host.runner.max_num_reqs
+        if batch_size > max_num_reqs:
+            batch_size, indices = max_num_reqs, indices[: len(indices) // batch_size * max_num_reqs]
         return stock(batch_size=batch_size, token_indices_to_sample=indices, **kwargs)

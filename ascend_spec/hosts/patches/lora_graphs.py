@@ -6,7 +6,7 @@ other, which waits for good.
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
@@ -16,5 +16,5 @@ def is_needed(vllm_config: VllmConfig) -> bool:
 
 
 def apply(vllm_config: VllmConfig) -> str:
-    write(vllm_config.compilation_config, cudagraph_specialize_lora=False)
+    set_existing_attrs(vllm_config.compilation_config, cudagraph_specialize_lora=False)
     return "cudagraph_specialize_lora is off, as this host would hang with it under full graphs."

@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
 
 
@@ -36,13 +36,13 @@ class QueriesStayInside(Wrapper):
         if lengths.max() + num_queries <= limit:
             return stock(cad=cad, num_rejected_tokens_gpu=rejected, **kwargs)
         if proposer.method in BLOCK_METHODS:  # Their kernel finds the queries' slots by the length.
-            most = limit - num_queries
+            max_context = limit - num_queries
             kept = cad.seq_lens if rejected is None else cad.seq_lens - rejected
-            write(cad, seq_lens=cad.seq_lens - (kept - most).clamp_(min=0))
+            set_existing_attrs(cad, seq_lens=cad.seq_lens - (kept - max_context).clamp_(min=0))
         inputs = stock(cad=cad, num_rejected_tokens_gpu=rejected, **kwargs)
         num_tokens, extended = inputs[0], inputs[2]
         proposer._get_positions(num_tokens).clamp_(max=limit - 1)
         for name in ("seq_lens", "seq_lens_cpu", "_seq_lens_cpu"):
             if (values := getattr(extended, name)) is not None:
-                write(extended, **{name: values.clamp(max=limit)})
+                set_existing_attrs(extended, **{name: values.clamp(max=limit)})
         return inputs

@@ -8,7 +8,7 @@ and so misreads a padded prompt. Here only the last token of a longer prompt is 
 from vllm.v1.request import Request
 from vllm_ascend.core.recompute_scheduler import RecomputeScheduler
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 _PLACEHOLDER = -1
@@ -32,6 +32,6 @@ class RecomputePadding(Wrapper):
         if self.host.is_mtp_kv_consumer:
             controller = self.plugin.draft_controller
             is_last = request.num_tokens - 1 == request.num_computed_tokens > 0
-            fits = request.num_tokens + controller.longest <= self.host.max_model_len
+            fits = request.num_tokens + controller.num_spec_tokens <= self.host.max_model_len
             count = controller.choice.length if is_last and fits else 0
-            write(request, spec_token_ids=[_PLACEHOLDER] * count)
+            set_existing_attrs(request, spec_token_ids=[_PLACEHOLDER] * count)

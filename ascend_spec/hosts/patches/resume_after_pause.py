@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class RejoinsItsBatch(Wrapper):
@@ -25,7 +25,7 @@ class RejoinsItsBatch(Wrapper):
         request: Request
         for request in self.host.running:
             if not (request.num_output_placeholders or request.is_prefill_chunk):
-                write(request, spec_token_ids=[])
+                set_existing_attrs(request, spec_token_ids=[])
                 # The workers then get all of its tokens.
                 self.host.prev_step_scheduled_req_ids.discard(request.request_id)
         return stock(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.options import ConfigError
 
 # The other kinds derive their frequencies or their length from the trained context.
@@ -31,8 +31,8 @@ def apply(vllm_config: VllmConfig) -> str:
     if not _is_stretchable(config := draft.hf_config.get_text_config()):
         raise ConfigError(f"{lengths}. Set --max-model-len {positions}, or use another drafter.")
     if _goes_by_the_drafts_length(speculative):
-        write(draft, max_model_len=needed)
-    write(config, max_position_embeddings=max(needed, config.max_position_embeddings))
+        set_existing_attrs(draft, max_model_len=needed)
+    set_existing_attrs(config, max_position_embeddings=max(needed, config.max_position_embeddings))
     return f"{lengths}. Longer requests are exact, but may have few drafts accepted."
 
 

@@ -1,4 +1,4 @@
-"""Keeps the drafter in host memory during a sleep at level 2, which discards all weights.
+"""Keeps the drafter in CPU memory during a sleep at level 2, which discards all weights.
 
 A reload brings back the target's alone. The drafter returns as the weights wake, so one that is
 loaded after that keeps its new values.

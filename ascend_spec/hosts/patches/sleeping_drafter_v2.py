@@ -1,11 +1,11 @@
-"""Keeps the drafter in host memory during a sleep at level 2, by the host's own option for that.
+"""Keeps the drafter in CPU memory during a sleep at level 2, by the host's own option for that.
 
 By default the host discards its weights, and a reload brings back the target's alone.
 """
 
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.patching import Wrapper, write
+from ascend_spec.hosts.patching import Wrapper, set_existing_attrs
 
 
 class KeepsTheDrafter(Wrapper):
@@ -18,4 +18,6 @@ class KeepsTheDrafter(Wrapper):
 
     def attach(self) -> None:
         kept = self.host.model_config.sleep_preserve_parameter_names
-        write(self.host.model_config, sleep_preserve_parameter_names=[*kept, "draft.*"])
+        set_existing_attrs(
+            self.host.model_config, sleep_preserve_parameter_names=[*kept, "draft.*"]
+        )

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.planning.common import uses_context_parallelism
 from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
 from ascend_spec.ops.torch_backend.forms import store
@@ -24,7 +24,7 @@ class OwnDraftInput(Wrapper):
             return stock(cad=cad, next_token_ids=next_token_ids, **kw)
         if proposer.needs_extra_input_slots:
             # The host counts requests by this table, which keeps the rows of a padded batch.
-            write(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
+            set_existing_attrs(cad, block_table_tensor=cad.block_table_tensor[: cad.num_reqs])
         result = stock(cad=cad, next_token_ids=next_token_ids, **kw)
         if not (proposer.needs_extra_input_slots or uses_context_parallelism(proposer.vllm_config)):
             # After a rejection the host leaves a request's last input as it was, and its later

@@ -1,7 +1,7 @@
 """Keeps later draft steps from attending, after a rejection, to what a block's last owner left.
 
 On the stock host their lengths still count the rejected tokens, because attention takes them from
-host memory. The right lengths are used where they cost no wait, and where a seed depends on the
+CPU memory. The right lengths are used where they cost no wait, and where a seed depends on the
 drafts. Elsewhere the steps write behind the rejected tokens, so all they see is the request's own.
 """
 
@@ -15,7 +15,7 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.planning.common import uses_context_parallelism
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.torch_backend.forms import quotient, store
@@ -27,7 +27,7 @@ _DEVICE_IS_RIGHT = traits.DISCOUNTS_REJECTED_TOKENS_ON_DEVICE.holds()
 class OwnDraftKv(Wrapper):
     HOST = AscendSpecDecodeBaseProposer
     plugin: SpecState
-    _rejected: tuple[Tensor, Tensor | None] | None = None  # On the device, and in host memory.
+    _rejected: tuple[Tensor, Tensor | None] | None = None  # On the device, and in CPU memory.
     _later_slots: Tensor | None = None  # [B, K - 1]
 
     @override
@@ -52,8 +52,8 @@ class OwnDraftKv(Wrapper):
             self._rejected = rejected, None
         elif not runner.use_async_scheduling:  # The runner has read this step's tokens.
             known = torch.from_numpy(runner.input_batch.num_tokens_no_spec[:num_reqs])
-            on_host = (runner.optimistic_seq_lens_cpu[:num_reqs] + 1 - known).clamp(min=0)
-            self._rejected = rejected, on_host
+            on_cpu = (runner.optimistic_seq_lens_cpu[:num_reqs] + 1 - known).clamp(min=0)
+            self._rejected = rejected, on_cpu
         elif self.plugin.drafts_shape_a_seeded_text:
             self._rejected = rejected, rejected.cpu()
         else:
@@ -102,7 +102,7 @@ class OwnDraftKv(Wrapper):
 
 
 def _shortened(
-    batch: AscendCommonAttentionMetadata, on_device: Tensor, on_host: Tensor | None
+    batch: AscendCommonAttentionMetadata, on_device: Tensor, on_cpu: Tensor | None
 ) -> AscendCommonAttentionMetadata:
     def less(lengths: Tensor | None, rejected: Tensor | None) -> Tensor | None:
         if lengths is None or rejected is None:
@@ -110,10 +110,10 @@ def _shortened(
         return lengths - pad(rejected.to(lengths.dtype), (0, len(lengths) - len(rejected)))
 
     shortened: AscendCommonAttentionMetadata = copy.copy(batch)
-    write(
+    set_existing_attrs(
         shortened,
         seq_lens=batch.seq_lens if _DEVICE_IS_RIGHT else less(batch.seq_lens, on_device),
-        seq_lens_cpu=less(batch.seq_lens_cpu, on_host),
-        _seq_lens_cpu=less(batch._seq_lens_cpu, on_host),
+        seq_lens_cpu=less(batch.seq_lens_cpu, on_cpu),
+        _seq_lens_cpu=less(batch._seq_lens_cpu, on_cpu),
     )
     return shortened

@@ -1,6 +1,6 @@
 """Keeps later draft steps from attending, after a rejection, to what a block's last owner left.
 
-GQA and MLA take their lengths from host memory, where they still count the rejected tokens. Where a
+GQA and MLA take their lengths from CPU memory, where they still count the rejected tokens. Where a
 seed depends on the drafts, the right lengths are waited for. Elsewhere the steps write behind the
 rejected tokens, so that all they attend to is the request's own. The first pass, too, leaves an
 earlier step's id and position in the place of each rejected token.
@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegress
 from vllm_ascend.device.device_config import is_310p
 from vllm_ascend.worker.v2.input_batch import AscendInputBatch
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.state import SpecState
 
 
@@ -83,11 +83,11 @@ class OwnDraftKv(Wrapper):
             behind = (positions + self._shifts[: len(positions)]).clamp_(max=last)
             return slots_of(requests, starts, behind, *rest)
 
-        write(tables, compute_slot_mappings=shifted)
+        set_existing_attrs(tables, compute_slot_mappings=shifted)
         try:
             return stock(num_reqs, skip_attn, *args, **kwargs)
         finally:
-            write(tables, compute_slot_mappings=slots_of)
+            set_existing_attrs(tables, compute_slot_mappings=slots_of)
 
     def _reads_lengths_on_device(self) -> bool:
         speculator = self.host

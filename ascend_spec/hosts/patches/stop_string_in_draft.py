@@ -11,7 +11,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 
 
 class StopsAtTheString(Wrapper):
@@ -38,18 +38,20 @@ def _read_up_to_a_stop(detokenizer: Any, output: EngineCoreOutput) -> str | None
     for count, token_id in enumerate(token_ids, start=1):
         is_stop_token = count == len(token_ids) and output.finish_reason == FinishReason.STOP
         if found := detokenizer.update([token_id], is_stop_token):
-            write(output, new_token_ids=token_ids[:count])
+            set_existing_attrs(output, new_token_ids=token_ids[:count])
             if output.new_logprobs is not None:
-                write(output, new_logprobs=output.new_logprobs.slice_request(0, count))
+                set_existing_attrs(output, new_logprobs=output.new_logprobs.slice_request(0, count))
             if (experts := output.routed_experts) is not None:
-                write(output, routed_experts=experts[: len(experts) - len(token_ids) + count])
+                set_existing_attrs(
+                    output, routed_experts=experts[: len(experts) - len(token_ids) + count]
+                )
             return str(found)
     return None
 
 
 @contextmanager
 def _already_updated(detokenizer: Any, found: str | None) -> Iterator[None]:
-    write(detokenizer, update=lambda *_: found)
+    set_existing_attrs(detokenizer, update=lambda *_: found)
     try:
         yield
     finally:

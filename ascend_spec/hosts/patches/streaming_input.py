@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 
@@ -33,18 +33,18 @@ class OneTokenAtATime(Wrapper):
         self._sessions = tuple(session for session in self._sessions if not session.is_finished())
         session: Request
         for session in self._sessions:
-            write(session, spec_token_ids=[])
+            set_existing_attrs(session, spec_token_ids=[])
             if session.status == RequestStatus.WAITING:
                 self._admit(session)
         # Every scheduler skips a request whose step under way will reach its `max_tokens`.
         limits = {each: each.max_tokens for each in self._sessions if each.num_output_placeholders}
         for session in limits:
-            write(session, max_tokens=0)
+            set_existing_attrs(session, max_tokens=0)
         try:
             return stock(*args, **kwargs)
         finally:
             for session, max_tokens in limits.items():
-                write(session, max_tokens=max_tokens)
+                set_existing_attrs(session, max_tokens=max_tokens)
 
     @override
     def _update_request_as_session(self, stock: Stock, session: Request, update: Any) -> Any:
@@ -54,9 +54,9 @@ class OneTokenAtATime(Wrapper):
         computed, kept = session.num_computed_tokens, session.num_tokens - 1
         # The prefix cache would serve the block of the dropped token under its old hash.
         del session.block_hashes[kept // self.host.kv_cache_manager.block_pool.hash_block_size :]
-        write(session, num_computed_tokens=kept)
+        set_existing_attrs(session, num_computed_tokens=kept)
         stock(session, update)
-        write(session, num_computed_tokens=min(computed, kept))
+        set_existing_attrs(session, num_computed_tokens=min(computed, kept))
         return None
 
     def _admit(self, session: Request) -> None:

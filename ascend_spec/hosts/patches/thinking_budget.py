@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.state import SpecState
 
 
@@ -31,5 +31,5 @@ class ReadsOutputForBudgets(Wrapper):
             if (params := request.sampling_params) and params.thinking_token_budget is not None:
                 self._budgeted.add(request.req_id)
         is_needed = self._always or bool(self._budgeted)
-        write(self.host.input_batch, logitsprocs_need_output_token_ids=is_needed)
+        set_existing_attrs(self.host.input_batch, logitsprocs_need_output_token_ids=is_needed)
         return stock(scheduler_output)

@@ -17,7 +17,14 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
-from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, adopt, override, write
+from ascend_spec.hosts.patching import (
+    Mixin,
+    Stock,
+    Wrapper,
+    inject_mixin,
+    override,
+    set_existing_attrs,
+)
 
 _UNPARSED = "cmpl-"  # The ids of /v1/completions, which is spared the further chunks.
 
@@ -39,8 +46,8 @@ class StreamsTokenByToken(Wrapper):
         )
         if is_new and not state.external_req_id.startswith(_UNPARSED):
             if not isinstance(queue, _SplittingQueue):  # The `n` samples of a request share it.
-                adopt(queue, _SplittingQueue).start()
-            queue.detokenizers[state.request_index] = adopt(detokenizer, _TokenEnds).start()
+                inject_mixin(queue, _SplittingQueue).start()
+            queue.detokenizers[state.request_index] = inject_mixin(detokenizer, _TokenEnds).start()
 
 
 class _TokenEnds(Mixin):
@@ -103,7 +110,11 @@ class _SplittingQueue(Mixin):
         ]
         for delta in deltas:
             piece = copy.copy(result)
-            write(piece, outputs=[delta], finished=result.finished and delta is deltas[-1])
-            write(piece, prompt_logprobs=result.prompt_logprobs if delta is deltas[0] else None)
+            set_existing_attrs(
+                piece, outputs=[delta], finished=result.finished and delta is deltas[-1]
+            )
+            set_existing_attrs(
+                piece, prompt_logprobs=result.prompt_logprobs if delta is deltas[0] else None
+            )
             self._pieces.append(piece)
         return self._pieces.popleft()

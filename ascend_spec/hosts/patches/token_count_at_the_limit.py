@@ -20,6 +20,6 @@ class FollowsTheSchedulersCount(Wrapper):
         batch, cached = self.host.input_batch, scheduler_output.scheduled_cached_reqs
         for req_id, num_output_tokens in zip(cached.req_ids, cached.num_output_tokens, strict=True):
             if (row := batch.req_id_to_index.get(req_id)) is not None:
-                most = batch.num_prompt_tokens[row] + num_output_tokens
-                batch.num_tokens_no_spec[row] = min(batch.num_tokens_no_spec[row], most)
+                num_tokens = batch.num_prompt_tokens[row] + num_output_tokens
+                batch.num_tokens_no_spec[row] = min(batch.num_tokens_no_spec[row], num_tokens)
         return stock(scheduler_output)

@@ -22,9 +22,9 @@ def options_of(vllm_config: VllmConfig) -> Options:
     if (schedule := options.draft_len_schedule) is not None:
         if vllm_config.speculative_config is None:
             raise ConfigError("draft_len_schedule needs a drafter. Add --speculative-config.")
-        if isinstance(schedule, DraftLenSchedule) and schedule.longest > limit:
+        if isinstance(schedule, DraftLenSchedule) and schedule.max_length > limit:
             raise ConfigError(
-                f"draft_len_schedule asks for {schedule.longest} drafts, but "
+                f"draft_len_schedule asks for {schedule.max_length} drafts, but "
                 f"num_speculative_tokens is {limit}. Raise that, or shorten the schedule."
             )
     return options
@@ -64,7 +64,7 @@ def plan_for(
     elif speculative is not None and speculative.draft_sample_method == "probabilistic":
         wanted = DraftMode.SAMPLED
     plan = Plan(
-        method=options.verification,
+        requested_rule=options.verification,
         wanted_backend=options.backend,
         on_nan=options.on_nan,
         schedule=schedule if isinstance(schedule, DraftLenSchedule) else None,
@@ -86,15 +86,20 @@ def plan_for(
     if block_by:
         if given.get("verification", "block") != "block":
             raise ConfigError(
-                f'{block_by} means verification="block", but verification is "{plan.method}". '
+                f'{block_by} means verification="block", but verification is "{plan.requested_rule}". '
                 "Remove one of the two."
             )
-        plan = replace(plan, method="block")
+        plan = replace(plan, requested_rule="block")
     if wanted is DraftMode.SAMPLED and obstacle:
         return plan.warning(f'draft_sample_method="probabilistic" has no effect with {obstacle}.')
-    if speculative and wanted is DraftMode.ARGMAX and plan.method != "standard" and not obstacle:
+    if (
+        speculative
+        and wanted is DraftMode.ARGMAX
+        and plan.requested_rule != "standard"
+        and not obstacle
+    ):
         return plan.warning(
-            f'verification="{plan.method}" accepts more with draft_sample_method="probabilistic".'
+            f'verification="{plan.requested_rule}" accepts more with draft_sample_method="probabilistic".'
         )
     return plan
 
@@ -108,11 +113,14 @@ def draft_lengths(schedule: DraftLenSchedule | str | None, config: VllmConfig) -
 
 
 def _check_limits(vllm_config: VllmConfig) -> None:
-    depth, size = vllm_config.num_speculative_tokens, vllm_config.scheduler_config.max_num_seqs
+    num_spec_tokens, size = (
+        vllm_config.num_speculative_tokens,
+        vllm_config.scheduler_config.max_num_seqs,
+    )
     for name, value, limit in (
-        ("num_speculative_tokens", depth, MAX_DRAFTS),
+        ("num_speculative_tokens", num_spec_tokens, MAX_DRAFTS),
         ("the vocabulary", vllm_config.model_config.get_vocab_size(), MAX_VOCAB),
-        ("max_num_seqs x (K + 1)", size * (depth + 1), MAX_ROWS),
+        ("max_num_seqs x (K + 1)", size * (num_spec_tokens + 1), MAX_ROWS),
     ):
         if value > limit:
             raise CannotServe(f"{name} may be {limit:,} at most, got {value:,}")

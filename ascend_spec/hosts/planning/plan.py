@@ -16,7 +16,7 @@ from ascend_spec.policy.schedule import DraftLenSchedule
 class Plan:
     """Says what every process does. The frontend makes it, and the workers settle the rest."""
 
-    method: Method
+    requested_rule: Method
     wanted_backend: str
     on_nan: str
     schedule: DraftLenSchedule | None = None
@@ -49,12 +49,12 @@ class Plan:
         store(vllm_config, PLAN, self)
 
     @property
-    def rule(self) -> Method:
+    def effective_rule(self) -> Method:
         """Returns the rule that runs, which is `coupled` for argmax drafts.
 
         All rules accept those equally often, and under `coupled` no draft can change a seeded text.
         """
-        return "coupled" if self.draft_mode is DraftMode.ARGMAX else self.method
+        return "coupled" if self.draft_mode is DraftMode.ARGMAX else self.requested_rule
 
     @property
     def kinds_of_draft(self) -> tuple[bool, ...]:

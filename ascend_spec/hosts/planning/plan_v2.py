@@ -43,7 +43,7 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         obstacle=_sampled_draft_obstacle(vllm_config),
     )
     if _has_pcp(vllm_config) and plan.draft_mode is DraftMode.ADAPTIVE:
-        return replace(plan, method="coupled")
+        return replace(plan, requested_rule="coupled")
     return plan
 
 

@@ -7,7 +7,7 @@ import functools
 
 from vllm.config import VllmConfig
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.planning.common import draft_lengths, ranks_draft_in_step
 from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.options import ConfigError, Options
@@ -39,7 +39,7 @@ def hand_to_the_host(vllm_config: VllmConfig, schedule: DraftLenSchedule | str) 
     if ranks_draft_in_step(vllm_config):
         _check_ranks_can_share(vllm_config)
     else:
-        write(speculative, num_speculative_tokens_per_batch_size=ranges)
+        set_existing_attrs(speculative, num_speculative_tokens_per_batch_size=ranges)
 
 
 def _check_ranks_can_share(vllm_config: VllmConfig) -> None:
@@ -74,12 +74,12 @@ class _AnyBatchAtAnyLength(Wrapper):
         self, stock: Stock, host: VllmConfig, decode_query_len: int
     ) -> dict[int, int]:
         most_requests: dict[int, int] = stock(host, decode_query_len)
-        longest = host.num_speculative_tokens
+        num_spec_tokens = host.num_speculative_tokens
         schedule = Options.parse(given_options(host)).draft_len_schedule
         is_free = schedule == AUTO or (schedule and ranks_draft_in_step(host))
-        if not (is_free and 0 < longest < decode_query_len):
+        if not (is_free and 0 < num_spec_tokens < decode_query_len):
             return most_requests
         # An idle rank's step, and the host's warm-up, have the longest.
-        lengths = sorted({*draft_lengths(schedule, host), longest})
-        widths = (decode_query_len - longest + length for length in lengths)
+        lengths = sorted({*draft_lengths(schedule, host), num_spec_tokens})
+        widths = (decode_query_len - num_spec_tokens + length for length in lengths)
         return dict.fromkeys(widths, host.scheduler_config.max_num_seqs)

@@ -29,20 +29,20 @@ class DraftController:
     def __init__(
         self,
         plan: Plan,
-        longest: int,
+        num_spec_tokens: int,
         host_lengths: Sequence[int] | None = None,  # By batch size, if the host varies them.
         engine: str = "0",
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.plan, self.longest, self._host_lengths = plan, longest, host_lengths
+        self.plan, self.num_spec_tokens, self._host_lengths = plan, num_spec_tokens, host_lengths
         self._engine, self._clock = engine, clock
         self._kinds = plan.kinds_of_draft
-        self._policy = DraftPolicy(self._lengths_at, longest, self._kinds)
+        self._policy = DraftPolicy(self._lengths_at, num_spec_tokens, self._kinds)
         self._alarms = defaultdict[int, CollapseAlarm](CollapseAlarm)  # Shorter drafts gain less.
         self.choice = self._policy.settled  # That of the last step,
         self._num_steps = self._changed_at = 0  # and since when.
         self._under_way: dict[int, tuple[int, Choice]] = {}  # Each step's number and drafts.
-        self._agreed_len, self._last_output_time = longest, 0.0
+        self._agreed_len, self._last_output_time = num_spec_tokens, 0.0
         self._forced: tuple[Choice, Method | None] | None = None
 
     def force_drafts(self, choice: Choice, rule: Method | None) -> None:
@@ -70,7 +70,7 @@ class DraftController:
         """Learns from a finished step, and returns the status after it."""
         if (report := report_in(output)) and report.agreed_len is not None:
             self._agreed_len = report.agreed_len
-        if (under_way := self._under_way.pop(id(step), None)) and self.longest:
+        if (under_way := self._under_way.pop(id(step), None)) and self.num_spec_tokens:
             self._learn(step, output, *under_way)
         return self.status()
 
@@ -83,7 +83,7 @@ class DraftController:
         return EngineStatus(
             engine=self._engine,
             build=build_id(),
-            rule=plan.method if plan.serves_sampling else "host",
+            rule=plan.requested_rule if plan.serves_sampling else "host",
             backend=plan.backend if plan.serves_sampling else "host",
             draft_len=length,
             sampled_drafts=sampled,
@@ -96,7 +96,9 @@ class DraftController:
             return self.plan.lengths
         if self._host_lengths:
             return [int(self._host_lengths[batch_size])]
-        return [self.plan.schedule.draft_len(batch_size) if self.plan.schedule else self.longest]
+        return [
+            self.plan.schedule.draft_len(batch_size) if self.plan.schedule else self.num_spec_tokens
+        ]
 
     def _learn(
         self, step: SchedulerOutput, output: ModelRunnerOutput, number: int, verified: Choice

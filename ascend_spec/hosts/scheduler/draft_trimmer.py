@@ -8,7 +8,7 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.scheduler.draft_controller import DraftController
 
 
@@ -21,24 +21,24 @@ class DraftTrimmer(Wrapper):
     @override
     def schedule(self, stock: Stock, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if traits.PADS_NEW_REQUESTS.holds():  # A request that joins with one token gets this many.
-            write(self.host, num_spec_tokens=self.plugin.choice.length)
+            set_existing_attrs(self.host, num_spec_tokens=self.plugin.choice.length)
         try:
             return stock(*args, **kwargs)
         finally:
-            write(self.host, num_spec_tokens=self.plugin.longest)
+            set_existing_attrs(self.host, num_spec_tokens=self.plugin.num_spec_tokens)
 
     @override
     def _update_after_schedule(self, stock: Stock, scheduler_output: SchedulerOutput) -> None:
-        longest = self.plugin.longest
+        num_spec_tokens = self.plugin.num_spec_tokens
         if traits.PADS_NEW_REQUESTS.holds():  # The padding is done. The rest is for the next step.
-            write(self.host, num_spec_tokens=longest)
-            write(scheduler_output, num_spec_tokens_to_schedule=longest)
+            set_existing_attrs(self.host, num_spec_tokens=num_spec_tokens)
+            set_existing_attrs(scheduler_output, num_spec_tokens_to_schedule=num_spec_tokens)
         stock(scheduler_output)
-        if (length := self.plugin.choice.length) < longest:
+        if (length := self.plugin.choice.length) < num_spec_tokens:
             # Under asynchronous scheduling these are placeholders, in a list that requests share.
             request: Request
             for request in map(self.host.requests.get, scheduler_output.num_scheduled_tokens):
-                write(request, spec_token_ids=request.spec_token_ids[:length])
+                set_existing_attrs(request, spec_token_ids=request.spec_token_ids[:length])
 
     @override
     def update_draft_token_ids(self, stock: Stock, draft_token_ids: DraftTokenIds) -> None:

@@ -24,7 +24,9 @@ Blocks = dict[int, KVCacheBlock]  # By id.
 
 
 @dataclass
-class _Leaver:
+class FinishedRequestBlocks:
+    """Holds the blocks of a request that has ended or been preempted, until its last report."""
+
     request_id: str
     blocks: Blocks
     is_held: bool  # If not, a block is zeroed when it goes to another request.
@@ -42,7 +44,7 @@ class Quarantine(Wrapper):
         super().__init__(manager)
         pool: BlockPool = manager.block_pool
         self._pool, self._device_has_nan = pool, device_has_nan
-        self._leavers: list[_Leaver] = []
+        self._watched: list[FinishedRequestBlocks] = []
         self._tainted: Blocks = {}  # Held, until no request uses them and they are zeroed.
         self._being_wiped: Blocks = {}
         self._to_wipe: list[int] = []
@@ -59,11 +61,13 @@ class Quarantine(Wrapper):
                 self._pool.touch([*blocks.values()])
             else:
                 self._clean_after = self._num_steps + 1
-            self._leavers.append(_Leaver(request_id, blocks, hold, self._num_steps + 1))
+            self._watched.append(
+                FinishedRequestBlocks(request_id, blocks, hold, self._num_steps + 1)
+            )
 
     def taint(self, request_id: str) -> None:
         """Evicts the blocks of a request that met NaN, and holds them for a wipe."""
-        left = (leaver.blocks for leaver in self._leavers if leaver.request_id == request_id)
+        left = (each.blocks for each in self._watched if each.request_id == request_id)
         for block in itertools.chain(self._blocks_of(request_id), *map(dict.values, left)):
             self._pool_of(block).evict_blocks({block.block_id})
             is_held = block.block_id in self._tainted or block.block_id in self._being_wiped
@@ -86,8 +90,8 @@ class Quarantine(Wrapper):
         while self._unreported[0] is not step.num_scheduled_tokens:
             self._unreported.popleft()
         number = self._num_finished = self._num_steps - len(self._unreported) + 1
-        self._let_go(leaver for leaver in self._leavers if leaver.cleared_by <= number)
-        self._leavers = [leaver for leaver in self._leavers if leaver.cleared_by > number]
+        self._let_go(each for each in self._watched if each.cleared_by <= number)
+        self._watched = [each for each in self._watched if each.cleared_by > number]
         if wiped := step_config_of(step).blocks_to_wipe:
             held = self._being_wiped
             self._pool.free_blocks([held.pop(block_id) for block_id in wiped if block_id in held])
@@ -97,13 +101,13 @@ class Quarantine(Wrapper):
         if self._num_finished < self._clean_after and kwargs.get("num_external_computed_tokens"):
             return None  # A connector may receive KV into a block ahead of its zeroing.
         new = stock(request, *args, **kwargs)
-        if not self._leavers:
+        if not self._watched:
             return new
-        if new is None and request.status == RequestStatus.RUNNING and self._let_go(self._leavers):
+        if new is None and request.status == RequestStatus.RUNNING and self._let_go(self._watched):
             self._clean_after = self._num_steps + 1
             new = stock(request, *args, **kwargs)  # Waiting for a report is not worth a preemption.
         for block in itertools.chain(*new.blocks) if new else ():
-            taken = [leaver.blocks.pop(block.block_id, None) for leaver in self._leavers]
+            taken = [each.blocks.pop(block.block_id, None) for each in self._watched]
             if any(taken):
                 self._to_wipe.append(block.block_id)
         return new
@@ -111,7 +115,7 @@ class Quarantine(Wrapper):
     @override
     def free(self, stock: Stock, request: Request) -> None:
         """Also watches a request that one of vllm-ascend's schedulers evicts by itself."""
-        latest = [(leaver.request_id, leaver.cleared_by) for leaver in self._leavers[-1:]]
+        latest = [(each.request_id, each.cleared_by) for each in self._watched[-1:]]
         if (request.request_id, self._num_steps + 1) not in latest:
             self.watch(request.request_id, hold=False)
         stock(request)
@@ -120,7 +124,7 @@ class Quarantine(Wrapper):
     def reset_prefix_cache(self, stock: Stock, *args: Any, **kwargs: Any) -> bool:
         """Frees the held blocks, as the host demands. The next step zeroes before it computes."""
         self._clean_after = self._num_steps + 1
-        self._let_go(self._leavers)
+        self._let_go(self._watched)
         self._wipe_unused()
         self._pool.free_blocks([*self._being_wiped.values()])
         self._being_wiped.clear()
@@ -132,11 +136,11 @@ class Quarantine(Wrapper):
             self._being_wiped[block_id] = self._tainted.pop(block_id)
             self._to_wipe.append(block_id)
 
-    def _let_go(self, leavers: Iterable[_Leaver]) -> bool:
+    def _let_go(self, watched: Iterable[FinishedRequestBlocks]) -> bool:
         """Frees the blocks that are held for these, and returns whether there were any."""
-        held = [leaver for leaver in leavers if leaver.is_held]
-        for leaver in held:
-            leaver.let_go(self._pool)
+        held = [each for each in watched if each.is_held]
+        for each in held:
+            each.let_go(self._pool)
         return bool(held)
 
     def _blocks_of(self, request_id: str) -> list[KVCacheBlock]:
@@ -147,6 +151,6 @@ class Quarantine(Wrapper):
         return self._pool_of(block) is self._pool
 
     def _pool_of(self, block: KVCacheBlock) -> BlockPool:
-        """Returns the block's pool. It may name one in host memory, with ids of its own."""
+        """Returns the block's pool. It may name one in CPU memory, with ids of its own."""
         named = getattr(block, "pool", None)
         return (named() if isinstance(named, weakref.ref) else named) or self._pool

@@ -15,7 +15,7 @@ from vllm.v1.request import Request
 
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import EngineStatus
-from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.patching import Mixin, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.scheduler.draft_controller import DraftController
 from ascend_spec.hosts.scheduler.draft_trimmer import DraftTrimmer
@@ -88,7 +88,7 @@ class SpecScheduler(Mixin):
         if scheduler_output.num_scheduled_tokens:
             length = self.draft_controller.configure(scheduler_output)
             if self.draft_controller.plan.lengths and traits.V2_RUNNER.holds():
-                write(scheduler_output, num_spec_tokens_to_schedule=length)
+                set_existing_attrs(scheduler_output, num_spec_tokens_to_schedule=length)
         super()._update_after_schedule(scheduler_output)
 
     @override

@@ -9,7 +9,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.hosts.messages import configure_step, step_config_of, with_drawn_seed
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.policy.draft_mode import DraftMode
 
@@ -25,7 +25,9 @@ class SeedSource:
 
     def give_seed_to(self, request: Request) -> None:
         if (params := request.sampling_params) is not None and params.seed is None:
-            write(request, sampling_params=with_drawn_seed(params, self._random.getrandbits(63)))
+            set_existing_attrs(
+                request, sampling_params=with_drawn_seed(params, self._random.getrandbits(63))
+            )
 
 
 class PreemptionReplayer:
@@ -36,7 +38,9 @@ class PreemptionReplayer:
     """
 
     def __init__(self, plan: Plan, pipeline_stages: int) -> None:
-        drafts_shape_text = plan.draft_mode is DraftMode.SAMPLED and plan.rule != "coupled"
+        drafts_shape_text = (
+            plan.draft_mode is DraftMode.SAMPLED and plan.effective_rule != "coupled"
+        )
         # In a pipeline, an output from before the preemption may arrive after the resumption.
         self._is_on = drafts_shape_text and pipeline_stages == 1
         self._taken_back: dict[str, int] = {}

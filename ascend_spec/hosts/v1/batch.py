@@ -61,11 +61,11 @@ class RequestTracker:
         return known
 
     def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
-        most, marks = params.thinking_token_budget, self._reasoning
-        if most is None or marks is None:
+        budget, marks = params.thinking_token_budget, self._reasoning
+        if budget is None or marks is None:
             return None
         start, end = marks.reasoning_start_token_ids, marks.reasoning_end_token_ids
-        return ThinkingBudget(most, start, end) if start and end and most >= 0 else None
+        return ThinkingBudget(budget, start, end) if start and end and budget >= 0 else None
 
 
 def grammar_mask(

@@ -9,7 +9,7 @@ from vllm_ascend.ascend_forward_context import _EXTRA_CTX
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.sampling.sequence_parallel import gather_outputs_sp_to_tp, split_inputs_tp_to_sp
 
 
@@ -25,7 +25,7 @@ class DrafterSp(Wrapper):
             return
         if speculative.draft_model_config.is_moe:
             # The host demands this under FlashComm1, yet leaves it out of a draft model's config.
-            write(speculative.draft_parallel_config, enable_expert_parallel=True)
+            set_existing_attrs(speculative.draft_parallel_config, enable_expert_parallel=True)
         length = -(-self.host.max_num_tokens // get_tp_group().world_size)
         self._hidden_shard = torch.zeros_like(self.host.hidden_states[:length])
         self._position_shard = torch.zeros(length, dtype=torch.int32, device=self.host.device)
@@ -34,9 +34,11 @@ class DrafterSp(Wrapper):
     def _run_merged_draft(
         self, stock: Stock, num_input_tokens: int, *args: Any, **kwargs: Any
     ) -> Tensor:
-        write(_EXTRA_CTX, flash_comm_v1_enabled=self._use_sp)
+        set_existing_attrs(_EXTRA_CTX, flash_comm_v1_enabled=self._use_sp)
         if self._use_sp:
-            write(_EXTRA_CTX, mmrs_fusion=False)  # As the host has it for every drafter under SP.
+            set_existing_attrs(
+                _EXTRA_CTX, mmrs_fusion=False
+            )  # As the host has it for every drafter under SP.
             self._begin_sp_step(num_input_tokens)
         return stock(num_input_tokens, *args, **kwargs)
 
@@ -79,6 +81,6 @@ class DrafterSp(Wrapper):
         world_size = get_tp_group().world_size
         # Under DP the host pads every rank's tokens to one length.
         padded = _EXTRA_CTX.padded_length or -(-num_tokens // world_size) * world_size
-        write(_EXTRA_CTX, pad_size=padded - num_tokens)
+        set_existing_attrs(_EXTRA_CTX, pad_size=padded - num_tokens)
         self._step_tokens = num_tokens
         return int(padded // world_size)

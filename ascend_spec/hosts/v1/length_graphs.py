@@ -19,7 +19,7 @@ from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import step_config_of
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.options import KEY
 
@@ -40,26 +40,30 @@ class LengthGraphs(Wrapper):
     def __init__(self, runner: Any, lengths: Sequence[int], proposer: SpecProposer | None) -> None:
         super().__init__(runner)
         self._lengths, self._proposer = lengths, proposer
-        self._longest: int = self.host.num_spec_tokens
+        self._num_spec_tokens: int = self.host.num_spec_tokens
         self._graphs: dict[int, _Graphs] = {}
 
     def draft(self, length: int | None) -> None:
         """Sets how many tokens the proposer drafts next. None is the most."""
         if self._proposer is not None:
-            self._proposer.draft_next(self._longest if length is None else length)
+            self._proposer.draft_next(self._num_spec_tokens if length is None else length)
 
     def verify_at(self, length: int) -> None:
         """Swaps in a length's graphs. One without any runs as a ragged batch of the longest."""
-        length = length if length in self._graphs else self._longest
+        length = length if length in self._graphs else self._num_spec_tokens
         if self._graphs and length + 1 != self.host.uniform_decode_query_len:
             graphs = self._graphs[length]
-            write(self.host, uniform_decode_query_len=length + 1, decode_token_per_req=length + 1)
-            write(self.host, cudagraph_dispatcher=graphs.dispatcher)
-            write(acl_graph, _graph_params=graphs.of_target, _draft_graph_params=graphs.of_drafter)
+            set_existing_attrs(
+                self.host, uniform_decode_query_len=length + 1, decode_token_per_req=length + 1
+            )
+            set_existing_attrs(self.host, cudagraph_dispatcher=graphs.dispatcher)
+            set_existing_attrs(
+                acl_graph, _graph_params=graphs.of_target, _draft_graph_params=graphs.of_drafter
+            )
 
     def end_step(self) -> None:
         self.draft(None)
-        self.verify_at(self._longest)
+        self.verify_at(self._num_spec_tokens)
 
     @override
     def execute_model(
@@ -79,8 +83,8 @@ class LengthGraphs(Wrapper):
         self, stock: Stock, scheduler_output: Any, num_scheduled_tokens: np.ndarray
     ) -> Any:
         if self._graphs:
-            fewest, most = int(num_scheduled_tokens.min()), int(num_scheduled_tokens.max())
-            self.verify_at(most - 1 if fewest == most else self._longest)
+            min_rows, max_rows = int(num_scheduled_tokens.min()), int(num_scheduled_tokens.max())
+            self.verify_at(max_rows - 1 if min_rows == max_rows else self._num_spec_tokens)
         return stock(scheduler_output, num_scheduled_tokens)
 
     @override
@@ -89,28 +93,30 @@ class LengthGraphs(Wrapper):
         config = self.host.speculative_config
         if self._graphs:
             shortened = copy.copy(config)
-            write(shortened, num_speculative_tokens=self.host.uniform_decode_query_len - 1)
-            write(self.host, speculative_config=shortened)
+            set_existing_attrs(
+                shortened, num_speculative_tokens=self.host.uniform_decode_query_len - 1
+            )
+            set_existing_attrs(self.host, speculative_config=shortened)
         try:
             stock(*args, **kwargs)
         finally:
-            write(self.host, speculative_config=config)
+            set_existing_attrs(self.host, speculative_config=config)
 
     def capture(self, attempt: Callable[[Callable[[], None], str], bool]) -> None:
         """Captures the shorter lengths, up to the first for which `attempt` finds no room."""
-        shorter = [length for length in self._lengths if length < self._longest]
+        shorter = [length for length in self._lengths if length < self._num_spec_tokens]
         host = self.host
         if not shorter or host.compilation_config.cudagraph_mode != CUDAGraphMode.FULL_DECODE_ONLY:
             return
         tables = acl_graph._graph_params, acl_graph._draft_graph_params
-        longest = _Graphs(host.cudagraph_dispatcher, *tables)
-        self._graphs = {self._longest: longest}
-        batches = (batch for _, own in longest.dispatcher.get_capture_descs() for batch in own)
+        original = _Graphs(host.cudagraph_dispatcher, *tables)
+        self._graphs = {self._num_spec_tokens: original}
+        batches = (batch for _, own in original.dispatcher.get_capture_descs() for batch in own)
         counts = {batch.num_reqs for batch in batches}
         captured: dict[int, list[int]] = {}
         for length in reversed(shorter):
             if sizes := self._sizes_for(length, counts, MOST_FURTHER_GRAPHS // len(shorter)):
-                self._graphs[length] = _empty_graphs(longest.dispatcher, length, sizes)
+                self._graphs[length] = _empty_graphs(original.dispatcher, length, sizes)
                 self.verify_at(length)
                 self.draft(length)
                 if not attempt(self._capture_this_length, f"K={length} and below"):
@@ -135,7 +141,7 @@ class LengthGraphs(Wrapper):
             for wrapper, batch in itertools.product(acl_graph._acl_graph_wrappers, batches):
                 wrapper.concrete_aclgraph_entries.pop(batch, None)
 
-    def _sizes_for(self, length: int, request_counts: set[int], most: int) -> list[int]:
+    def _sizes_for(self, length: int, request_counts: set[int], max_graphs: int) -> list[int]:
         """Returns the sizes to capture, in tokens. Shorter drafts fit more requests in a graph."""
         host, rows = self.host, length + 1
         ranks = host.parallel_config.tensor_parallel_size if enable_sp(host.vllm_config) else 1
@@ -144,18 +150,18 @@ class LengthGraphs(Wrapper):
         largest = limit // unit * unit
         wanted = {min(math.ceil(count * rows / unit) * unit, largest) for count in request_counts}
         sizes = sorted((wanted | {largest}) - {0}, reverse=True)
-        return sorted(sizes[:: math.ceil(len(sizes) / most) or 1])
+        return sorted(sizes[:: math.ceil(len(sizes) / max_graphs) or 1])
 
 
-def _empty_graphs(longest: Any, length: int, sizes: list[int]) -> _Graphs:
-    """Returns the tables for one length, made after `longest`, the host's own dispatcher."""
-    dispatcher, config = copy.copy(longest), copy.copy(longest.compilation_config)
-    write(config, cudagraph_capture_sizes=sizes, max_cudagraph_capture_size=sizes[-1])
-    write(config, compile_sizes=[])
-    write(dispatcher, compilation_config=config, uniform_decode_query_len=length + 1)
-    write(dispatcher, cudagraph_keys={mode: set() for mode in longest.cudagraph_keys})
-    dispatcher.initialize_cudagraph_keys(longest.cudagraph_mode, length + 1)
-    write(acl_graph, _graph_params=None, _draft_graph_params=None)
+def _empty_graphs(original: Any, length: int, sizes: list[int]) -> _Graphs:
+    """Returns the tables for one length, made after `original`, the host's own dispatcher."""
+    dispatcher, config = copy.copy(original), copy.copy(original.compilation_config)
+    set_existing_attrs(config, cudagraph_capture_sizes=sizes, max_cudagraph_capture_size=sizes[-1])
+    set_existing_attrs(config, compile_sizes=[])
+    set_existing_attrs(dispatcher, compilation_config=config, uniform_decode_query_len=length + 1)
+    set_existing_attrs(dispatcher, cudagraph_keys={mode: set() for mode in original.cudagraph_keys})
+    dispatcher.initialize_cudagraph_keys(original.cudagraph_mode, length + 1)
+    set_existing_attrs(acl_graph, _graph_params=None, _draft_graph_params=None)
     acl_graph.set_graph_params(sizes)
     acl_graph.set_draft_graph_params(sizes)
     return _Graphs(dispatcher, acl_graph._graph_params, acl_graph._draft_graph_params)

@@ -17,7 +17,7 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Mixin, override, write
+from ascend_spec.hosts.patching import Mixin, override, set_existing_attrs
 from ascend_spec.hosts.v1.argmax_graphs import ArgmaxGraphs
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark
@@ -39,15 +39,19 @@ class SpecProposer(Mixin):
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(speculative.enforce_eager) or host_loads_eagerly or plan.eager_drafter
-        write(self, use_cuda_graph=self.use_cuda_graph and not plan.eager_drafter)
-        write(self, _runnable=self._run_merged_draft, maybe_eager_context=nullcontext())
+        set_existing_attrs(self, use_cuda_graph=self.use_cuda_graph and not plan.eager_drafter)
+        set_existing_attrs(
+            self, _runnable=self._run_merged_draft, maybe_eager_context=nullcontext()
+        )
         full_graphs = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         if self.use_cuda_graph and full_graphs and self.method == "draft_model":
             # The host never wraps a draft model for full graphs, and raises on capturing it.
-            write(self, use_cuda_graph=False)
+            set_existing_attrs(self, use_cuda_graph=False)
             logger.warning("ascend_spec: this host cannot capture a draft model in this mode.")
         if plan.serves_sampling and traits.SAMPLES_DRAFTS.holds():
-            write(self, _enable_probabilistic_draft_probs=False)  # The plugin draws them.
+            set_existing_attrs(
+                self, _enable_probabilistic_draft_probs=False
+            )  # The plugin draws them.
 
     def draft_next(self, length: int) -> None:
         if not self._drafts_all:
@@ -62,11 +66,11 @@ class SpecProposer(Mixin):
         if not self._eager:
             return super()._get_model()
         target_config = self.vllm_config
-        write(self, vllm_config=_eager_copy(target_config))
+        set_existing_attrs(self, vllm_config=_eager_copy(target_config))
         try:
             return super()._get_model()
         finally:
-            write(self, vllm_config=target_config)
+            set_existing_attrs(self, vllm_config=target_config)
             # Building the drafter's config points the host's global one at the copy.
             init_ascend_config(target_config)
 
@@ -85,19 +89,19 @@ class SpecProposer(Mixin):
     def _propose(
         self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
-        longest, batch = self.num_speculative_tokens, target_model_batch_desc
+        num_spec_tokens, batch = self.num_speculative_tokens, target_model_batch_desc
         if (sampler := self._spec.draft_sampler) is not None:
             self.argmax_graphs.use(sampler.is_argmax(captured=False))
         with self._at_the_steps_length() as has_full_graph:
-            if self._draft_len < longest and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
+            if self._draft_len < num_spec_tokens and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
                 kwargs["num_speculative_tokens"] = self.num_speculative_tokens
             batch = batch if has_full_graph else replace(batch, uniform=False)
             drafts: Tensor = super()._propose(
                 next_token_ids=next_token_ids, target_model_batch_desc=batch, **kwargs
             )
         if not self._draft_len:
-            return drafts.new_zeros(len(next_token_ids), longest)
-        missing = longest - self._draft_len
+            return drafts.new_zeros(len(next_token_ids), num_spec_tokens)
+        missing = num_spec_tokens - self._draft_len
         if not missing:
             return drafts
         # `pad` would run on the AI CPU for this dtype.
@@ -109,13 +113,13 @@ class SpecProposer(Mixin):
 
         Only then does a full graph fit.
         """
-        longest = self.num_speculative_tokens
+        num_spec_tokens = self.num_speculative_tokens
         # The first pass runs even for no drafts, because it keeps the drafter's cache in step.
-        write(self, num_speculative_tokens=max(self._draft_len, 1))
+        set_existing_attrs(self, num_speculative_tokens=max(self._draft_len, 1))
         try:
             yield self._draft_len + 1 == self.runner.uniform_decode_query_len
         finally:
-            write(self, num_speculative_tokens=longest)
+            set_existing_attrs(self, num_speculative_tokens=num_spec_tokens)
 
     @override
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
@@ -125,8 +129,8 @@ class SpecProposer(Mixin):
     @override
     def compute_draft_token_ids(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Watches for NaN under `enable_reduce_sample`, which may skip `compute_logits`."""
-        depth = self.num_speculative_tokens if self.parallel_drafting else 1
-        self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
+        rows_per_req = self.num_speculative_tokens if self.parallel_drafting else 1
+        self._spec.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
         return super().compute_draft_token_ids(hidden_states, *args, **kwargs)
 
     @contextmanager
@@ -142,27 +146,27 @@ class SpecProposer(Mixin):
                 self._runnable, context.batch_descriptor, self._draft_len
             )
         if self.method == "dspark":
-            nan_drafts, depth = self._spec.reporter.nan_drafts, self.num_speculative_tokens
-            with drawing_for_dspark(self.model, sampler, nan_drafts, depth, captured):
+            nan_drafts, rows_per_req = self._spec.reporter.nan_drafts, self.num_speculative_tokens
+            with drawing_for_dspark(self.model, sampler, nan_drafts, rows_per_req, captured):
                 yield
             return
         # A parallel drafter gives all of a request's drafts in one pass, in consecutive rows.
-        depth = self.num_speculative_tokens if self.parallel_drafting else 1
+        rows_per_req = self.num_speculative_tokens if self.parallel_drafting else 1
 
         def intercepted(hidden_states: Tensor) -> Tensor:
-            self._spec.reporter.nan_drafts.watch(hidden_states[::depth])
+            self._spec.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
             if not self._draft_len:  # No token is wanted, so the LM head can rest.
                 return hidden_states.flatten(1)[:, :1]
             logits = compute_logits(hidden_states)
             if sampler is None:
                 return logits
-            return sampler.logits_with_draw_on_top(logits, next(steps), captured, depth)
+            return sampler.logits_with_draw_on_top(logits, next(steps), captured, rows_per_req)
 
-        write(self.model, compute_logits=intercepted)
+        set_existing_attrs(self.model, compute_logits=intercepted)
         try:
             yield
         finally:
-            write(self.model, compute_logits=compute_logits)
+            set_existing_attrs(self.model, compute_logits=compute_logits)
 
 
 def _eager_copy(config: VllmConfig) -> VllmConfig:
@@ -171,7 +175,7 @@ def _eager_copy(config: VllmConfig) -> VllmConfig:
     # The exceptions: the drafter's layers must register beside the target's.
     registries = (shared.static_forward_context, shared.static_all_moe_layers)
     compilation = copy.deepcopy(shared, {id(registry): registry for registry in registries})
-    write(compilation, mode=CompilationMode.NONE, cudagraph_mode=CUDAGraphMode.NONE)
+    set_existing_attrs(compilation, mode=CompilationMode.NONE, cudagraph_mode=CUDAGraphMode.NONE)
     eager, additional = copy.copy(config), copy.deepcopy(config.additional_config)
-    write(eager, compilation_config=compilation, additional_config=additional)
+    set_existing_attrs(eager, compilation_config=compilation, additional_config=additional)
     return eager

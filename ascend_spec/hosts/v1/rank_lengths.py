@@ -12,7 +12,7 @@ from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_spec.hosts.messages import LengthVote
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState
@@ -41,11 +41,13 @@ class SharedLength(Wrapper):
         if is_draft_model:
             return stock(num_tokens, True, *args, **kw)
         theirs = model_runner_v1.dist
-        write(model_runner_v1, dist=SimpleNamespace(all_reduce=self._all_reduce_with_votes))
+        set_existing_attrs(
+            model_runner_v1, dist=SimpleNamespace(all_reduce=self._all_reduce_with_votes)
+        )
         try:
             return stock(num_tokens, False, *args, **kw)
         finally:
-            write(model_runner_v1, dist=theirs)
+            set_existing_attrs(model_runner_v1, dist=theirs)
             self._is_busy = False
 
     def _all_reduce_with_votes(self, by_rank: Tensor, group: dist.ProcessGroup) -> None:

@@ -15,7 +15,7 @@ from vllm_ascend.worker.model_runner_v1 import ExecuteModelState, NPUModelRunner
 
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import step_config_of
-from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan_v1 import refuse_a_captured_drafter
 from ascend_spec.hosts.v1.batch import RequestTracker, grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
@@ -38,14 +38,14 @@ class SpecRunner(Mixin):
     def attach(self, state: SpecState, worker: Any) -> None:
         """Builds the parts. It stands for `__init__`, as the host has built this runner."""
         self._spec, plan = state, state.plan
-        self._tracker = RequestTracker(self.vllm_config, plan.rule, self.device)
+        self._tracker = RequestTracker(self.vllm_config, plan.effective_rule, self.device)
         self._spec_sampler: SpecRejectionSampler | None = None
         self._sharding: ShardedSampling | None = None
         if plan.serves_sampling and traits.DRAWS_NOISE_AHEAD.holds():
-            write(self.ascend_config, enable_async_exponential=False)
+            set_existing_attrs(self.ascend_config, enable_async_exponential=False)
         proposer = None
         if self.drafter is not None and plan.extends_drafter:
-            proposer = adopt(self.drafter, SpecProposer)
+            proposer = inject_mixin(self.drafter, SpecProposer)
             proposer.attach(state)
         by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
         self._optional_graphs = OptionalGraphs(self, proposer, by_length)
@@ -87,13 +87,15 @@ class SpecRunner(Mixin):
         state, plan, is_last_stage = self._spec, self._spec.plan, get_pp_group().is_last_rank
         if plan.draft_mode is DraftMode.SAMPLED and is_last_stage:
             # The host sizes the KV cache from this figure and from its profiling run.
-            write(self, model_memory_usage=self.model_memory_usage + state.sample_drafts())
+            set_existing_attrs(
+                self, model_memory_usage=self.model_memory_usage + state.sample_drafts()
+            )
         if plan.serves_sampling:
             self._spec_sampler = SpecRejectionSampler(
                 self.sampler, verifier=state.verifier, logprobs_mode=self.model_config.logprobs_mode
             )
             if self.drafter is not None:  # Without one the host has no rejection sampler.
-                write(self, rejection_sampler=self._spec_sampler)
+                set_existing_attrs(self, rejection_sampler=self._spec_sampler)
         if plan.sharded and is_last_stage and not self.is_pooling_model:
             self._sharding = ShardedSampling(self)
             self._sharding.attach()

@@ -14,7 +14,7 @@ from ascend_spec.step.requests import Request
 
 
 def requests_in(metadata: SamplingMetadata, size: int, device: torch.device) -> list[Request]:
-    """Returns the requests. It reads tensors on the host, and advances each one's generator."""
+    """Returns the requests. It reads tensors on the CPU, and advances each one's generator."""
     seeds = torch.randint(2**62, (size,), device=device).tolist()
     for row, generator in metadata.generators.items():
         seeds[row] = int(torch.randint(2**62, (), generator=generator, device=generator.device))

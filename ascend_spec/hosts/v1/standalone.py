@@ -18,7 +18,7 @@ from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.utils import adapt_patch
 
-from ascend_spec.hosts.patching import write
+from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
@@ -40,7 +40,7 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
     spec, sampling = spec_metadata(drafts), sampling_metadata(work.params, logits)
     if any(prompt for prompt, _ in work.histories):
         if not HAS_TRITON:  # The host's own fallback raises on more than one request with drafts.
-            write(sampler, apply_penalties=RejectionSampler.apply_penalties)
+            set_existing_attrs(sampler, apply_penalties=RejectionSampler.apply_penalties)
         prompts = [torch.tensor(prompt, dtype=torch.int64) for prompt, _ in work.histories]
         padded = pad_sequence(prompts, batch_first=True, padding_value=logits.shape[1])
         sampling = replace(

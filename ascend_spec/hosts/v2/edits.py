@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.ops.interface import Edits, Histories
 from ascend_spec.sampling.batch import upload
 from ascend_spec.step.edit_table import EditTable, completed, rows_to_copy
@@ -19,7 +19,7 @@ class HostEditor:
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, self._table = sampler, EditTable()
-        adopt(sampler.penalties_state, _PenaltiesInPlace)
+        inject_mixin(sampler.penalties_state, _PenaltiesInPlace)
 
     def edits(
         self, batch: InputBatch, token_ids: Tensor, positions: Tensor, step: StepInputs, raw: Tensor

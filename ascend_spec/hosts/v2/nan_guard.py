@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 )
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v2.sampler import OutputWithFaults
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
@@ -81,5 +81,5 @@ class GuardedSampler(Mixin):
         has_nan = self._grammar.take_nan_rows()
         has_nan = nan_rows(logits) if has_nan is None else has_nan
         output: SamplerOutput = super().__call__(logits, *args, **kwargs)
-        write(output, num_nans=has_nan.int())
+        set_existing_attrs(output, num_nans=has_nan.int())
         return output

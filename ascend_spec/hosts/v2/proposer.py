@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.device.device_config import is_310p
 
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
 from ascend_spec.hosts.worker.state import SpecState
@@ -86,8 +86,8 @@ class SpecProposer(Wrapper):
             for table, batch in places:
                 del table[batch]
             for manager, batches in zip(managers, wanted, strict=True):
-                undo.callback(write, manager, _capture_descs=manager._capture_descs)
-                write(manager, _capture_descs={CUDAGraphMode.FULL: batches})
+                undo.callback(set_existing_attrs, manager, _capture_descs=manager._capture_descs)
+                set_existing_attrs(manager, _capture_descs={CUDAGraphMode.FULL: batches})
             runs = [(manager, "_warmup_for_capture") for manager in managers]
             is_captured = try_capture(capture, runs, self.host.vllm_config, what)
         setattr(managers[0], name, graphs if is_captured else SecondGraphs())
@@ -125,14 +125,16 @@ class SpecProposer(Wrapper):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        depth = kwargs.get("num_steps", 1)  # DFlash has a row for each of a request's drafts.
-        self.plugin.reporter.nan_drafts.watch(hidden_states[::depth])
+        rows_per_req = kwargs.get(
+            "num_steps", 1
+        )  # DFlash has a row for each of a request's drafts.
+        self.plugin.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
         if (sampler := self._sampler_if_drawing()) is None:
             given = sample_src_positions, idx_mapping, temperature, seeds, draft_step
             return stock(hidden_states, *given, *args, **kwargs)
         logits = self.host.compute_draft_logits(hidden_states, 0)
         self.host._maybe_predict_acceptance(logits, idx_mapping, draft_step)
-        return sampler.sample(logits, self._first_step(), self._capturing, depth)
+        return sampler.sample(logits, self._first_step(), self._capturing, rows_per_req)
 
     def _sampler_if_drawing(self) -> DraftSampler | None:
         sampler = self.plugin.draft_sampler
@@ -192,7 +194,7 @@ class DSparkProposer(DFlashProposer):
         if self.plugin.plan.serves_sampling:
             # The first would leave the bias to the host's draw. The second would give each rank
             # only some of the batch's rows.
-            write(self.host, _fuse_markov_bias=False, _sharded_sequential_comm=None)
+            set_existing_attrs(self.host, _fuse_markov_bias=False, _sharded_sequential_comm=None)
         super().attach()
 
     @override

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
 from ascend_spec.hosts.messages import LengthVote
-from ascend_spec.hosts.patching import Stock, Wrapper, override, write
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState
 
@@ -53,7 +53,7 @@ class SharedLength(Wrapper):
         all_reduce = group.cpu_all_reduce_
 
         def with_votes(by_rank: Tensor) -> Tensor:
-            write(group, cpu_all_reduce_=all_reduce)
+            set_existing_attrs(group, cpu_all_reduce_=all_reduce)
             votes = exchange_votes(by_rank, vote, self.host.dp_rank, all_reduce)
             # Under fault tolerance, a rank that has failed leaves its column empty.
             live = {rank: votes[rank] for rank in by_rank[_TOKENS].nonzero()[:, 0].tolist()}
@@ -61,7 +61,7 @@ class SharedLength(Wrapper):
             self._follow(list(live.values()))
             return by_rank
 
-        write(group, cpu_all_reduce_=with_votes)
+        set_existing_attrs(group, cpu_all_reduce_=with_votes)
 
     def _follow(self, votes: list[LengthVote]) -> None:
         self.drafted = None

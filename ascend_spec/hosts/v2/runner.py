@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
 from ascend_spec.hosts.messages import step_config_of
-from ascend_spec.hosts.patching import Mixin, adopt, override, write
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override, set_existing_attrs
 from ascend_spec.hosts.planning.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.v2.nan_guard import (
     GuardedSampler,
@@ -73,17 +73,17 @@ class SpecRunner(Mixin):
             self._spec_proposer = proposer_for(self.speculator, state)
             self._spec_proposer.attach()
         if plan.serves_sampling:
-            settings = (state.verifier, plan.rule, self.num_speculative_steps)
+            settings = (state.verifier, plan.effective_rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)
             self._spec_sampler = SpecRejectionSampler(self.sampler, *settings, *hooks)
             if self.speculative_config and self.speculative_config.enable_adaptive_verification:
-                write(self._spec_sampler, enable_adaptive_verification=True)
-            write(self, rejection_sampler=self._spec_sampler)
+                set_existing_attrs(self._spec_sampler, enable_adaptive_verification=True)
+            set_existing_attrs(self, rejection_sampler=self._spec_sampler)
         else:
             for kept in filter(None, (self.sampler, self.rejection_sampler)):
-                adopt(kept, GuardedSampler).look_for_nan_with(grammar)
+                inject_mixin(kept, GuardedSampler).look_for_nan_with(grammar)
         if plan.sharded:  # The host then gathers the counts of NaN, which carry the faults.
-            write(self.sampler, compute_nans=True)
+            set_existing_attrs(self.sampler, compute_nans=True)
 
     @override
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class SpecRunner(Mixin):
         if (faults := faults_in(output, input_batch)) is not None:
             self._spec.reporter.queue(faults)
             counting = envs.VLLM_COMPUTE_NANS_IN_LOGITS
-            write(output, num_nans=(faults == Fault.NAN).int() if counting else None)
+            set_existing_attrs(output, num_nans=(faults == Fault.NAN).int() if counting else None)
         return output, *counts
 
     @override
@@ -119,7 +119,9 @@ class SpecRunner(Mixin):
     def _replace_host_draft_logits(self, speculator: DraftModelSpeculator) -> None:
         """Frees the host's cache for ours. The host sizes the KV cache by the memory in use."""
         freed = speculator.draft_logits.values.nbytes
-        write(speculator, draft_logits=None, use_draft_logits=False)
+        set_existing_attrs(speculator, draft_logits=None, use_draft_logits=False)
         if self.batch_sharder is not None:
-            write(self.batch_sharder, draft_logits=None)
-        write(self, model_memory_usage=self.model_memory_usage - freed + self._spec.sample_drafts())
+            set_existing_attrs(self.batch_sharder, draft_logits=None)
+        set_existing_attrs(
+            self, model_memory_usage=self.model_memory_usage - freed + self._spec.sample_drafts()
+        )

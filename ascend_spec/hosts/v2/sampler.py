@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler, gather_draft_sampled
 
 from ascend_spec.hosts.messages import SpecStepConfig
-from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
@@ -50,8 +50,8 @@ class SpecRejectionSampler(RejectionSampler):
         self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method)
         self._take_nan_rows, self._step_config = take_nan_rows, step_config
         self._sharded, self._editor = sharded, HostEditor(sampler)
-        adopt(sampler.sampling_states, _UnfilteredStates)
-        adopt(sampler, _DelegatingSampler).delegate_to(self)
+        inject_mixin(sampler.sampling_states, _UnfilteredStates)
+        inject_mixin(sampler, _DelegatingSampler).delegate_to(self)
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
         gone = self._slots.replace(slot, params)

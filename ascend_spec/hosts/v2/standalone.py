@@ -31,9 +31,9 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
     The host has no `coupled`, for which its `standard` stands in.
     """
     plain, batch, logits = _plain_sampler(work), _input_batch(work.drafts), work.logits
-    (size, depth), states = work.drafts.shape, plain.sampling_states
+    (size, num_spec_tokens), states = work.drafts.shape, plain.sampling_states
     settings = SimpleNamespace(
-        num_speculative_tokens=depth,
+        num_speculative_tokens=num_spec_tokens,
         rejection_sample_method="block" if work.batch.method == "block" else "standard",
         enable_adaptive_verification=False,
         fly_entropy_threshold=0.0,
@@ -45,9 +45,9 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
     _add_requests(plain, work)
     cache = work.q and work.q.logits
     if work.draft_logits is not None:
-        cache = logits.new_empty(size, depth, logits.shape[1])
+        cache = logits.new_empty(size, num_spec_tokens, logits.shape[1])
     q = None if cache is None else SimpleNamespace(values=cache, row_mapping=None)
-    steps = torch.arange(depth, device=logits.device)
+    steps = torch.arange(num_spec_tokens, device=logits.device)
 
     def step() -> Tensor:
         for index, draft_logits in enumerate(work.draft_logits or ()):
@@ -69,7 +69,11 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
 
 
 def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
-    plain, batch, (size, depth) = _plain_sampler(work), _input_batch(work.drafts), work.drafts.shape
+    plain, batch, (size, num_spec_tokens) = (
+        _plain_sampler(work),
+        _input_batch(work.drafts),
+        work.drafts.shape,
+    )
     from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 
     drafter, mask = work.draft_sampler(backend), _grammar(work, batch)
@@ -77,7 +81,7 @@ def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
     given: Any = SimpleNamespace(distributions=lambda _: work.q, prepare=_ignore, release=_ignore)
     verifier = Verifier(backend, given if work.q else drafter)
     has_nan = _ignore if work.allowed is None else partial(nan_rows, work.logits)
-    sampler = SpecRejectionSampler(plain, verifier, work.batch.method, depth, has_nan)
+    sampler = SpecRejectionSampler(plain, verifier, work.batch.method, num_spec_tokens, has_nan)
     _add_requests(plain, work)
     drafts = batch.input_ids.view(size, -1)[:, 1:]
     if drafter is not None:
@@ -114,16 +118,20 @@ def _add_requests(sampler: Any, work: Workload) -> None:
 
 
 def _plain_sampler(work: Workload) -> Any:
-    config, (size, depth), (rows, vocab) = _start_host(), work.drafts.shape, work.logits.shape
-    longest, device = (
+    config, (size, num_spec_tokens), (rows, vocab) = (
+        _start_host(),
+        work.drafts.shape,
+        work.logits.shape,
+    )
+    max_history, device = (
         max(len(prompt + output) for prompt, output in work.histories),
         work.logits.device,
     )
     states = import_module(f"{_GPU}.states").RequestState(
-        size, longest + depth + 1, rows, depth, vocab, device
+        size, max_history + num_spec_tokens + 1, rows, num_spec_tokens, vocab, device
     )
     sampler = import_module(f"{_GPU}.sample.sampler").Sampler
-    return sampler(config, size, vocab, device, states, num_speculative_tokens=depth + 1)
+    return sampler(config, size, vocab, device, states, num_speculative_tokens=num_spec_tokens + 1)
 
 
 def _input_batch(drafts: Tensor) -> Any:

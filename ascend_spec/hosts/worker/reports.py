@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ascend_spec.hosts.messages import OutputWithReport, StepReport
-from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.ops.interface import Fault
 from ascend_spec.step.faults import NanDrafts
 
@@ -28,8 +28,8 @@ class StepReporter:
         flags = faults
         if self._watches_drafter:
             flags = torch.cat([faults, self.nan_drafts.take(len(faults)).to(faults.dtype)])
-        on_host = flags.to("cpu", non_blocking=True)
-        self._add_report = partial(_with_report, on_host, len(faults), self._agreed_len)
+        on_cpu = flags.to("cpu", non_blocking=True)
+        self._add_report = partial(_with_report, on_cpu, len(faults), self._agreed_len)
 
     def send_with_empty_step(self, output: Any) -> Any:
         """Adds what the last step's drafter found, since no step with tokens may follow."""
@@ -44,14 +44,14 @@ class StepReporter:
             return output
         if isinstance(output, AsyncModelRunnerOutput):
             # It is not wrapped in another object, because the host tests the class of a promise.
-            return adopt(output, _ReportingPromise).finished_by(add_report)
+            return inject_mixin(output, _ReportingPromise).finished_by(add_report)
         return add_report(output)
 
 
 def _with_report(
-    on_host: Tensor, num_reqs: int, agreed_len: int | None, output: ModelRunnerOutput
+    on_cpu: Tensor, num_reqs: int, agreed_len: int | None, output: ModelRunnerOutput
 ) -> ModelRunnerOutput:
-    flags = on_host.numpy()
+    flags = on_cpu.numpy()
     if not flags.any() and agreed_len is None:
         return output
     faults = {output.req_ids[row]: Fault(flags[row]) for row in flags[:num_reqs].nonzero()[0]}

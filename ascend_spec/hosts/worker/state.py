@@ -71,7 +71,13 @@ class SpecState:
         """Starts the draft sampler, and returns the bytes of its cache."""
         plan, backend = self.plan, self.verifier.backend
         sampler = DraftSampler(
-            backend, plan.rule, self._shape, self._dtype, self._device, plan.draft_mode, slots
+            backend,
+            plan.effective_rule,
+            self._shape,
+            self._dtype,
+            self._device,
+            plan.draft_mode,
+            slots,
         )
         self.verifier.sample_drafts_with(sampler)
         if (cache := sampler.cache) is None:

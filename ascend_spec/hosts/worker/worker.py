@@ -6,7 +6,7 @@ from typing import Any
 from vllm.distributed import get_pp_group
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.patching import Mixin, adopt, override
+from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
@@ -31,7 +31,7 @@ class SpecWorker(Mixin):
             device=runner.device,
             token_dtype=runner_mixin.TOKEN_DTYPE,
         )
-        self._spec_runner = adopt(runner, runner_mixin)
+        self._spec_runner = inject_mixin(runner, runner_mixin)
         self._spec_runner.attach(self.spec_state, self)
         release = self._spec_runner.release_optional_graphs
         ReleasedForSleep(self.sleep_wakeup_manager.acl_graph, release).attach()

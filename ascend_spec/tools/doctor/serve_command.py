@@ -26,7 +26,7 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         yield Finding("warning", "served", f"nothing: the stock host runs, as {why}")
         return
 
-    served = [f"sampling and verification ({plan.method})"] * plan.serves_sampling
+    served = [f"sampling and verification ({plan.requested_rule})"] * plan.serves_sampling
     delegated = [] if plan.serves_sampling else ["sampling"]
     if (speculative := config.speculative_config) is not None:
         if plan.extends_drafter and plan.serves_sampling:

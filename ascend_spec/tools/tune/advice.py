@@ -46,14 +46,16 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
             f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
             "times the speed of no speculation." + " It does not pay." * (speedup.high < 1)
         )
-    if not (longest := max(lengths.values())):
+    if not (num_spec_tokens := max(lengths.values())):
         advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
         return advice
-    if longest == given:
-        advice.reasons.append(f"No K above {longest} was measured. It may be faster still.")
+    if num_spec_tokens == given:
+        advice.reasons.append(f"No K above {num_spec_tokens} was measured. It may be faster still.")
 
     command = speculative | {"num_speculative_tokens": given}, additional.get(KEY) or {}
-    speculative = without(speculative, TUNED_SPECULATION) | {"num_speculative_tokens": longest}
+    speculative = without(speculative, TUNED_SPECULATION) | {
+        "num_speculative_tokens": num_spec_tokens
+    }
     options = without(additional.get(KEY), TUNED_OPTIONS)
     if drafts in ("block", "coupled"):
         options["verification"] = drafts

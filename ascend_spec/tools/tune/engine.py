@@ -42,7 +42,11 @@ class TunableEngine(EngineSource):
         elif plan.draft_mode is not DraftMode.ADAPTIVE:
             results.notes.append("The plugin cannot sample this drafter, so only K is measured.")
         else:
-            kinds += [plan.method] if plan.method == "block" else ["standard", "block", "coupled"]
+            kinds += (
+                [plan.requested_rule]
+                if plan.requested_rule == "block"
+                else ["standard", "block", "coupled"]
+            )
             self._has_rules = True
         if "coupled" in kinds and _captures_the_drafter(config):
             kinds.remove("coupled")
