@@ -53,13 +53,13 @@ class Wrapper:
     """Puts its overrides around the methods of one host object, or class, and keeps its own state.
 
     An override gets the host's method as `stock`. If `host` is a class, the instance follows as
-    `host`. `plugin` is what the plugin holds in this process, for a wrapper that needs it.
+    `host`. Of two wrappers on one method, the later is the outer.
     """
 
     HOST: ClassVar[type]
 
-    def __init__(self, host: Any, plugin: Any = None) -> None:
-        self.host, self.plugin = host, plugin
+    def __init__(self, host: Any) -> None:
+        self.host = host
 
     def fits(self) -> bool:
         """Returns whether a patch applies to this object."""

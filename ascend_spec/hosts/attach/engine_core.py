@@ -48,7 +48,7 @@ def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None
 
     scheduler = inject_mixin(core.scheduler, SpecScheduler)
     scheduler.attach(settled)
-    plan = patches.apply("core", settled, [scheduler, core.structured_output_manager], scheduler)
+    plan = patches.apply("core", settled, [scheduler, core.structured_output_manager])
     plan.store_in(vllm_config)
     setattr(core, HANDSHAKE, scheduler.greet_frontend)
     for warning in filter(None, [*plan.warnings, slowness_warning(plan)]):

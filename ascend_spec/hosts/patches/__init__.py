@@ -5,6 +5,7 @@ in its own process, on its own releases.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -14,7 +15,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
-from ascend_spec.hosts.patching import Wrapper
+from ascend_spec.hosts.patching import Wrapper, overrides_of
 from ascend_spec.hosts.planning.common import host_varies_length, options_of
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.releases import Releases
@@ -101,6 +102,7 @@ def _replays_several_lengths(config: Any) -> bool:
     return bool(varies and not config.speculative_config.enable_adaptive_verification)
 
 
+# Patches wrap a method in this order, so a later one runs first and calls an earlier one.
 # fmt: off
 PATCHES = (
     Patch("short_drafter", "config", "ModelConfig", V1_RUNNER,
@@ -207,13 +209,16 @@ def apply_to_config(plan: Plan, vllm_config: VllmConfig) -> Plan:
     return plan
 
 
-def apply(process: Process, plan: Plan, offered: Sequence[object], plugin: object = None) -> Plan:
-    """Wraps the targets among `offered`, and returns the plan less the patches that found none."""
+def apply(process: Process, plan: Plan, offered: Sequence[object], *args: object) -> Plan:
+    """Wraps the targets among `offered`, and returns the plan less the patches that found none.
+
+    `args` follow the target in each wrapper's constructor.
+    """
     unused = set()
     for patch in _rows(plan.patches, process):
         # By name, since vllm-ascend replaces some of vLLM's classes in their modules.
         targets = [o for o in offered if patch.target in [c.__name__ for c in type(o).__mro__]]
-        wrappers = [wrapper_of(patch)(target, plugin) for target in targets]
+        wrappers = [wrapper_of(patch)(target, *args) for target in targets]
         for wrapper in (fitting := [wrapper for wrapper in wrappers if wrapper.fits()]):
             wrapper.attach()
         if patch.on_class:
@@ -224,8 +229,19 @@ def apply(process: Process, plan: Plan, offered: Sequence[object], plugin: objec
 
 
 def wrapper_of(patch: Patch) -> type[Wrapper]:
-    module = import_module(f"{__name__}.{patch.name}").__name__
-    return next(cls for cls in Wrapper.__subclasses__() if cls.__module__ == module)
+    module = import_module(f"{__name__}.{patch.name}")
+    own = (v for v in vars(module).values() if getattr(v, "__module__", None) == module.__name__)
+    return next(cls for cls in own if isinstance(cls, type) and issubclass(cls, Wrapper))
+
+
+def stacks() -> dict[str, list[str]]:
+    """Returns each method that several of this release's patches wrap, and those from inside out."""
+    by_method = defaultdict(list)
+    for patch in PATCHES:
+        if patch.releases.holds() and patch.process != "config":
+            for method in overrides_of(wrapper_of(patch)):
+                by_method[f"{patch.target}.{method}"].append(patch.name)
+    return {method: names for method, names in by_method.items() if len(names) > 1}
 
 
 @functools.cache

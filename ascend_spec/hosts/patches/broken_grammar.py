@@ -12,7 +12,6 @@ from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 class BrokenGrammarFailsAlone(Wrapper):
     HOST = Scheduler
-    plugin: SpecScheduler
     _uncompiled: tuple[tuple[Request, Exception], ...] = ()
 
     @override
@@ -31,5 +30,6 @@ class BrokenGrammarFailsAlone(Wrapper):
         uncompiled, self._uncompiled = self._uncompiled, ()
         for request, error in uncompiled:  # Only now, as the host was walking its queues.
             cause = f"structured_outputs failed to compile: {error}"
-            self.plugin.fault_handler.refuse(request, cause)
+            scheduler: SpecScheduler = self.host
+            scheduler.fault_handler.refuse(request, cause)
         return step

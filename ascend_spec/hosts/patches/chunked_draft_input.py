@@ -10,12 +10,13 @@ from torch import Tensor
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload
 
 
-class NextPromptToken(Wrapper):
+class NextPromptToken(WorkerWrapper):
     HOST = AscendSpecDecodeBaseProposer
 
     @override

@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class DraftsAtTheLimit(Wrapper):
+class DraftsAtTheLimit(WorkerWrapper):
     HOST = NPUModelRunner
-    plugin: SpecState
 
     @override
     def _input_fits_in_drafter(self, stock: Stock, common_attn_metadata: Any) -> bool:
         speculative = self.host.speculative_config
         is_as_long = speculative.draft_model_config.max_model_len >= self.host.max_model_len
         # A limit in the speculative config is kept by `drafter_length_limit`, for each request.
-        if self.plugin.plan.extends_drafter and (is_as_long or speculative.max_model_len):
+        if self.state.plan.extends_drafter and (is_as_long or speculative.max_model_len):
             return common_attn_metadata is not None
         return stock(common_attn_metadata)
 

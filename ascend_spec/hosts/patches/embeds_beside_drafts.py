@@ -11,10 +11,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, inject_mixin, override
+from ascend_spec.hosts.patching import Mixin, Stock, inject_mixin, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class MarksGeneratedTokens(Wrapper):
+class MarksGeneratedTokens(WorkerWrapper):
     HOST = NPUModelRunner
 
     @override

@@ -9,13 +9,14 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
 from ascend_spec.hosts.v1.recurrent_states import delta_groups
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 _FOLD = "_fold_spec_sized_prefill_chunks_into_spec"  # Some releases have it.
 
 
-class TellsPromptsFromDrafts(Wrapper):
+class TellsPromptsFromDrafts(WorkerWrapper):
     HOST = NPUModelRunner
     _has_a_chunk = False
 

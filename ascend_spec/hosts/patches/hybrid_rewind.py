@@ -11,13 +11,14 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
 from ascend_spec.hosts.v1.recurrent_states import move_to_first_block
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.ops.torch_backend.forms import store
 from ascend_spec.sampling.batch import upload
 
 
-class RewindsStates(Wrapper):
+class RewindsStates(WorkerWrapper):
     HOST = NPUModelRunner
     _last_drafts: dict[str, list[int]] = {}  # noqa: RUF012
     _moved: Collection[str] = ()

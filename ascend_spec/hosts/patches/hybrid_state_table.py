@@ -12,11 +12,12 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm_ascend.ops.gdn import AscendGatedDeltaNetAttention
 from vllm_ascend.ops.gdn_attn_builder import AscendGDNAttentionMetadataBuilder
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.sampling.batch import upload
 
 
-class StateTableByToken(Wrapper):
+class StateTableByToken(WorkerWrapper):
     HOST = AscendGDNAttentionMetadataBuilder
 
     def fits(self) -> bool:

@@ -10,10 +10,11 @@ from torch import Tensor
 from vllm_ascend.compilation.acl_graph import ACLGraphWrapper
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class FewerDummyRequests(Wrapper):
+class FewerDummyRequests(WorkerWrapper):
     HOST = AscendSpecDecodeBaseProposer
 
     def attach(self) -> None:

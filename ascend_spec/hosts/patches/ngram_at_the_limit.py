@@ -8,10 +8,11 @@ from typing import Any
 
 from vllm_ascend.spec_decode.ngram_proposer import AscendNgramProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class NgramAtTheLimit(Wrapper):
+class NgramAtTheLimit(WorkerWrapper):
     HOST = AscendNgramProposer
 
     @override

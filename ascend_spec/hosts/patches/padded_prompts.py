@@ -5,10 +5,11 @@ The host does that whenever the batch changes, for its own sampler alone.
 
 from vllm_ascend.worker.npu_input_batch import NPUInputBatch
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class NoPaddedPrompts(Wrapper):
+class NoPaddedPrompts(WorkerWrapper):
     HOST = NPUInputBatch
 
     @override

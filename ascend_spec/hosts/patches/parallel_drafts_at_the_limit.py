@@ -11,11 +11,12 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class QueriesStayInside(Wrapper):
+class QueriesStayInside(WorkerWrapper):
     HOST = AscendSpecDecodeBaseProposer
 
     def fits(self) -> bool:

@@ -16,7 +16,6 @@ _PLACEHOLDER = -1
 
 class RecomputePadding(Wrapper):
     HOST = RecomputeScheduler
-    plugin: SpecScheduler
 
     @override
     def add_request(self, stock: Stock, request: Request) -> None:
@@ -30,7 +29,8 @@ class RecomputePadding(Wrapper):
 
     def _pad_a_last_token_alone(self, request: Request) -> None:
         if self.host.is_mtp_kv_consumer:
-            controller = self.plugin.draft_controller
+            scheduler: SpecScheduler = self.host
+            controller = scheduler.draft_controller
             is_last = request.num_tokens - 1 == request.num_computed_tokens > 0
             fits = request.num_tokens + controller.num_spec_tokens <= self.host.max_model_len
             count = controller.choice.length if is_last and fits else 0

@@ -13,10 +13,11 @@ from torch import Tensor
 from vllm_ascend.device_allocator.camem import CaMemAllocator
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class KeepsTheDrafter(Wrapper):
+class KeepsTheDrafter(WorkerWrapper):
     HOST = NPUWorker
     _saved: tuple[tuple[Tensor, Tensor], ...] = ()
 
@@ -49,7 +50,7 @@ class KeepsTheDrafter(Wrapper):
             is_inside = start <= address < start + pool[start].handle[1]
             return is_inside and pool[start].tag == "weights" and address not in of_target
 
-        roots = [getattr(runner, "drafter", None), self.plugin]
+        roots = [getattr(runner, "drafter", None), self.state]
         found = _tensors_in(roots, seen={id(runner), id(runner.vllm_config)})
         return [tensor for tensor in found if is_lost(tensor.untyped_storage().data_ptr())]
 

@@ -5,10 +5,11 @@ By default the host discards its weights, and a reload brings back the target's 
 
 from vllm_ascend.worker.worker import NPUWorker
 
-from ascend_spec.hosts.patching import Wrapper, set_existing_attrs
+from ascend_spec.hosts.patching import set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class KeepsTheDrafter(Wrapper):
+class KeepsTheDrafter(WorkerWrapper):
     HOST = NPUWorker
 
     def fits(self) -> bool:

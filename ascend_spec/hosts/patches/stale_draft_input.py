@@ -6,13 +6,14 @@ from torch import Tensor
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.planning.common import uses_context_parallelism
 from ascend_spec.hosts.planning.plan_v1 import BLOCK_METHODS
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.ops.torch_backend.forms import store
 
 
-class OwnDraftInput(Wrapper):
+class OwnDraftInput(WorkerWrapper):
     HOST = AscendSpecDecodeBaseProposer
 
     @override

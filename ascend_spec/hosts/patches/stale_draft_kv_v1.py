@@ -15,18 +15,17 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.planning.common import uses_context_parallelism
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.ops.torch_backend.forms import quotient, store
 
 _NO_SLOT = -1
 _DEVICE_IS_RIGHT = traits.DISCOUNTS_REJECTED_TOKENS_ON_DEVICE.holds()
 
 
-class OwnDraftKv(Wrapper):
+class OwnDraftKv(WorkerWrapper):
     HOST = AscendSpecDecodeBaseProposer
-    plugin: SpecState
     _rejected: tuple[Tensor, Tensor | None] | None = None  # On the device, and in CPU memory.
     _later_slots: Tensor | None = None  # [B, K - 1]
 
@@ -54,7 +53,7 @@ class OwnDraftKv(Wrapper):
             known = torch.from_numpy(runner.input_batch.num_tokens_no_spec[:num_reqs])
             on_cpu = (runner.optimistic_seq_lens_cpu[:num_reqs] + 1 - known).clamp(min=0)
             self._rejected = rejected, on_cpu
-        elif self.plugin.drafts_shape_a_seeded_text:
+        elif self.state.drafts_shape_a_seeded_text:
             self._rejected = rejected, rejected.cpu()
         else:
             self._write_behind_the_rejected(inputs[2], num_reqs)

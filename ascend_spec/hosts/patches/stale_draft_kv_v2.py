@@ -14,13 +14,12 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegress
 from vllm_ascend.device.device_config import is_310p
 from vllm_ascend.worker.v2.input_batch import AscendInputBatch
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class OwnDraftKv(Wrapper):
+class OwnDraftKv(WorkerWrapper):
     HOST = AutoRegressiveSpeculator
-    plugin: SpecState
 
     def fits(self) -> bool:
         """Leaves out 310P and context parallelism, which lay out the cache in their own ways."""
@@ -60,7 +59,7 @@ class OwnDraftKv(Wrapper):
         self._shifts.zero_()
         if skip_attn or not input_batch.num_draft_tokens or self._reads_lengths_on_device():
             return run(num_rejected, seq_lens_cpu_upper_bound)
-        if not self.plugin.drafts_shape_a_seeded_text:
+        if not self.state.drafts_shape_a_seeded_text:
             self._shifts[:num_reqs] = num_rejected[:num_reqs]
             return run(torch.zeros_like(num_rejected), seq_lens_cpu_upper_bound)
         rejected, lengths = num_rejected[:num_reqs].cpu(), input_batch.seq_lens_np[:num_reqs]

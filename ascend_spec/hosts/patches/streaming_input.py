@@ -17,7 +17,6 @@ from ascend_spec.hosts.scheduler.scheduler import SpecScheduler
 
 class OneTokenAtATime(Wrapper):
     HOST = Scheduler
-    plugin: SpecScheduler
     _sessions: tuple[Request, ...] = ()
 
     @override
@@ -65,7 +64,8 @@ class OneTokenAtATime(Wrapper):
             host = self.host
             if session.num_tokens >= host.max_model_len:
                 cause = f"its input has outgrown max_model_len, {host.max_model_len} tokens"
-                self.plugin.fault_handler.refuse(session, cause)
+                scheduler: SpecScheduler = self.host
+                scheduler.fault_handler.refuse(session, cause)
             elif session not in host.waiting and session not in host.skipped_waiting:
                 # The host loses a request that was preempted during its piece's last step.
                 host.waiting.add_request(session)

@@ -8,10 +8,11 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class PieceStartsAfresh(Wrapper):
+class PieceStartsAfresh(WorkerWrapper):
     HOST = NPUModelRunner
 
     @override

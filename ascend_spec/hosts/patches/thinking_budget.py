@@ -8,16 +8,15 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class ReadsOutputForBudgets(Wrapper):
+class ReadsOutputForBudgets(WorkerWrapper):
     HOST = NPUModelRunner
-    plugin: SpecState
 
     def fits(self) -> bool:
-        return self.plugin.plan.serves_sampling
+        return self.state.plan.serves_sampling
 
     def attach(self) -> None:
         self._always = self.host.input_batch.logitsprocs_need_output_token_ids

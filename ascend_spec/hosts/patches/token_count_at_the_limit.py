@@ -9,10 +9,11 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 
-class FollowsTheSchedulersCount(Wrapper):
+class FollowsTheSchedulersCount(WorkerWrapper):
     HOST = NPUModelRunner
 
     @override

@@ -16,25 +16,28 @@ class DraftTrimmer(Wrapper):
     """Cuts each request's drafts to the length that the controller chose."""
 
     HOST = Scheduler
-    plugin: DraftController
+
+    def __init__(self, host: Any, controller: DraftController) -> None:
+        super().__init__(host)
+        self._controller = controller
 
     @override
     def schedule(self, stock: Stock, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if traits.PADS_NEW_REQUESTS.holds():  # A request that joins with one token gets this many.
-            set_existing_attrs(self.host, num_spec_tokens=self.plugin.choice.length)
+            set_existing_attrs(self.host, num_spec_tokens=self._controller.choice.length)
         try:
             return stock(*args, **kwargs)
         finally:
-            set_existing_attrs(self.host, num_spec_tokens=self.plugin.num_spec_tokens)
+            set_existing_attrs(self.host, num_spec_tokens=self._controller.num_spec_tokens)
 
     @override
     def _update_after_schedule(self, stock: Stock, scheduler_output: SchedulerOutput) -> None:
-        num_spec_tokens = self.plugin.num_spec_tokens
+        num_spec_tokens = self._controller.num_spec_tokens
         if traits.PADS_NEW_REQUESTS.holds():  # The padding is done. The rest is for the next step.
             set_existing_attrs(self.host, num_spec_tokens=num_spec_tokens)
             set_existing_attrs(scheduler_output, num_spec_tokens_to_schedule=num_spec_tokens)
         stock(scheduler_output)
-        if (length := self.plugin.choice.length) < num_spec_tokens:
+        if (length := self._controller.choice.length) < num_spec_tokens:
             # Under asynchronous scheduling these are placeholders, in a list that requests share.
             request: Request
             for request in map(self.host.requests.get, scheduler_output.num_scheduled_tokens):
@@ -42,5 +45,5 @@ class DraftTrimmer(Wrapper):
 
     @override
     def update_draft_token_ids(self, stock: Stock, draft_token_ids: DraftTokenIds) -> None:
-        trimmed = [ids[: self.plugin.choice.length] for ids in draft_token_ids.draft_token_ids]
+        trimmed = [ids[: self._controller.choice.length] for ids in draft_token_ids.draft_token_ids]
         stock(DraftTokenIds(draft_token_ids.req_ids, trimmed))

@@ -15,14 +15,13 @@ from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
 
 _GRAPH_MODES = 1  # Their row in the host's tensor, of which it takes the lowest.
 
 
-class SharedLength(Wrapper):
+class SharedLength(WorkerWrapper):
     HOST = NPUModelRunner
-    plugin: SpecState
 
     def __init__(self, runner: Any, state: SpecState, graphs: LengthGraphs, worker: Any) -> None:
         super().__init__(runner, state)
@@ -52,7 +51,7 @@ class SharedLength(Wrapper):
 
     def _all_reduce_with_votes(self, by_rank: Tensor, group: dist.ProcessGroup) -> None:
         """Stands for the host's all-reduce of [tokens or graph mode, ranks], with further rows."""
-        config, vote = self.plugin.step_config, LengthVote(self.host.uniform_decode_query_len - 1)
+        config, vote = self.state.step_config, LengthVote(self.host.uniform_decode_query_len - 1)
         if self._is_busy and config.draft_len is not None and config.proposed_len is not None:
             vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
         votes = exchange_votes(
@@ -61,19 +60,22 @@ class SharedLength(Wrapper):
         is_full = by_rank[_GRAPH_MODES].min() == CUDAGraphMode.FULL.value
         if is_full and len({vote.verified for vote in votes}) > 1:
             by_rank[_GRAPH_MODES] = CUDAGraphMode.NONE.value
-        if lengths := count_votes(votes, self.plugin.plan.auto_length):
+        if lengths := count_votes(votes, self.state.plan.auto_length):
             self.last_drafted, agreed = lengths
             self.graphs.draft(self.last_drafted)
-            self.plugin.reporter.note_agreed_len(agreed)
+            self.state.reporter.note_agreed_len(agreed)
 
 
 class _IdleSteps(Wrapper):
     HOST = NPUWorker
-    plugin: SharedLength
+
+    def __init__(self, host: Any, shared: SharedLength) -> None:
+        super().__init__(host)
+        self._shared = shared
 
     @override
     def execute_dummy_batch(self, stock: Stock) -> None:
         """Runs at the length that the busy ranks verify, which all drafted at the last step."""
-        self.plugin.graphs.verify_at(self.plugin.last_drafted)
+        self._shared.graphs.verify_at(self._shared.last_drafted)
         stock()
-        self.plugin.graphs.end_step()
+        self._shared.graphs.end_step()

@@ -46,6 +46,11 @@ class ShardedSampling(Wrapper):
 class _ExchangedLogits(Wrapper):
     HOST = LogitsProcessor
 
+    def __init__(self, host: Any, sampling: ShardedSampling) -> None:
+        super().__init__(host)
+        self._sampling = sampling
+
     @override
     def _gather_logits(self, stock: Stock, logits: Tensor) -> Tensor:
-        return self.plugin.shard.exchange(logits) if self.plugin.is_exchanging else stock(logits)
+        shard, is_exchanging = self._sampling.shard, self._sampling.is_exchanging
+        return shard.exchange(logits) if shard and is_exchanging else stock(logits)

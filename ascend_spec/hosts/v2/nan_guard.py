@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v2.sampler import OutputWithFaults
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.state import WorkerWrapper
 from ascend_spec.ops.interface import Fault
 from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 
@@ -46,11 +46,10 @@ class NanBeforeGrammar(Wrapper):
         return found
 
 
-class NanWithoutDrafts(Wrapper):
+class NanWithoutDrafts(WorkerWrapper):
     """Watches the drafter's pass in a step that wants no drafts, which still fills its cache."""
 
     HOST = TargetDependentARSpeculator
-    plugin: SpecState
     _num_reqs = 0  # In such a pass.
 
     @override
@@ -63,7 +62,7 @@ class NanWithoutDrafts(Wrapper):
         outputs: tuple[Tensor, Tensor] = stock(*args, **kwargs)
         if self._num_reqs and self.host.pcp_manager is None:  # It would split the rows.
             last_rows = self.host.last_token_indices[: self._num_reqs]
-            self.plugin.reporter.nan_drafts.watch(outputs[0][last_rows])
+            self.state.reporter.nan_drafts.watch(outputs[0][last_rows])
         self._num_reqs = 0
         return outputs
 

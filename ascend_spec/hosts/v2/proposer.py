@@ -15,10 +15,10 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.device.device_config import is_310p
 
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
 from ascend_spec.step.draft_vocab import widened
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.profiling import traced
@@ -31,11 +31,10 @@ def proposer_for(speculator: DraftModelSpeculator, state: SpecState) -> "SpecPro
     return next(kind for kind in kinds if isinstance(speculator, kind.HOST))(speculator, state)
 
 
-class SpecProposer(Wrapper):
+class SpecProposer(WorkerWrapper):
     """Holds what all kinds of drafter share: their graphs, and the draw from hidden states."""
 
     HOST = DraftModelSpeculator
-    plugin: SpecState
 
     def __init__(self, speculator: DraftModelSpeculator, state: SpecState) -> None:
         super().__init__(speculator, state)
@@ -54,8 +53,8 @@ class SpecProposer(Wrapper):
     def capture(self, stock: Stock) -> None:
         if not self._uses_graphs:
             return
-        if self.plugin.draft_sampler is not None:
-            self.plugin.draft_sampler.idle()
+        if self.state.draft_sampler is not None:
+            self.state.draft_sampler.idle()
         self._capturing = True
         try:
             stock()
@@ -68,7 +67,7 @@ class SpecProposer(Wrapper):
             getattr(self._graph_managers()[0], name, SecondGraphs()).clear()
 
     def _capture_second_graphs(self, capture: Stock) -> None:
-        if self.plugin.draft_sampler is not None:
+        if self.state.draft_sampler is not None:
             self._captures_argmax = True
             wanted = [self._with_a_second_graph(each) for each in self._graph_managers()]
             self._capture_again(_ARGMAX_GRAPHS, "greedy batches", wanted, capture)
@@ -100,7 +99,7 @@ class SpecProposer(Wrapper):
     @override
     @traced("draft")
     def propose(self, stock: Stock, *args: Any, dummy_run: bool = False, **kwargs: Any) -> Tensor:
-        if (sampler := self.plugin.draft_sampler) is not None:
+        if (sampler := self.state.draft_sampler) is not None:
             if dummy_run:
                 sampler.idle()
             if graphs := getattr(self._graph_managers()[0], _ARGMAX_GRAPHS, None):
@@ -128,7 +127,7 @@ class SpecProposer(Wrapper):
         rows_per_req = kwargs.get(
             "num_steps", 1
         )  # DFlash has a row for each of a request's drafts.
-        self.plugin.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
+        self.state.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
         if (sampler := self._sampler_if_drawing()) is None:
             given = sample_src_positions, idx_mapping, temperature, seeds, draft_step
             return stock(hidden_states, *given, *args, **kwargs)
@@ -137,7 +136,7 @@ class SpecProposer(Wrapper):
         return sampler.sample(logits, self._first_step(), self._capturing, rows_per_req)
 
     def _sampler_if_drawing(self) -> DraftSampler | None:
-        sampler = self.plugin.draft_sampler
+        sampler = self.state.draft_sampler
         is_argmax = sampler is None or self._captures_argmax or sampler.is_argmax(self._capturing)
         return None if is_argmax else sampler
 
@@ -162,7 +161,7 @@ class AutoRegressiveProposer(SpecProposer):
     def _capture_second_graphs(self, capture: Stock) -> None:
         """Adds a first pass without the LM head, for steps that neither verify nor make drafts."""
         super()._capture_second_graphs(capture)
-        if 0 in self.plugin.plan.lengths:
+        if 0 in self.state.plan.lengths:
             batches = self._with_a_second_graph(self.host.prefill_cudagraph_manager)
             without_drafts = [batch for batch in batches if batch.uniform_token_count == 1]
             self._captures_headless = True
@@ -191,7 +190,7 @@ class DSparkProposer(DFlashProposer):
     HOST = DSparkSpeculator
 
     def attach(self) -> None:
-        if self.plugin.plan.serves_sampling:
+        if self.state.plan.serves_sampling:
             # The first would leave the bias to the host's draw. The second would give each rank
             # only some of the batch's rows.
             set_existing_attrs(self.host, _fuse_markov_bias=False, _sharded_sequential_comm=None)
@@ -209,7 +208,7 @@ class DSparkProposer(DFlashProposer):
         **kwargs: Any,
     ) -> Tensor:
         if step == 0:  # NaN in the pass reaches every logit. With a top-k, it is in the largest.
-            self.plugin.reporter.nan_drafts.watch(logits.amax(1, keepdim=True))
+            self.state.reporter.nan_drafts.watch(logits.amax(1, keepdim=True))
         if (sampler := self._sampler_if_drawing()) is None:
             return stock(logits, idx_map, sample_pos, step, *args, **kwargs)
         self.host._maybe_predict_acceptance(logits, idx_map, self.host._step_cols[step])

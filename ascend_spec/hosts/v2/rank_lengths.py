@@ -17,15 +17,14 @@ from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
-from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.state import WorkerWrapper
 
 # Rows of the tensor that the host all-reduces.
 _TOKENS, _GRAPH_MODE, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ = range(4)
 
 
-class SharedLength(Wrapper):
+class SharedLength(WorkerWrapper):
     HOST = NPUModelRunner
-    plugin: SpecState
     drafted: int | None = None  # At the end of this step, if the busy ranks have said.
 
     def attach(self) -> None:
@@ -39,7 +38,7 @@ class SharedLength(Wrapper):
     ) -> Any:
         """Prepares the vote, as the host's all-reduce comes next."""
         state, rows_per_req = gathered = stock(scheduler_output, dummy_run)
-        config, vote = self.plugin.step_config, LengthVote((rows_per_req or 0) - 1)
+        config, vote = self.state.step_config, LengthVote((rows_per_req or 0) - 1)
         if state is not None and config.draft_len is not None and config.proposed_len is not None:
             vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
         if should_skip_dp_coordination():
@@ -65,9 +64,9 @@ class SharedLength(Wrapper):
 
     def _follow(self, votes: list[LengthVote]) -> None:
         self.drafted = None
-        if lengths := count_votes(votes, self.plugin.plan.auto_length):
+        if lengths := count_votes(votes, self.state.plan.auto_length):
             self.drafted, agreed = lengths
-            self.plugin.reporter.note_agreed_len(agreed)
+            self.state.reporter.note_agreed_len(agreed)
 
 
 def _fit_idle_ranks(by_rank: Tensor, votes: dict[int, LengthVote]) -> None:
@@ -84,13 +83,16 @@ class _SamePasses(Wrapper):
     """Makes the drafter's passes follow the vote. The host then drops this rank's surplus."""
 
     HOST = BaseSpeculator
-    plugin: SharedLength
+
+    def __init__(self, host: Any, shared: SharedLength) -> None:
+        super().__init__(host)
+        self._shared = shared
 
     @override
     def propose(
         self, stock: Stock, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Tensor:
-        length, sync = self.plugin.drafted, kwargs.get("dp_sync_state")
+        length, sync = self._shared.drafted, kwargs.get("dp_sync_state")
         if num_speculative_tokens == 0 and sync is not None and sync.skip_drafts:
             length = 0  # The host has found that no rank can use any.
         # One graph holds all passes after the first, so it is those or none.

@@ -67,9 +67,12 @@ class ReleasedForSleep(Wrapper):
     """Frees the optional graphs, which the host does not know of, when it frees its own."""
 
     HOST = AclGraphSleepWakeupManager
-    plugin: Callable[[], None]
+
+    def __init__(self, host: Any, release: Callable[[], None]) -> None:
+        super().__init__(host)
+        self._release = release
 
     @override
     def sleep(self, stock: Stock) -> None:
-        self.plugin()
+        self._release()
         stock()

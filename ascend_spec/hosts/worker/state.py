@@ -10,6 +10,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
+from ascend_spec.hosts.patching import Wrapper
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import synchronize
 from ascend_spec.hosts.worker.reports import StepReporter
@@ -95,6 +96,14 @@ class SpecState:
         cause = "too little free device memory"
         plan = replace(self.plan, draft_mode=DraftMode.ARGMAX, argmax_because=cause)
         self.plan = plan.warning(f"drafts are argmax, because of {cause}.")
+
+
+class WorkerWrapper(Wrapper):
+    """Wraps an object of the host's in a worker, with the plugin's state at hand."""
+
+    def __init__(self, host: Any, state: SpecState) -> None:
+        super().__init__(host)
+        self.state = state
 
 
 def caches_to_wipe(runner: Any) -> list[Tensor]:

@@ -58,6 +58,7 @@ def _modules_of_all_processes() -> list[str]:
 def check_on_device(vocab: int) -> Iterator[Finding]:
     import torch
 
+    from ascend_spec.hosts import patches
     from ascend_spec.hosts.worker.device import device_has_nan
     from ascend_spec.trial.backends import choose_backend
 
@@ -73,9 +74,9 @@ def check_on_device(vocab: int) -> Iterator[Finding]:
         import_module("vllm_ascend.utils").adapt_patch(is_global_patch=True)
         import_module("vllm_ascend.worker.worker")
         check_host(_modules_of_all_processes())
-        yield Finding(
-            "ok", "hooks", "the host has the methods and arguments that the plugin extends"
-        )
+        yield Finding("ok", "hooks", "the host has the methods and arguments that we extend")
+        for method, names in patches.stacks().items():
+            yield Finding("ok", "patch order", f"{method}, from inside out: {', '.join(names)}")
     except ConfigError as error:
         yield Finding("problem", "hooks", one_line(error))
 
