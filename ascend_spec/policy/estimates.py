@@ -50,7 +50,7 @@ class Acceptance:
         self._latest[1, :length] += at_least[:length]
         self._latest[2, :length] += at_least[1 : length + 1]
         if self._latest[0, 0] >= _LATEST_DRAFTS:
-            self._counts = self._latest + self._counts * (not self._has_changed())
+            self._counts = self._latest + (0 if self._has_changed() else self._counts)
             self._latest = np.zeros_like(self._counts)
 
     def tokens(self, first: int, last: int) -> Estimate:
@@ -62,7 +62,8 @@ class Acceptance:
         for position in range(last):  # A position that was seldom reached is like the one before.
             rate = (accepted[position] + _PRIOR_WEIGHT * rate) / (reached[position] + _PRIOR_WEIGHT)
             survival *= rate
-            gained += survival * (position >= first)
+            if position >= first:
+                gained += survival
         span, count = last - first, tried[-1] + _PRIOR_WEIGHT
         return Estimate(gained, (gained * (span - gained) + 1 / count) / count)
 

@@ -59,6 +59,17 @@ def draft_mode_of(
     return DraftMode.SAMPLED if has_slot and not request.has_grammar else DraftMode.ARGMAX
 
 
+@dataclass(frozen=True)
+class _DrawPlan:
+    """Says how all rows of a batch are drawn."""
+
+    parameters: tuple[str, ...]  # The buffers that are read.
+    method: Method
+    hints: Hints
+    skips_by_request: bool  # Only some requests may skip a costly filter.
+    mixes_rules: bool
+
+
 class DraftSampler:
     """Draws each request's drafts, of the kind that `draft_mode_of` gives it.
 
@@ -88,7 +99,8 @@ class DraftSampler:
             for name, idle in _IDLE.items()
         }
         self._slots = torch.empty_like(self._buffers["seeds"])
-        self._rough, self._coupled = torch.empty_like(self._slots), torch.zeros_like(self._slots)
+        self._may_skip_filter = torch.empty_like(self._slots)
+        self._coupled = torch.zeros_like(self._slots)
         # The requests that once found the cache full. They stay under `coupled`, because their
         # drafts have shown noise of later positions, and no choice of rule may depend on that.
         self.coupled_request_ids: frozenset[str] = frozenset()
@@ -96,6 +108,7 @@ class DraftSampler:
         held = slots or self._capacity, num_spec_tokens, self.vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self._allocated = self.cache
+        self._graph_plan = self._plan_for(None, captured=True)
         self.idle()
 
     @property
@@ -113,6 +126,8 @@ class DraftSampler:
         if method != self._method:
             self._method, self._requests = method, None
             self.cache = None if method == "coupled" else self._allocated
+            self._graph_plan = self._plan_for(None, captured=True)
+            self._plan = self._plan_for(self._batch)
 
     def is_argmax(self, captured: bool) -> bool:
         """Returns whether all of the next drafts are argmax. A graph must serve any batch."""
@@ -123,11 +138,12 @@ class DraftSampler:
         self._requests = None
         self._batch: Batch | None = None
         self._draws: set[DraftMode] = set()  # The next drafts' kinds, other than ARGMAX.
+        self._plan = self._plan_for(None)
         for name, idle in _IDLE.items():
             self._buffers[name].fill_(idle)
         if self.cache is not None:
             self._slots.fill_(self.cache.spare_slot)
-            self._rough.fill_(1)
+            self._may_skip_filter.fill_(1)
 
     @traced("prepare drafts")
     def prepare(
@@ -146,6 +162,7 @@ class DraftSampler:
                     buffer[:num_reqs] = values
             modes = self._assign_modes(requests)
             self._draws = set(modes) - {DraftMode.ARGMAX}
+            self._plan = self._plan_for(self._batch)
             by_argmax = [mode is DraftMode.ARGMAX for mode in modes]
             self._buffers["temperature"][:num_reqs].masked_fill_(
                 upload(by_argmax, self._device, np.bool_), 0
@@ -181,10 +198,31 @@ class DraftSampler:
             slots = cache.find(batch.ids)
         else:
             slots = cache.assign(batch.ids)
-            self._rough[: len(slots)] = 1 - batch.seeded
+            self._may_skip_filter[: len(slots)] = 1 - batch.seeded
         self._slots[: len(slots)] = upload(slots, self._device)
         pairs = zip(batch.requests, slots, strict=True)
         return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
+
+    def _plan_for(self, batch: Batch | None, captured: bool = False) -> _DrawPlan:
+        """Returns the cheapest plan for this batch. A graph must serve any, and so is given none."""
+        is_adaptive = self._mode is DraftMode.ADAPTIVE
+        unused: Collection[str] = ()
+        if batch is not None:
+            unused = [name for name in _FILTERS if getattr(batch, name) is None]
+        elif captured and is_adaptive and self._backend.name == "torch":
+            unused = _FILTERS  # There they cost ten times a plain draw, which nobody has asked for.
+        kinds = self._draws if batch is not None else {DraftMode.SAMPLED, DraftMode.COUPLED}
+        # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
+        may_have_seeds = batch is None or self.shapes_a_seeded_text
+        by_request = may_have_seeds and self.cache is not None and not is_adaptive
+        hints = Hints() if batch is None else batch.hints
+        return _DrawPlan(
+            parameters=tuple(name for name in self._buffers if name not in unused),
+            method="coupled" if kinds == {DraftMode.COUPLED} else self._method,
+            hints=replace(hints, may_skip_filter=True, none_greedy=False),  # Padding is greedy.
+            skips_by_request=by_request,
+            mixes_rules=is_adaptive and len(kinds) > 1,
+        )
 
     @traced("sample drafts")
     def sample(
@@ -208,29 +246,13 @@ class DraftSampler:
                 else buffer[:num_reqs]
             )
 
-        # A graph freezes the choice of path, so it gets the one that serves any batch.
-        known = None if captured else self._batch
-        # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
-        all_rough = self.cache is None or not (known is None or self.shapes_a_seeded_text)
-        is_adaptive = self._mode is DraftMode.ADAPTIVE
-        rough = all_rough or is_adaptive or by_row(self._rough)
-        # In torch that path costs ten times the plain one, and nobody has asked to pay for it.
-        unfiltered = captured and is_adaptive and self._backend.name == "torch"
-        # Where rules mix, a batch with one kind of draw needs no flags.
-        kinds = self._draws if known else {DraftMode.SAMPLED, DraftMode.COUPLED}
-        is_mixed = is_adaptive and len(kinds) > 1
-        batch = Batch(
-            **{
-                name: by_row(buffer)
-                for name, buffer in self._buffers.items()
-                if (known is None or getattr(known, name) is not None)
-                and not (unfiltered and name in _FILTERS)
-            },
-            method="coupled" if kinds == {DraftMode.COUPLED} else self._method,
-            # Padding drafts by argmax.
-            hints=replace(known.hints if known else Hints(), rough=rough, none_greedy=False),
-        )
-        coupled = by_row(self._coupled) if is_mixed else None
+        plan = self._graph_plan if captured else self._plan
+        hints = plan.hints
+        if plan.skips_by_request:
+            hints = replace(hints, may_skip_filter=by_row(self._may_skip_filter))
+        parameters = {name: by_row(self._buffers[name]) for name in plan.parameters}
+        batch = Batch(**parameters, method=plan.method, hints=hints)
+        coupled = by_row(self._coupled) if plan.mixes_rules else None
         tokens, summaries = self._backend.sample_draft(drawn_from, batch, step, coupled=coupled)
         if self.cache is not None and batch.method != "coupled" and not batch.hints.all_greedy:
             self.cache.store(by_row(self._slots), step, drawn_from, summaries)

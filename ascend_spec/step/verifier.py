@@ -19,8 +19,15 @@ from ascend_spec.step.requests import RequestBatch
 class Verifier:
     """Verifies a step's drafts and samples the next token. A step may have no drafts.
 
-    Steps without drafts are served too, so that a seeded request's tokens do not depend on whether
-    its neighbours have drafts.
+    1. Masks the rows of requests with a grammar, in place.
+    2. Collects the edits: penalties, bias, banned tokens and thinking budgets.
+    3. Looks up q, for the drafts that were sampled.
+    4. Has the back end edit and filter each row, accept drafts, and draw a recovered or bonus token.
+    5. Returns the logits for logprobs, raw or processed.
+    6. Prepares the draft sampler for the next drafts.
+
+    Steps without drafts take the same path, so that a seeded request's tokens do not depend on
+    whether its neighbours have drafts.
     """
 
     def __init__(

@@ -34,8 +34,10 @@ def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
 def coverage_of(vllm_config: VllmConfig) -> str:
     """Returns the summary's last lines: which of this server's features our tests have run."""
     tested, untried = (", ".join(features) for features in tested_and_untried(vllm_config))
-    advice = f"\n  untried: {untried}. Check this deployment with `ascend-spec qualify`."
-    return f"  tested without an NPU: {tested or 'none'}" + advice * bool(untried)
+    lines = f"  tested without an NPU: {tested or 'none'}"
+    if untried:
+        lines += f"\n  untried: {untried}. Check this deployment with `ascend-spec qualify`."
+    return lines
 
 
 def slowness_warning(plan: Plan) -> str | None:
@@ -78,7 +80,7 @@ def _kind_of_draft(plan: Plan) -> str:
         kind = "sampled, as this engine is offline"
     elif plan.argmax_because:
         kind += f" because of {plan.argmax_because}"
-    return kind + ", with sequence parallelism" * plan.drafter_sp
+    return f"{kind}, with sequence parallelism" if plan.drafter_sp else kind
 
 
 def _rule(plan: Plan, has_drafts: bool) -> str:
@@ -87,4 +89,4 @@ def _rule(plan: Plan, has_drafts: bool) -> str:
         rule += ", and coupled for requests with a seed, a grammar or no room in the draft cache"
     elif has_drafts and plan.draft_mode is DraftMode.ARGMAX and rule != "coupled":
         rule += ", and coupled for requests with a seed"
-    return rule + "; sharded among the TP ranks" * plan.sharded
+    return f"{rule}; sharded among the TP ranks" if plan.sharded else rule

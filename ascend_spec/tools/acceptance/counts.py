@@ -107,7 +107,7 @@ class Counts:
         for drafts, count in self.traffic.items():
             name, accepted = getattr(drafts, label), max(drafts.accepted, 0)
             places = range(max(len(self.per_position), accepted))
-            reached = tuple(count * (place < accepted) for place in places)
+            reached = tuple(count if place < accepted else 0 for place in places)
             part = Counts(count, count * len(places), sum(reached), reached, None, {drafts: count})
             parts[name] = parts.get(name, Counts()) + part
         return {name: counts for name, counts in parts.items() if counts.drafts}

@@ -46,7 +46,8 @@ class LogReader:
     def read(self, number: int, line: str) -> None:
         if MARK in line:
             before, *entries = line.split(MARK)
-            self._entry += [before] * bool(self._entry)
+            if self._entry:
+                self._entry.append(before)
             for entry in entries:
                 self._end_entry()
                 self._entry, self._entry_line, self.has_entries = [entry], number, True

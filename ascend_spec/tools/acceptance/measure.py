@@ -34,7 +34,7 @@ class Source(Protocol):
 
 def skipped_note(prompts: Sequence[Prompt]) -> str:
     starts = list(dict.fromkeys(prompt.start for prompt in prompts))
-    named = ", ".join([*starts[:3], *["and more"] * bool(starts[3:])])
+    named = ", ".join([*starts[:3], "and more"] if starts[3:] else starts)
     return f"Skipped {len(prompts)} of the prompts as too long for the context: {named}."
 
 

@@ -49,7 +49,7 @@ def render_comparison(comparison: Comparison) -> str:
         f"{printable(comparison.source)} has a mean acceptance length of "
         f"{comparison.mean_acceptance_length:.2f}; this run has {comparison.ratio:.2f} times that. "
         f"The runs {verdict} (p = {comparison.p_value:.2g})."
-    ) + f" A token of this run takes {times}." * bool(times)
+    ) + (f" A token of this run takes {times}." if times else "")
 
 
 def render_payoffs(payoffs: Sequence[Payoff], emulated: bool) -> str:

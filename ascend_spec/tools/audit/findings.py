@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ascend_spec.tools.text import printable, table
 
 FORMAT_VERSION = 1
+_EMULATED = "The device was emulated, so this says nothing about an NPU."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Findings:
         ]
         closing = [
             *self.notes,
-            *(["The device was emulated, so this says nothing about an NPU."] * self.emulated),
+            *([_EMULATED] if self.emulated else []),
             f"The smallest bias that this run could have seen is {self.smallest_visible_bias:.3f}.",
             f"Verdict: {self.verdict}.",
         ]

@@ -26,7 +26,7 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
         yield Finding("warning", "served", f"nothing: the stock host runs, as {why}")
         return
 
-    served = [f"sampling and verification ({plan.requested_rule})"] * plan.serves_sampling
+    served = [f"sampling and verification ({plan.requested_rule})"] if plan.serves_sampling else []
     delegated = [] if plan.serves_sampling else ["sampling"]
     if (speculative := config.speculative_config) is not None:
         if plan.extends_drafter and plan.serves_sampling:
@@ -34,8 +34,10 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
             served.append(f"{plan.draft_mode.value} {speculative.method} drafts{why}")
         else:
             delegated.append(f"{speculative.method} drafts")
-    served += ["the drafter's sequence parallelism"] * plan.drafter_sp
-    served += ["the draft-length schedule"] * bool(plan.lengths)
+    if plan.drafter_sp:
+        served.append("the drafter's sequence parallelism")
+    if plan.lengths:
+        served.append("the draft-length schedule")
     yield Finding("ok", "served", ", ".join([*served, "the NaN guard"]))
     if delegated:
         yield Finding("ok", "delegated", ", ".join(delegated))

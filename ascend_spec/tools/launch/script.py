@@ -188,7 +188,9 @@ class Script:
 
 
 def _listed(value: Value) -> list[str]:
-    return value if isinstance(value, list) else [value] * bool(value)
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _first_error(node: Node) -> Node:

@@ -32,7 +32,7 @@ class Flag(NamedTuple):
         if not self.name:
             return self.words
         _, equals, joined = self.words[0].partition("=")
-        return [joined] * bool(equals) + self.words[1:]
+        return [joined, *self.words[1:]] if equals else self.words[1:]
 
 
 def find_serve(words: Sequence[str]) -> int | None:

@@ -123,7 +123,8 @@ class Examination:
         self.results.notes += [
             n for n, holds in notes.items() if holds and n not in self.results.notes
         ]
-        return [Round(sum(r.tokens for r in replies), seconds, latencies, counts)] * bool(replies)
+        tokens = sum(reply.tokens for reply in replies)
+        return [Round(tokens, seconds, latencies, counts)] if replies else []
 
 
 def _cycled(prompts: Sequence[Prompt], first: int, count: int) -> list[Prompt]:

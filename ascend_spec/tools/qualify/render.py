@@ -55,7 +55,7 @@ def to_json(results: Results) -> dict[str, Any]:
             name for line in results.found_by_doctor("never run") for name in line.split(", ")
         ],
         "doctor": results.doctor,
-        "notes": [*results.notes, *judged.advice(), *[EMULATED] * results.emulated],
+        "notes": [*results.notes, *judged.advice(), *([EMULATED] if results.emulated else [])],
         "emulated": results.emulated,
         "complete": results.complete,
     }
@@ -82,7 +82,7 @@ def _servers(report: dict[str, Any]) -> list[str]:
         server = report["servers"].get(role) or {"started": False, "failure": "was not tried"}
         seconds = server.get("start_seconds")
         start = f"started in {seconds:.0f} s" if seconds else "is running"
-        states = filter(None, [start * server["started"], server["failure"]])
+        states = filter(None, [start if server["started"] else None, server["failure"]])
         lines.append(f"{role}: {', and '.join(states) or 'was still starting'}")
         lines += [f"  {line}" for line in server.get("summary", ())]
     return lines
@@ -132,7 +132,8 @@ def _figures(figures: list[dict[str, Any]]) -> list[str]:
         ]
         for row in figures
     ]
-    return table([["server", "concurrency", "requests", *FIGURES], *rows]).split("\n") * bool(rows)
+    header = ["server", "concurrency", "requests", *FIGURES]
+    return table([header, *rows]).split("\n") if rows else []
 
 
 def _ratios(ratios: list[dict[str, Any]]) -> list[str]:
@@ -141,7 +142,7 @@ def _ratios(ratios: list[dict[str, Any]]) -> list[str]:
         for row in ratios
     ]
     lines = table([[f"{PLUGIN} over", "concurrency", *FIGURES], *rows]).split("\n")
-    return [*lines, _LEGEND] * bool(rows)
+    return [*lines, _LEGEND] if rows else []
 
 
 def _plot(ratios: list[dict[str, Any]]) -> list[str]:
@@ -159,7 +160,7 @@ def _plot(ratios: list[dict[str, Any]]) -> list[str]:
     scale = "".join(f"{ratio:<12g}" for ratio in (0.25, 0.5, 1, 2, 4))
     rows = [(f"{row['over']}, at {row['concurrency']}", bar(row[SPEED])) for row in ratios]
     lines = [f"{name:<24}{marks}".rstrip() for name, marks in [(f"{SPEED} over", scale), *rows]]
-    return lines * bool(rows)
+    return lines if rows else []
 
 
 def save_plot(report: dict[str, Any], path: Path) -> None:

@@ -44,7 +44,7 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
     for concurrency, speedup in results.speedups().items():
         advice.reasons.append(
             f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
-            "times the speed of no speculation." + " It does not pay." * (speedup.high < 1)
+            "times the speed of no speculation." + (" It does not pay." if speedup.high < 1 else "")
         )
     if not (num_spec_tokens := max(lengths.values())):
         advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
@@ -64,7 +64,8 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
     if len(set(lengths.values())) > 1:
         runs = itertools.groupby(lengths, key=lengths.__getitem__)
         options["draft_len_schedule"] = {str(max(run)): length for length, run in runs}
-        advice.reasons += [unmeasured_note(max(lengths))] * (lengths[max(lengths)] > 0)
+        if lengths[max(lengths)]:
+            advice.reasons.append(unmeasured_note(max(lengths)))
     else:
         advice.reasons.append(f"No concurrency above {max(lengths)} was measured.")
     if (speculative, options) == command:

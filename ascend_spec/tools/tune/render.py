@@ -23,8 +23,11 @@ def render(results: Results, advice: Advice) -> str:
     for concurrency in results.turns:
         rows = results.ranked(concurrency)
         lines += [_cells(row, rank, rows[0]) for rank, row in enumerate(rows, start=1)]
-    remarks = [*results.notes, *advice.reasons, *[EMULATED] * results.emulated]
-    remarks += ["The run did not finish."] * (not results.complete)
+    remarks = [*results.notes, *advice.reasons]
+    if results.emulated:
+        remarks.append(EMULATED)
+    if not results.complete:
+        remarks.append("The run did not finish.")
     parts = [printable(settings_line(results.settings)), table(lines), _LEGEND]
     parts.append("\n".join(f"note: {printable(remark)}" for remark in remarks))
     parts.append(f"Serve with:\n{advice.flags}" if advice.flags else "No flags are recommended.")
