@@ -1,7 +1,7 @@
 """Draws the drafter's tokens, and keeps their distributions for the verifier."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -204,7 +204,7 @@ class DraftSampler:
         return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
 
     def _plan_for(self, batch: Batch | None, captured: bool = False) -> _DrawPlan:
-        """Returns the cheapest plan for this batch. A graph must serve any, and so is given none."""
+        """Returns the cheapest plan for this batch, or with None one that serves any batch."""
         is_adaptive = self._mode is DraftMode.ADAPTIVE
         unused: Collection[str] = ()
         if batch is not None:

@@ -22,7 +22,7 @@ class Verifier:
     1. Masks the rows of requests with a grammar, in place.
     2. Collects the edits: penalties, bias, banned tokens and thinking budgets.
     3. Looks up q, for the drafts that were sampled.
-    4. Has the back end edit and filter each row, accept drafts, and draw a recovered or bonus token.
+    4. Has the back end filter the edited rows, accept drafts, and draw a recovered or bonus token.
     5. Returns the logits for logprobs, raw or processed.
     6. Prepares the draft sampler for the next drafts.
 

@@ -17,7 +17,7 @@ from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import torch
 
@@ -111,7 +111,7 @@ class _Process:
             while (left := self._deadline - time.monotonic()) > 0:
                 if self._pipe.poll(min(limit, left)):
                     if isinstance(message := self._pipe.recv(), dict):
-                        return Outcome(**message)
+                        return cast(Outcome, message)
                     limit = message or limit
                 elif limit < left:
                     return _no_verdict(f"it made no progress in {limit:g} s; raise {TIME_LIMIT}")

@@ -12,7 +12,7 @@ def plan_with():
     from ascend_spec.hosts.planning.plan import Plan
 
     plan = Plan(
-        method="standard",
+        requested_rule="standard",
         wanted_backend="auto",
         on_nan="fail_request",
         extends_drafter=True,

@@ -62,7 +62,11 @@ def test_the_controller_orders_the_ranks_length_and_proposes_its_own(plan_with):
 
 @pytest.mark.parametrize(
     ("changes", "keeps"),
-    [({}, True), ({"method": "coupled"}, False), ({"draft_mode": DraftMode.ADAPTIVE}, False)],
+    [
+        ({}, True),
+        ({"requested_rule": "coupled"}, False),
+        ({"draft_mode": DraftMode.ADAPTIVE}, False),
+    ],
 )
 def test_a_preempted_seeded_request_gets_its_last_token_again_unseen(plan_with, changes, keeps):
     keeper, request = PreemptionReplayer(plan_with(**changes), 1), request_of("a", 7, 8, seed=1)

@@ -235,7 +235,7 @@ def wrapper_of(patch: Patch) -> type[Wrapper]:
 
 
 def stacks() -> dict[str, list[str]]:
-    """Returns each method that several of this release's patches wrap, and those from inside out."""
+    """Returns each method that several of this release's patches wrap, with those in order."""
     by_method = defaultdict(list)
     for patch in PATCHES:
         if patch.releases.holds() and patch.process != "config":

@@ -21,8 +21,8 @@ def apply(vllm_config: VllmConfig) -> str:
     asked, rows = scheduler.max_num_seqs, vllm_config.num_speculative_tokens + 1
     set_existing_attrs(scheduler, max_num_seqs=fitting)
     return (
-        f"max_num_seqs is lowered from {asked} to {fitting}, as the drafter takes {rows} tokens for "
-        f"each request. Set --max-num-batched-tokens {asked * rows} to keep it."
+        f"max_num_seqs is lowered from {asked} to {fitting}, as the drafter takes {rows} tokens "
+        f"for each request. Set --max-num-batched-tokens {asked * rows} to keep it."
     )
 
 

@@ -86,8 +86,8 @@ def plan_for(
     if block_by:
         if given.get("verification", "block") != "block":
             raise ConfigError(
-                f'{block_by} means verification="block", but verification is "{plan.requested_rule}". '
-                "Remove one of the two."
+                f'{block_by} means verification="block", but verification is '
+                f'"{plan.requested_rule}". Remove one of the two.'
             )
         plan = replace(plan, requested_rule="block")
     if wanted is DraftMode.SAMPLED and obstacle:
@@ -99,7 +99,8 @@ def plan_for(
         and not obstacle
     ):
         return plan.warning(
-            f'verification="{plan.requested_rule}" accepts more with draft_sample_method="probabilistic".'
+            f'verification="{plan.requested_rule}" accepts more with '
+            'draft_sample_method="probabilistic".'
         )
     return plan
 
