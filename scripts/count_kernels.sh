@@ -5,4 +5,4 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh 0.35
 VLLM_LOGGING_LEVEL=ERROR scripts/with_compiler.sh \
-    .venv-0.35/bin/ascend-spec emulate python -m tests.compiled_ir.count "$@"
+    .venv-0.35/bin/ascend-spec emulate python -m tests.ops.compiled_ir.count "$@"

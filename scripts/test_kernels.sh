@@ -7,4 +7,4 @@ cd "$(dirname "$0")/.."
 wanted="not extended"
 [[ ${1:-} == full ]] && wanted= && shift
 OMP_NUM_THREADS=1 scripts/with_compiler.sh \
-    .venv/bin/pytest --noconftest --numprocesses 2 -m "$wanted" tests/compiled_ir/test_*.py "$@"
+    .venv/bin/pytest --noconftest --numprocesses 2 -m "$wanted" tests/ops/compiled_ir/test_*.py "$@"

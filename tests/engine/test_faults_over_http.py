@@ -8,7 +8,7 @@ import pytest
 from ascend_spec import emulator
 from ascend_spec.tools.cli import main
 from tests.checkpoints import POISON
-from tests.soak import poisoned_server
+from tests.long_runs.soak import poisoned_server
 from tests.support.host import IS_V1, on_v1
 
 

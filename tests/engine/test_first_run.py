@@ -8,11 +8,11 @@ import pytest
 import requests
 
 from ascend_spec.trial.stages import TIME_LIMIT
-from tests.core.test_trial import CAUSES
 from tests.support import planted_trial, shapes
 from tests.support.engine import OFF, Engine, engine_args, sampling_params, speculating
 from tests.support.host import IS_V1, extended_on_v2
 from tests.support.server import as_flags, serve
+from tests.trial.test_trial import CAUSES
 
 EXTENDED = pytest.mark.extended
 

@@ -4,7 +4,7 @@ import pytest
 
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.releases import Releases
-from tests import mixed_requests
+from tests.long_runs import mixed_requests
 from tests.support import shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs, without_patch
 from tests.support.features import runs

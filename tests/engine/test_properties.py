@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests import disturbed_traffic, odd_requests
+from tests.long_runs import disturbed_traffic, odd_requests
 from tests.support.host import IS_V1
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.soak import FEWEST_TO_SHOW_A_LEAK, poisoned_server, reference, soak
+from tests.long_runs.soak import FEWEST_TO_SHOW_A_LEAK, poisoned_server, reference, soak
 from tests.support.host import IS_V1, on_v1
 
 pytestmark = pytest.mark.extended

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from vllm.tool_parsers import ToolParserManager
 
-from tests.chat_formats import FORMATS, ask, compare_streams, reciting_server
+from tests.support.chat_formats import FORMATS, ask, compare_streams, reciting_server
 
 OTHERS = [parser for parser in FORMATS if parser != "deepseek_v31"]
 

@@ -19,8 +19,8 @@ from ascend_spec.ops.triton_backend import TritonBackend  # noqa: E402
 from ascend_spec.tools.bench import samplers_v2  # noqa: E402
 from ascend_spec.tools.bench.counting import count_work  # noqa: E402
 from ascend_spec.trial.workloads import CASES, make_workload  # noqa: E402
-from tests.compiled_ir.compiler import CompileError  # noqa: E402
-from tests.compiled_ir.device import CORES, Launch, executing  # noqa: E402
+from tests.ops.compiled_ir.compiler import CompileError  # noqa: E402
+from tests.ops.compiled_ir.device import CORES, Launch, executing  # noqa: E402
 
 _COLUMNS = "Case | Batch | Sampler | Kernels | Vector repeats | KiB moved | Scalar operations"
 

@@ -6,8 +6,15 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.noise import TILE
-from tests.compiled_ir.compiler import A2, A5, CompileError, buffer_bytes, final_ir, scalar_loops
-from tests.compiled_ir.variants import EACH_SERVER, binaries_of, compiled_by
+from tests.ops.compiled_ir.compiler import (
+    A2,
+    A5,
+    CompileError,
+    buffer_bytes,
+    final_ir,
+    scalar_loops,
+)
+from tests.ops.compiled_ir.variants import EACH_SERVER, binaries_of, compiled_by
 
 # A core has 192 KiB. The rest is for the hosts' compilers, which are newer than this one.
 MOST_BYTES = 160 << 10

@@ -15,9 +15,9 @@ import triton
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.compiler import ASTSource, CompiledKernel
 
-from tests.compiled_ir.compiler import A2, final_ir
-from tests.compiled_ir.core import Core
-from tests.compiled_ir.memory import DTYPES, MemRef, shape_of
+from tests.ops.compiled_ir.compiler import A2, final_ir
+from tests.ops.compiled_ir.core import Core
+from tests.ops.compiled_ir.memory import DTYPES, MemRef, shape_of
 
 CORES = 48  # The vector cores of a 910B.
 _OPTIONS = ("multibuffer",)  # Those that a launch here may set.

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from tests.compiled_ir import library, scalars
-from tests.compiled_ir.memory import DeviceFault, MemRef, dense_strides, shape_of
-from tests.compiled_ir.parser import Block, Operation, parse_kernel
+from tests.ops.compiled_ir import library, scalars
+from tests.ops.compiled_ir.memory import DeviceFault, MemRef, dense_strides, shape_of
+from tests.ops.compiled_ir.parser import Block, Operation, parse_kernel
 
 BUFFER_BYTES = 192 << 10
 _REPEAT_BITS = 2048  # What the vector unit takes at once.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tests.compiled_ir.memory import BITS, DTYPES
-from tests.compiled_ir.parser import Operation
+from tests.ops.compiled_ir.memory import BITS, DTYPES
+from tests.ops.compiled_ir.parser import Operation
 
 _ORDERS = operator.lt, operator.le, operator.gt, operator.ge
 # By the numbers of MLIR's predicates.

@@ -1,4 +1,4 @@
-"""Drives a loopback server with mixed requests: `ascend-spec emulate python -m tests.soak`."""
+"""Drives a loopback server with mixed requests: `ascend-spec emulate python -m tests.long_runs.soak`."""
 
 import argparse
 import json

@@ -12,9 +12,9 @@ from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend.common import SPAN
 from ascend_spec.trial.warmup import Calls
-from tests.compiled_ir.device import CORES, executing
-from tests.compiled_ir.memory import DeviceFault
-from tests.compiled_ir.variants import CPU, SERVERS, compiled_by
+from tests.ops.compiled_ir.device import CORES, executing
+from tests.ops.compiled_ir.memory import DeviceFault
+from tests.ops.compiled_ir.variants import CPU, SERVERS, compiled_by
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import METHODS, make_batch
 
@@ -77,7 +77,7 @@ def test_the_summaries_of_several_drafts_read_nothing_past_their_arguments():
 @EXTENDED
 @pytest.mark.parametrize("method", METHODS)
 def test_logits_of_the_real_pair(method):
-    from tests.compiled_ir.real_logits import target_and_draft
+    from tests.ops.compiled_ir.real_logits import target_and_draft
 
     target, draft = (rows.view(8, 4, -1) for rows in target_and_draft(32, VOCAB))
     params = {name: values * 2 for name, values in MIXED.items()}

@@ -1,6 +1,6 @@
 """Draws an engine's features and a traffic, and holds the replies to those of no speculation.
 
-A long run: `ascend-spec emulate python -m tests.disturbed_traffic --engines 20`. With
+A long run: `ascend-spec emulate python -m tests.long_runs.disturbed_traffic --engines 20`. With
 `--without PATCH` it should fail.
 """
 
@@ -15,9 +15,8 @@ from pathlib import Path
 
 from vllm.tool_parsers import ToolParserManager
 
-from tests import chat_formats
 from tests.checkpoints import POISON
-from tests.drawn_traffic import (
+from tests.long_runs.drawn_traffic import (
     KINDS,
     draw_engine,
     draw_sessions,
@@ -25,7 +24,7 @@ from tests.drawn_traffic import (
     is_poisoned,
     model_args,
 )
-from tests.support import lora, probes, rollouts, steering
+from tests.support import chat_formats, lora, probes, rollouts, steering
 from tests.support.engine import Engine, EngineError, without_patch
 from tests.support.host import IS_V1
 from tests.support.traffic import replies_in_turn, run, stream_in

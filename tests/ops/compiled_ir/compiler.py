@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 _PROGRAMS = Path(ascendnpuir.__file__).parent / "bin"
-_CACHE = Path(__file__).parents[2] / ".cache" / "compiled_ir"
+_CACHE = Path(__file__).parents[3] / ".cache" / "compiled_ir"
 _TIMEOUT_S = 300
 
 

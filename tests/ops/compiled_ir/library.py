@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from tests.compiled_ir.memory import BITS, MemRef
+from tests.ops.compiled_ir.memory import BITS, MemRef
 
 _BLOCK_BITS = 256  # Transfers come in blocks of 32 bytes.
 _JUNK = 0xA5

@@ -1,6 +1,6 @@
 """Measures what a step at K=0 costs beyond a step without speculation and the drafter's one pass.
 
-Usage: ascend-spec emulate python -m tests.cost_without_drafts [--graphs] [--profile]
+Usage: ascend-spec emulate python -m tests.long_runs.cost_without_drafts [--graphs] [--profile]
 The target has SmolLM2-360M's shape, one MTP layer and random weights. Times are this CPU's.
 """
 

@@ -1,6 +1,6 @@
 """Throws odd but well-typed requests at an engine, beside two witnesses.
 
-A long run: `ascend-spec emulate python -m tests.odd_requests --cases 5000`.
+A long run: `ascend-spec emulate python -m tests.long_runs.odd_requests --cases 5000`.
 """
 
 import argparse

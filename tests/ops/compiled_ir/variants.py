@@ -8,7 +8,7 @@ import torch
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.trial.warmup import Calls, WarmupSpec
-from tests.compiled_ir.device import Binary, launches_to
+from tests.ops.compiled_ir.device import Binary, launches_to
 
 CPU = torch.device("cpu")
 _V1 = {"draft_mode": DraftMode.ADAPTIVE, "token_dtype": torch.int32}

@@ -1,6 +1,6 @@
 """Holds a hybrid model's server with MTP to one without speculation, under mixed requests.
 
-A long run: `ascend-spec emulate python -m tests.mixed_requests --requests 2000`.
+A long run: `ascend-spec emulate python -m tests.long_runs.mixed_requests --requests 2000`.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import requests
 
-from tests.drawn_traffic import CONTEXTS, draw_request, is_poisoned
+from tests.long_runs.drawn_traffic import CONTEXTS, draw_request, is_poisoned
 from tests.support import shapes
 from tests.support.engine import engine_args
 from tests.support.server import as_flags, serve
