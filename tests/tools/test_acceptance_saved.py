@@ -1,6 +1,7 @@
 """`ascend-spec acceptance --from`: reading, judging and showing saved figures."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -161,7 +162,7 @@ def test_a_report_of_format_1_opens_whole(cli):
         cli("acceptance", "--from", stored, "--json").json,
         json.loads(stored.read_text()),
     )
-    assert report.pop("source") == str(stored)
+    assert (report.pop("source"), report.pop("build")) == (str(stored), version("ascend-spec"))
     assert report == {name: value for name, value in original.items() if name != "source"}
 
 

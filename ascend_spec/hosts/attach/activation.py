@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from ascend_spec.build import VERSION
 from ascend_spec.hosts import PLATFORM_HOOKS, patches, traits
 from ascend_spec.hosts.attach.fallback import step_aside, trying_to_serve, warn_of_stepping_aside
 from ascend_spec.hosts.attach.host_check import check_host, refuse_drift
@@ -25,7 +26,7 @@ from ascend_spec.hosts.planning.storage import (
     recall,
     store,
 )
-from ascend_spec.hosts.releases import adapter_name, installed
+from ascend_spec.hosts.releases import adapter_name
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, switched_off
 
 
@@ -67,7 +68,7 @@ def after_host(vllm_config: VllmConfig) -> None:
     plan = patches.apply_to_config(plan, vllm_config)
     if traits.TAKES_FOREIGN_OPTIONS.holds():
         # Only these hosts let the plugin change what is compiled. Their cache's key covers this.
-        compiled_for = {PLAN: f"{installed('ascend-spec')} {plan}"}
+        compiled_for = {PLAN: f"{VERSION} {plan}"}
         set_existing_attrs(
             vllm_config, additional_config=vllm_config.additional_config | compiled_for
         )

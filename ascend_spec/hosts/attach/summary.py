@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
+from ascend_spec.build import VERSION
 from ascend_spec.hosts.planning.common import host_varies_length
 from ascend_spec.hosts.planning.features import tested_and_untried
 from ascend_spec.hosts.planning.plan import Plan
@@ -27,7 +28,7 @@ def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
         lines["time over the host's sampler's"] = "; ".join(
             f"{case} {_by_batch_size(ratios)}" for case, ratios in plan.time_ratios.items()
         )
-    title = f"{KEY} {installed('ascend-spec')} on vllm-ascend {installed('vllm-ascend')} is on."
+    title = f"{KEY} {VERSION} on vllm-ascend {installed('vllm-ascend')} is on."
     return "\n".join([title, *(f"  {name}: {text}" for name, text in lines.items())])
 
 

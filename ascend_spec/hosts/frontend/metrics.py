@@ -2,8 +2,8 @@
 
 from prometheus_client import Counter, Gauge
 
+from ascend_spec.build import VERSION
 from ascend_spec.hosts.messages import CAUSES, EngineStatus, FrontendReport
-from ascend_spec.hosts.releases import installed
 from ascend_spec.ops.interface import Fault
 from ascend_spec.options import KEY
 from ascend_spec.policy import traffic
@@ -26,7 +26,6 @@ class Metrics:
             "sampler_time_ratio", "Its time over the host's, at start-up.", "case", "batch_size"
         )
         self._differs = _gauge("engine_differs", "1 for an engine unlike its frontend.", "cause")
-        self._version = installed("ascend-spec")
 
     def record(self, report: FrontendReport) -> None:
         self._nan_drafts.inc(report.nan_drafts)
@@ -42,7 +41,7 @@ class Metrics:
 
     def show(self, status: EngineStatus) -> None:
         engine = status["engine"]
-        self._info.labels(engine, self._version, status["rule"], status["backend"]).set(1)
+        self._info.labels(engine, VERSION, status["rule"], status["backend"]).set(1)
         self._draft_len.labels(engine).set(status["draft_len"])
         self._sampled.labels(engine).set(status["sampled_drafts"])
         for case, ratios in status["time_ratios"].items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ascend_spec.build import VERSION
 from ascend_spec.tools.bench.run import IN_CLASS
 
 _TITLES = {
@@ -17,7 +18,7 @@ def heading(report: dict[str, Any]) -> str:
         "{device}, torch {torch}, host {host}\n"
         "vocabulary {vocab:,}, {num_drafts} drafts, {dtype}".format_map(report)
     )
-    return "\n".join([setting, *report["notes"]])
+    return "\n".join([f"ascend-spec {VERSION}", setting, *report["notes"]])
 
 
 class Tables:

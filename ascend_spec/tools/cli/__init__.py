@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ascend_spec.build import VERSION
 from ascend_spec.options import ConfigError
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.cli import acceptance, audit, bench, doctor, emulate, qualify, tune
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=version("ascend-spec"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (qualify, acceptance, tune, audit, bench, doctor, emulate):
         command.add_parser(commands)

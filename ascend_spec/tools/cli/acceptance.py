@@ -25,6 +25,7 @@ from ascend_spec.tools.cli.common import (
     listed,
     number,
     print_json,
+    print_text,
     stdout_to_stderr,
     use_npu_or_emulator,
 )
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
     except (KeyboardInterrupt, ToolError):
         report.complete = False
         if report.counts.drafts or report.timings:
-            print_json(report.to_json()) if args.json else print(render(report))
+            print_json(report.to_json()) if args.json else print_text(render(report))
         raise
     if alarm:
         complain(f"ALARM: {alarm}.")
@@ -230,7 +231,7 @@ def _present(
             verdict = f"FAIL: {'; '.join(misses)}." if misses else "PASS: rates as expected."
             parts.append(printable(verdict))
     finally:  # A verdict that cannot be reached must not lose the measurement.
-        print_json(data) if args.json else print("\n\n".join(parts))
+        print_json(data) if args.json else print_text("\n\n".join(parts))
     if args.plot:
         from ascend_spec.tools.acceptance.plot import save_plot
 

@@ -13,6 +13,7 @@ from ascend_spec.tools.cli.common import (
     json_object,
     number,
     print_json,
+    print_text,
     stdout_to_stderr,
     use_npu_or_emulator,
 )
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         raise ToolError(f"the audit could not run: {one_line(error)}") from error
     finally:
         if findings.checks:
-            print_json(findings.to_json()) if args.json else print(findings.render())
+            print_json(findings.to_json()) if args.json else print_text(findings.render())
     return FAILED if findings.verdict == "biased" else 0
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ascend_spec import emulator
+from ascend_spec.build import VERSION
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.text import printable
 
@@ -75,8 +76,12 @@ def complain(message: str) -> None:
     print(f"ascend-spec: {printable(message)}", file=sys.stderr)
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+def print_json(report: dict[str, Any]) -> None:
+    print(json.dumps({**report, "build": VERSION}, indent=2, allow_nan=False))
+
+
+def print_text(report: str) -> None:
+    print(f"ascend-spec {VERSION}\n\n{report}")
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from ascend_spec.tools.cli.common import (
     listed,
     number,
     print_json,
+    print_text,
     use_npu_or_emulator,
 )
 from ascend_spec.tools.cli.traffic import add_traffic_flags, prompts_of
@@ -105,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
             shutil.rmtree(logs)
         if results.runs or results.complete:
             report = secrets.hidden_in(render.to_json(results))
-            print_json(report) if args.json else print(render.render(report))
+            print_json(report) if args.json else print_text(render.render(report))
             if args.plot:
                 render.save_plot(report, args.plot)
     return EXIT_CODES[Judgement(results).verdict()[0]]

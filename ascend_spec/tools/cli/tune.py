@@ -23,6 +23,7 @@ from ascend_spec.tools.cli.common import (
     listed,
     number,
     print_json,
+    print_text,
     stdout_to_stderr,
     use_npu_or_emulator,
 )
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         if results.complete or any(map(results.ranked, results.turns)):
             advice = advise(results, given.speculative_config, given.additional_config or {})
             shown = render.to_json if args.json else render.render
-            (print_json if args.json else print)(shown(results, advice))
+            (print_json if args.json else print_text)(shown(results, advice))
     if args.plot:
         render.save_plot(results, args.plot)
     if not results.has_a_table:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ascend_spec import emulator
+from ascend_spec.build import VERSION
 from ascend_spec.hosts.attach.host_check import check_host
 from ascend_spec.hosts.releases import adapter_name, development_builds, installed
 from ascend_spec.options import KEY, OFF_SWITCH, CannotServe, ConfigError, Options, switched_off
@@ -22,7 +23,7 @@ def check_versions() -> Finding:
         adapter_name()
     except CannotServe as error:
         outcome = "Until then a server runs as the stock host, or stops if it has our options."
-        return Finding("problem", "versions", f"{error.cause}. {outcome}")
+        return Finding("problem", "versions", f"ascend-spec {VERSION} {error.cause}. {outcome}")
     found = [f"{name} {release}" for name in _PACKAGES if (release := installed(name))]
     if development_builds():
         return Finding("warning", "versions", f"{', '.join(found)}; a development build is untried")
