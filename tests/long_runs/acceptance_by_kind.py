@@ -1,6 +1,6 @@
 """Measures the mean acceptance length of the real model pair at temperature 1, by kind of request.
 
-Usage: ascend-spec emulate python -m tests.long_runs.acceptance_by_kind [--rule RULE] KIND=REQUESTS...
+Its arguments are [--rule RULE] KIND=REQUESTS...
 A kind is plain, seeded, grammar or crowded. ASCEND_SPEC=0 gives the stock host.
 """
 

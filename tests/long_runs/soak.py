@@ -1,4 +1,4 @@
-"""Drives a loopback server with mixed requests: `ascend-spec emulate python -m tests.long_runs.soak`."""
+"""Drives a loopback server with mixed requests, and watches its replies and its memory."""
 
 import argparse
 import json

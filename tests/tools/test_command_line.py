@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -91,3 +92,11 @@ def test_torch_npu_without_a_device_is_a_failure(monkeypatch, capsys, command, c
     monkeypatch.setattr(emulator, "execute", lambda command: pytest.fail("it emulated"))
     assert main([command]) == code
     assert "there is no /dev/davinci* device" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("command", ["acceptance", "bench"])
+def test_a_report_names_the_build(cli, canned, command):
+    small = ["--cases", "greedy", "--batch", "1", "--vocab", "300", "--only", "torch"]
+    words = [command, *(small if command == "bench" else ["--url", canned.url])]
+    assert cli(*words).out.startswith(f"ascend-spec {version('ascend-spec')}\n")
+    assert cli(*words, "--json").json["build"] == version("ascend-spec")

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from ascend_spec.build import VERSION
 from ascend_spec.options import ConfigError
