@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ os.environ.update(
 os.environ["ASCEND_SPEC_HOST_DEFAULTS"] = "1"
 if not ACCELERATOR:
     os.environ["TRITON_INTERPRET"] = "1"
+# A background job ignores Ctrl-C, and so would the commands that its tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.shapes")

@@ -6,6 +6,7 @@ from tests.support import features
 from tests.support.oracle import Oracle
 
 PRESENT = {"emulated": emulator.is_active(), "npu": has_npu() and not emulator.is_active()}
+BY_FIXTURE = {}  # The features of the engines that each has started.
 
 
 @pytest.fixture(
@@ -21,15 +22,21 @@ def device(request):
         pytest.skip("needs an NPU" if request.param == "npu" else "needs `ascend-spec emulate`")
 
 
-def pytest_itemcollected(item):
-    if not any(mark.args[0] for mark in item.iter_markers("skipif")):
-        features.MARKED |= features.marked_on(item)
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    features.take_started()
+    result = yield
+    BY_FIXTURE[fixturedef.argname] = features.take_started()
+    return result
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    """A test's features must be those of its own engines, or of its fixtures'."""
+    features.take_started()
     result = yield
-    assert not features.marked_on(item) - features.STARTED, "no engine had these marked features"
+    started = features.take_started().union(*(BY_FIXTURE.get(n, ()) for n in item.fixturenames))
+    assert not features.marked_on(item) - started, "no engine had these marked features"
     return result
 
 

@@ -1,5 +1,7 @@
 """DSpark and DFlash, which draft a whole block in one pass."""
 
+from functools import partial
+
 import pytest
 
 from ascend_spec.hosts.releases import Releases
@@ -22,13 +24,13 @@ def drafting(method, model=None, **settings):
     return speculating(method, **{"model": checkpoint(model)} if model else {}, **settings)
 
 
-def accepted(engine, sampled, **params):
+def accepted(engine, sampled, trials, **params):
     """Returns the accepted tokens for each draft. A seed makes each request `coupled`."""
     engine.call(steering.force, [(3, sampled)])
     deployment = shapes.InProcess(engine)
     before = deployment.counts()
-    seeds = [{"seed": seed} if params.get("seeded") else {} for seed in range(TRIALS)]
-    replies = engine.tokens(["abc"] * TRIALS, seeds, max_tokens=32, ignore_eos=True)
+    seeds = [{"seed": seed} if params.get("seeded") else {} for seed in range(trials)]
+    replies = engine.tokens(["abc"] * trials, seeds, max_tokens=32, ignore_eos=True)
     drafts, kept = (now - then for now, then in zip(deployment.counts(), before, strict=True))
     return kept / drafts, replies
 
@@ -55,13 +57,17 @@ def test_replies_are_the_targets_and_drawn_drafts_gain(oracle, method, settings,
         assert engine.tokens(PROMPTS, temperature=0, max_tokens=12) == [
             oracle.greedy(prompt, 12) for prompt in PROMPTS
         ]
-        by_argmax, texts = accepted(engine, sampled=False, seeded=True)
-        coupled, same_texts = accepted(engine, sampled=True, seeded=True)
+        # A top-k leaves a smaller gain, which takes more drafts to show.
+        accepted_by = partial(
+            accepted, engine, trials=48 if "dspark_draft_topk" in settings else TRIALS
+        )
+        by_argmax, texts = accepted_by(sampled=False, seeded=True)
+        coupled, same_texts = accepted_by(sampled=True, seeded=True)
         assert same_texts == texts
         assert texts[1] == oracle.coupled("abc", 32, seed=1)
         # DFlash draws each draft without seeing the one before, so its later ones gain little.
         margin = 1.0 if method == "dflash" else 1.15
-        assert min(coupled, accepted(engine, sampled=True)[0]) > margin * by_argmax
+        assert min(coupled, accepted_by(sampled=True)[0]) > margin * by_argmax
 
         engine.on_workers(probes.break_the_drafter)
         assert engine.tokens(["abc"], temperature=0, max_tokens=8) == [oracle.greedy("abc", 8)]

@@ -4,9 +4,7 @@ import pytest
 
 from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_V1, on_v1
-
-pytestmark = pytest.mark.extended
+from tests.support.host import IS_V1, extended_on_v2, on_v1
 
 COMPILED = with_graphs("FULL_AND_PIECEWISE", [4, 8])
 WITH_SP = {
@@ -46,7 +44,10 @@ def fail_to_load_the_drafter(worker):
 
 @pytest.mark.parametrize(
     ("method", "args"),
-    [("draft_model", {}), pytest.param("mtp", WITH_SP, marks=on_v1)],
+    [
+        pytest.param("draft_model", {}, marks=extended_on_v2),
+        pytest.param("mtp", WITH_SP, marks=[on_v1, pytest.mark.extended]),
+    ],
     ids=["draft_model", "mtp with SP"],
 )
 def test_only_the_target_is_compiled(oracle, method, args):
@@ -63,6 +64,7 @@ def test_only_the_target_is_compiled(oracle, method, args):
             assert engine.on_workers(target_config) == before
 
 
+@pytest.mark.extended
 def test_without_it_the_drafter_is_compiled_too(oracle):
     with Engine(**speculating("draft_model"), **COMPILED) as engine:
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]

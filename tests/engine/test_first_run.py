@@ -66,7 +66,8 @@ def test_a_command_that_needs_a_patch_starts_with_the_hosts_sampler(tmp_path):
     before = partial(planted_trial.with_faults, "triton=crash", "torch=wrong token")
     with Engine(**args, env={"VLLM_CACHE_ROOT": str(tmp_path)}, before=before) as engine:
         assert re.search("back end: the host's\n.*patches: .*hybrid_", engine.log)
-        assert len(engine.tokens(["abc"], temperature=0, max_tokens=6, ignore_eos=True)[0]) == 6
+        replies = shapes.greedy(shapes.InProcess(engine))
+    shapes.assert_same(replies, shapes.without_speculation("qwen3_5")[0], "qwen3_5")
 
 
 @EXTENDED

@@ -103,6 +103,23 @@ def test_drift_is_named_before_the_weights_load(drift, named):
     assert "checkpoint shards" not in str(refusal.value)
 
 
+def test_the_docs_record_how_this_releases_patches_stack():
+    """A patch that newly shares a method must be placed among the others, on purpose."""
+
+    def stacks(llm):
+        from ascend_spec.hosts import patches
+
+        return patches.stacks()
+
+    page = (ROOT / "docs/developer/patches.md").read_text()
+    rows = re.findall(r"^\| `(\w+\.\w+)` \| (.*) \|$", page, re.M)
+    recorded = {method: re.findall(r"\w+", names) for method, names in rows}
+    with Engine(**speculating("eagle3"), start=False) as process:
+        found = process.call(stacks)
+    assert found
+    assert found == {m: [n for n in recorded.get(m, ()) if n in found[m]] for m in found}
+
+
 def test_every_patch_of_this_release_fits_its_target():
     def misfits(llm):
         from ascend_spec.hosts.attach.host_check import check_host

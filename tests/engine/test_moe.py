@@ -29,9 +29,11 @@ def run(method, drafter, **args):
 @on_v1
 @pytest.mark.parametrize(
     ("drafter", "slices"),
-    [(("eagle", "eagle"), False), (("draft_model", "moe_drafter"), True)],
+    [
+        pytest.param(("eagle", "eagle"), False, marks=pytest.mark.extended),
+        (("draft_model", "moe_drafter"), True),
+    ],
 )
-@pytest.mark.extended
 def test_drafts_equal_those_of_a_single_rank(expected, drafter, slices):
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     parallel["additional_config"] = {"enable_flashcomm1": True}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import probes
-from tests.support.engine import Engine, engine_args, speculating, with_graphs
+from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import SLICES_FOR_THE_DRAFTER, with_our_sp
 
 # A dense target itself slices only steps of more than 1,000 tokens.
@@ -43,7 +43,7 @@ def run(method, drafter_sp, **args):
 
 
 @with_our_sp
-@pytest.mark.parametrize("method", ["eagle3", pytest.param("mtp", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
 def test_drafts_equal_those_without_it(oracle, method):
     *sliced, sliced_rows = run(method, "on")
     *whole, whole_rows = run(method, "auto")
@@ -58,22 +58,18 @@ def test_drafts_equal_those_without_it(oracle, method):
 
 
 @with_our_sp
-def test_a_dense_drafter_under_it_gets_no_graphs():
-    def plan(llm):
-        from vllm import EngineArgs
+@pytest.mark.extended
+def test_a_dense_drafter_under_it_gets_no_graphs(oracle):
+    def captured(worker):
+        runner = worker.model_runner
+        wrappers = runner.model, runner.drafter._runnable
+        return [len(getattr(each, "concrete_aclgraph_entries", ())) for each in wrappers]
 
-        from ascend_spec.hosts.planning.plan import Plan
-
-        args = engine_args(
-            **speculating("eagle3"),
-            **TP2,
-            **with_graphs("FULL_DECODE_ONLY", [4]),
-            options={"drafter_sp": "on"},
-        )
-        return Plan.of(EngineArgs(**args).create_engine_config())
-
-    with Engine(start=False) as process:
-        assert process.call(lambda llm: plan(llm).eager_drafter)
+    args = speculating("eagle3") | TP2 | with_graphs("FULL_DECODE_ONLY", [4])
+    for drafter_sp, of_the_drafter in (("on", 0), ("auto", 1)):
+        with Engine(**args, options={"drafter_sp": drafter_sp}) as engine:
+            assert engine.on_workers(captured) == [[1, of_the_drafter]] * 2
+            assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
 
 
 @pytest.mark.skipif(SLICES_FOR_THE_DRAFTER, reason="the plugin splits for them")

@@ -11,7 +11,7 @@ FOLDER = ROOT / "ascend_spec/hosts/patches"
 def test_each_module_has_one_row_and_the_docs_have_each():
     names = sorted(patch.name for patch in PATCHES)
     assert names == sorted(path.stem for path in FOLDER.glob("[a-z]*.py"))
-    documented = re.findall(r"`(\w+)`", (ROOT / "docs/hosts.md").read_text())
+    documented = re.findall(r"`(\w+)`", (ROOT / "docs/developer/patches.md").read_text())
     assert set(names) - set(documented) == set()
 
 

@@ -1,5 +1,6 @@
 """The parts behind the scheduler's mixin."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -157,25 +158,27 @@ def test_news_waits_for_an_output_to_carry_it_and_is_sent_once(plan_with):
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("changes", "values"),
     [
-        ({}, "K: 3|drafts: mtp, sampled|rule: standard|back end: torch, because Triton is not"),
-        ({"lengths": (0, 1, 3), "auto_length": True}, "K: 0 to 3, whichever is fastest"),
-        ({"lengths": (1, 2)}, "K: 1 to 2, by batch size"),
+        ({"lengths": (0, 1, 2), "auto_length": True}, {"K": "0 2"}),
+        ({"lengths": (1, 2)}, {"K": "1 2"}),
+        ({"requested_rule": "block"}, {"rule": "block"}),
+        ({"backend": "triton"}, {"back end": "triton"}),
         (
             {"draft_mode": DraftMode.ARGMAX, "argmax_because": "x"},
-            "argmax because of x|and coupled",
+            {"drafts": "x", "rule": "coupled"},
         ),
-        (
-            {"serves_sampling": False},
-            "as the host makes them|rule: the host's|back end: the host's",
-        ),
-        ({"patches": ("a", "b")}, "patches: a, b"),
+        ({"serves_sampling": False}, {"drafts": "host", "rule": "host", "back end": "host"}),
+        ({"patches": ("a", "b")}, {"patches": "a b"}),
     ],
 )
-def test_the_summary_says_what_runs(plan_with, changes, said):
+def test_a_change_of_plan_shows_in_its_own_lines_of_the_summary(plan_with, changes, values):
+    def words_by_line(plan):
+        lines = (line.strip().partition(": ") for line in summary_of(plan, config).splitlines())
+        return {name: set(re.findall(r"\w+", text)) for name, _, text in lines}
+
     speculative = SimpleNamespace(method="mtp", num_speculative_tokens_per_batch_size=None)
     config = SimpleNamespace(speculative_config=speculative, num_speculative_tokens=3)
-    summary = summary_of(plan_with(**changes), config)
-    assert [part for part in said.split("|") if part not in summary] == []
-    assert len(summary.splitlines()) == 6
+    before, after = words_by_line(plan_with()), words_by_line(plan_with(**changes))
+    assert {name for name in after if after[name] != before[name]} == set(values)
+    assert all(set(words.split()) <= after[name] - before[name] for name, words in values.items())

@@ -5,13 +5,18 @@ import re
 import pytest
 
 runs = pytest.mark.runs
-MARKED = set()  # By the collected tests that do not skip this release, selected or not.
-STARTED = set()  # In the engines of this process so far, by their start-up summaries.
+STARTED = set()  # In the engines since the last `take_started`, by their start-up summaries.
 
 
 def note_the_start(log):
     for listed in re.findall(r"  tested without an NPU: (.*)|  untried: (.*)\. Check", log):
         STARTED.update("".join(listed).split(", "))
+
+
+def take_started():
+    started = set(STARTED)
+    STARTED.clear()
+    return started
 
 
 def marked_on(item):

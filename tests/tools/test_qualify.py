@@ -1,6 +1,7 @@
 """What `qualify` concludes from given measurements, what it hides, and what it leaves behind."""
 
 import json
+import math
 import os
 import random
 import re
@@ -108,7 +109,11 @@ def test_an_emulated_run_says_so_and_has_its_plots(tmp_path):
     text = render.render(report := render.to_json(results))
     assert report["verdict"] == "go (emulated)"
     assert text.splitlines()[-1].startswith("verdict: go (emulated): ")
-    assert "no speculation, at 8" + " " * 28 + "|" + " " * 9 + "o" in text
+    (ratio,) = (r for r in report["ratios"] if (r["over"], r["concurrency"]) == (PLAIN, 8))
+    scale, bar = (re.search(f"^{start}.*", text, re.M)[0] for start in (SPEED, f"{PLAIN}, at 8"))
+    one, two = scale.index(" 1 ") + 1, scale.index(" 2 ") + 1
+    assert bar.index("|") == one
+    assert bar.rindex("o") == round(one + (two - one) * math.log2(ratio[SPEED][0]))
     render.save_plot(report, tmp_path / "plot.svg")
     assert "p99 latency" in (tmp_path / "plot.svg").read_text()
 
