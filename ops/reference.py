@@ -52,10 +52,8 @@ def recovered_token(w: float, p: Tensor, q: Tensor, seed: int, position: int) ->
 
 def draw(mass: Tensor, seed: int, position: int, stream: Stream, step: int = 0) -> int:
     """Draws a token in proportion to `mass` by Gumbel-max: first a tile, then a token in it."""
-    exp_noise, tiles = (
-        make_exp_noise(_key(seed, position), stream, len(mass), step)[0],
-        mass.split(TILE),
-    )
+    exp_noise = make_exp_noise(_key(seed, position), stream, len(mass), step)[0]
+    tiles = mass.split(TILE)
     masses = torch.stack([tile.sum(0) for tile in tiles])
     winner = int((masses / exp_noise[TILE:]).argmax()) if len(tiles) > 1 else 0
     return winner * TILE + int((tiles[winner] / exp_noise[: len(tiles[winner])]).argmax())

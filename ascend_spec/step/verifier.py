@@ -78,10 +78,8 @@ class Verifier:
         edits = (inputs.editor or self._editor)(inputs, raw)
 
         q = inputs.q if self.draft_sampler is None else self.draft_sampler.distributions(requests)
-        bounds, batch = (
-            None if layout.uniform else layout.bounds,
-            requests.at(inputs.positions, **self._rule),
-        )
+        bounds = None if layout.uniform else layout.bounds
+        batch = requests.at(inputs.positions, **self._rule)
         # The engine hangs on a request with no token; the scheduler withholds this filler.
         serving: dict[str, object] = {"edits": edits, "filler": 0, "token_dtype": self._token_dtype}
         is_processed = inputs.logprobs_mode in ("processed_logits", "processed_logprobs")

@@ -53,10 +53,8 @@ def row_stats(
         names[:] = (name for name in found if found[name] is not None)
         return [found[name] for name in names]
 
-    top_k, sorts = (
-        filters.small_top_k(params, vocab),
-        params.top_k is not None or params.top_p is not None,
-    )
+    top_k = filters.small_top_k(params, vocab)
+    sorts = params.top_k is not None or params.top_p is not None
     columns = by_chunk(of_chunk, count, top_k * max(top_k, TILE) or vocab * (4 if sorts else 1))
     return RowStats(**dict(zip(names, columns, strict=True)))
 

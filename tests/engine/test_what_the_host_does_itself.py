@@ -3,6 +3,7 @@
 import pytest
 
 from ascend_spec.hosts import traits
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import checkpoint
 from tests.engine.test_schedule import DRAFT_LEN, arrivals, come_and_go
 from tests.support import probes, shapes
@@ -84,7 +85,7 @@ def test_a_command_with_drafter_sp_still_starts(oracle):
         assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
 
 
-@only_with(traits.HONOURS_THINKING_BUDGETS)
+@only_with(Releases(27))
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
 def test_thinking_ends_where_it_does_on_the_stock_host_without_speculation(asynchronous):
     budgets = [{"thinking_token_budget": budget} for budget in range(1, 9)] + [{}]

@@ -238,10 +238,8 @@ def npu_sparse_attn_sharedkv(
     for request, tokens, positions in _requests(cu_seqlens_q, seqused_kv):
         if ori_sparse_indices is None:
             places = torch.arange(max(int(positions[0]) - ori_win_left, 0), int(positions[-1]) + 1)
-            keys, ages = (
-                _entries(ori_kv, ori_block_table[request], places),
-                positions[:, None] - places,
-            )
+            keys = _entries(ori_kv, ori_block_table[request], places)
+            ages = positions[:, None] - places
             visible = (ages >= 0) & (ages <= ori_win_left)
         else:
             slots = ori_sparse_indices[tokens, 0].long()

@@ -114,10 +114,8 @@ def draft_lengths(schedule: DraftLenSchedule | str | None, config: VllmConfig) -
 
 
 def _check_limits(vllm_config: VllmConfig) -> None:
-    num_spec_tokens, size = (
-        vllm_config.num_speculative_tokens,
-        vllm_config.scheduler_config.max_num_seqs,
-    )
+    num_spec_tokens = vllm_config.num_speculative_tokens
+    size = vllm_config.scheduler_config.max_num_seqs
     for name, value, limit in (
         ("num_speculative_tokens", num_spec_tokens, MAX_DRAFTS),
         ("the vocabulary", vllm_config.model_config.get_vocab_size(), MAX_VOCAB),

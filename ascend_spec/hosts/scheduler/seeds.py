@@ -17,10 +17,8 @@ from ascend_spec.policy.draft_mode import DraftMode
 class SeedSource:
     def __init__(self, vllm_config: VllmConfig, is_offline: bool) -> None:
         # A server ignores --seed: replicas share their command, and would repeat each other.
-        seed, engine = (
-            vllm_config.model_config.seed,
-            vllm_config.parallel_config.data_parallel_index,
-        )
+        seed = vllm_config.model_config.seed
+        engine = vllm_config.parallel_config.data_parallel_index
         self._random = random.Random(f"{seed} {engine}" if is_offline else None)
 
     def give_seed_to(self, request: Request) -> None:

@@ -69,11 +69,9 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
 
 
 def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
-    plain, batch, (size, num_spec_tokens) = (
-        _plain_sampler(work),
-        _input_batch(work.drafts),
-        work.drafts.shape,
-    )
+    plain = _plain_sampler(work)
+    batch = _input_batch(work.drafts)
+    size, num_spec_tokens = work.drafts.shape
     from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 
     drafter, mask = work.draft_sampler(backend), _grammar(work, batch)
@@ -118,15 +116,11 @@ def _add_requests(sampler: Any, work: Workload) -> None:
 
 
 def _plain_sampler(work: Workload) -> Any:
-    config, (size, num_spec_tokens), (rows, vocab) = (
-        _start_host(),
-        work.drafts.shape,
-        work.logits.shape,
-    )
-    max_history, device = (
-        max(len(prompt + output) for prompt, output in work.histories),
-        work.logits.device,
-    )
+    config = _start_host()
+    size, num_spec_tokens = work.drafts.shape
+    rows, vocab = work.logits.shape
+    max_history = max(len(prompt + output) for prompt, output in work.histories)
+    device = work.logits.device
     states = import_module(f"{_GPU}.states").RequestState(
         size, max_history + num_spec_tokens + 1, rows, num_spec_tokens, vocab, device
     )

@@ -49,11 +49,9 @@ def _back_end(work: Workload, backend: Backend) -> Call:
 
 def _step(work: Workload, backend: Backend) -> Call:
     """Returns a call that drafts and verifies one step without a host, and so without logprobs."""
-    (size, num_spec_tokens), logits, drafter = (
-        work.drafts.shape,
-        work.logits,
-        work.draft_sampler(backend),
-    )
+    size, num_spec_tokens = work.drafts.shape
+    logits = work.logits
+    drafter = work.draft_sampler(backend)
     verifier = Verifier(backend, drafter)
     inputs = StepInputs(
         requests=RequestBatch(work.requests(), work.batch.method, logits.shape[1], logits.device),

@@ -55,10 +55,8 @@ def check_pairing(model: str, speculative: dict[str, Any]) -> Iterator[Finding]:
     yield _check_tokenizer(model, drafter_name)
     yield from _check_context(target, drafter)
     if is_head:
-        drafters, wanted = (
-            drafter.get("target_hidden_size") or drafter.get("hidden_size"),
-            target.get("hidden_size"),
-        )
+        drafters = drafter.get("target_hidden_size") or drafter.get("hidden_size")
+        wanted = target.get("hidden_size")
         if drafters == wanted:
             yield Finding("ok", "hidden size", f"both have {drafters}")
         else:

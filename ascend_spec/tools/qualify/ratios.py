@@ -12,12 +12,10 @@ from ascend_spec.tools.acceptance.counts import Estimate, students_t
 from ascend_spec.tools.qualify.results import Round
 
 FEWEST_ROUNDS = 3
-LENGTH, SPEED, MEDIAN, P99 = (
-    "mean acceptance length",
-    "tokens a second",
-    "median latency",
-    "p99 latency",
-)
+LENGTH = "mean acceptance length"
+SPEED = "tokens a second"
+MEDIAN = "median latency"
+P99 = "p99 latency"
 _RESAMPLES = 400
 
 

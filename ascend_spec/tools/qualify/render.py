@@ -172,10 +172,8 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
             axes = figure.add_subplot(1, len(FIGURES), place)
             for role in (STOCK, PLAIN):
                 rows = [row for row in report["ratios"] if row["over"] == role]
-                sizes, found = (
-                    [str(row["concurrency"]) for row in rows],
-                    [row[name] for row in rows],
-                )
+                sizes = [str(row["concurrency"]) for row in rows]
+                found = [row[name] for row in rows]
                 values = [ratio.value for ratio in found]
                 axes.errorbar(sizes, values, margins(found), marker="o", capsize=3, label=role)
             axes.axhline(1, color="grey", linewidth=0.5)

@@ -65,10 +65,8 @@ def save_plot(results: Results, path: Path) -> None:
                 gains = [
                     _scaled(row.tokens_per_second, 1 / base.tokens_per_second.value) for row in ours
                 ]
-                lengths, values = (
-                    [row.setting.length for row in ours],
-                    [gain.value for gain in gains],
-                )
+                lengths = [row.setting.length for row in ours]
+                values = [gain.value for gain in gains]
                 axes.errorbar(lengths, values, margins(gains), marker="o", capsize=3, label=drafts)
             axes.axhline(1, color="grey", linewidth=0.5)
             axes.set_xticks(sorted({row.setting.length for row in rows}))
