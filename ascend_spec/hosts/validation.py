@@ -108,9 +108,8 @@ class RequestValidator:
             },
         )
         if biases := params.logit_bias:
-            set_existing_attrs(
-                params, logit_bias={token: min(bias, _HUGE) for token, bias in biases.items()}
-            )
+            bounded = {token: min(bias, _HUGE) for token, bias in biases.items()}
+            set_existing_attrs(params, logit_bias=bounded)
 
     def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
         vocab, distinct = self._model.get_vocab_size(), set(token_ids)

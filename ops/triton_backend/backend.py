@@ -12,8 +12,9 @@ from ascend_spec.ops.interface import Batch, DraftDistributions, Edits, VerifyRe
 from ascend_spec.ops.native import Job, NativeRows, filter_rows, is_native
 from ascend_spec.ops.noise import MAX_VOCAB, TILE
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
-from ascend_spec.ops.triton_backend import common, mask, recovery, search
+from ascend_spec.ops.triton_backend import common, recovery, search
 from ascend_spec.ops.triton_backend.arguments import KernelArgs, MaskArgs
+from ascend_spec.ops.triton_backend.edits import MASK_SPAN, mask_kernel
 from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
 from ascend_spec.ops.triton_backend.launcher import Launcher
@@ -137,7 +138,7 @@ class TritonBackend:
             allowed=allowed.contiguous(),
             words=words,
         )
-        self._launch(mask.mask_kernel, num_masks * math.ceil(vocab / mask.SPAN.value), args)
+        self._launch(mask_kernel, num_masks * math.ceil(vocab / MASK_SPAN.value), args)
 
     def _scan(self, args: KernelArgs) -> None:
         self._launch(scan_kernel, _num_spans(args, common.SPAN), args)

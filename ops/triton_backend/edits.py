@@ -1,10 +1,19 @@
-"""Reads a row with its request's edits, so that a penalty needs no copy of the logits."""
+"""Edits logits: penalties as a row is read, so with no copy, and a grammar's mask in place."""
 
 import triton
 import triton.language as tl
 
 from ascend_spec.ops.interface import EditColumn
-from ascend_spec.ops.triton_backend.common import EDITED, INF, has, is_lane, load_padded, row_at
+from ascend_spec.ops.triton_backend.common import (
+    EDITED,
+    INF,
+    has,
+    is_lane,
+    is_nan,
+    kernel,
+    load_padded,
+    row_at,
+)
 
 _COPY, _SLOT, _REPETITION, _FREQUENCY, _PRESENCE = (tl.constexpr(int(at)) for at in EditColumn)
 _COLUMNS = tl.constexpr(len(EditColumn))
@@ -66,3 +75,27 @@ def read(
         x -= tl.load(edit + _FREQUENCY) * count
         x -= tl.where(count > 0, tl.load(edit + _PRESENCE), 0.0)
     return x
+
+
+MASK_SPAN = tl.constexpr(2048)  # Half of the scan's, as it also unpacks the bits.
+
+
+@kernel
+def mask_kernel(
+    logits: tl.tensor,  # in; out
+    row_stride: tl.tensor,
+    vocab: tl.tensor,
+    rows: tl.tensor,
+    num_masks: tl.tensor,
+    allowed: tl.tensor,
+    words: tl.tensor,
+) -> None:
+    spans = tl.cdiv(vocab, MASK_SPAN)
+    for item in range(tl.program_id(0), num_masks * spans, tl.num_programs(0)):
+        index, first = item // spans, item % spans * MASK_SPAN
+        ids = first + tl.arange(0, MASK_SPAN)
+        at = row_at(logits, tl.load(rows + index), row_stride) + ids
+        x = tl.load(at, mask=ids < vocab, other=0.0)
+        is_allowed = load_bits(row_at(allowed, index, words), first, words, MASK_SPAN) > 0
+        masked = tl.full((MASK_SPAN,), -INF, tl.float32).to(x.dtype)
+        tl.store(at, tl.where(is_allowed | is_nan(x.to(tl.float32)), x, masked), mask=ids < vocab)

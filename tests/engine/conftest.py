@@ -1,7 +1,7 @@
 import pytest
 
 from ascend_spec import emulator
-from ascend_spec.tools.cli.common import has_npu
+from ascend_spec.tools.cli.device import has_npu
 from tests.support import features
 from tests.support.oracle import Oracle
 

@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 import torch
 
 from ascend_spec import emulator
-from ascend_spec.tools.cli.common import has_npu
+from ascend_spec.tools.cli.device import has_npu
 
 ACCELERATOR = None
 if not emulator.is_active() and (has_npu() or torch.cuda.is_available()):

@@ -34,9 +34,8 @@ def set_options_aside(vllm_config: VllmConfig) -> None:
     """Moves our options out of the host's, also when switched off: a rollback keeps its command."""
     additional = vllm_config.additional_config
     if isinstance(additional, dict) and KEY in additional:
-        set_existing_attrs(
-            vllm_config, additional_config={k: v for k, v in additional.items() if k != KEY}
-        )
+        changed = {k: v for k, v in additional.items() if k != KEY}
+        set_existing_attrs(vllm_config, additional_config=changed)
         store(vllm_config, OPTIONS, additional[KEY])
 
 
@@ -69,9 +68,8 @@ def after_host(vllm_config: VllmConfig) -> None:
     if traits.TAKES_FOREIGN_OPTIONS.holds():
         # Only these hosts let the plugin change what is compiled. Their cache's key covers this.
         compiled_for = {PLAN: f"{VERSION} {plan}"}
-        set_existing_attrs(
-            vllm_config, additional_config=vllm_config.additional_config | compiled_for
-        )
+        changed = vllm_config.additional_config | compiled_for
+        set_existing_attrs(vllm_config, additional_config=changed)
     from ascend_spec.hosts.frontend.hooks import hook_frontend
 
     hook_frontend()

@@ -38,9 +38,8 @@ def step_aside(vllm_config: VllmConfig, error: CannotServe) -> None:
         ) from error
     store(vllm_config, OFF_BECAUSE, error.cause)
     if PLAN in (additional := vllm_config.additional_config or {}):  # The compile cache's key.
-        set_existing_attrs(
-            vllm_config, additional_config={k: v for k, v in additional.items() if k != PLAN}
-        )
+        changed = {k: v for k, v in additional.items() if k != PLAN}
+        set_existing_attrs(vllm_config, additional_config=changed)
 
 
 def warn_of_stepping_aside(cause: str, kept: Sequence[str] = ()) -> None:

@@ -14,18 +14,13 @@ from typing import Any, Literal
 from vllm import envs
 from vllm.config import VllmConfig
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
 from ascend_spec.hosts.patching import Wrapper, overrides_of
 from ascend_spec.hosts.planning.common import host_varies_length, options_of
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.releases import Releases
-from ascend_spec.hosts.traits import (
-    IGNORES_THINKING_BUDGETS,
-    KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
-    SKIPS_DRAFTS_AT_THE_LIMIT,
-    V1_RUNNER,
-    V2_RUNNER,
-)
+from ascend_spec.hosts.traits import V1_RUNNER, V2_RUNNER
 
 Process = Literal["config", "frontend", "core", "worker"]
 Condition = Callable[[Any], object]  # Of a `VllmConfig`.
@@ -137,12 +132,12 @@ PATCHES = (
     Patch("resume_after_pause_runner", "worker", "NPUModelRunner", V1_RUNNER,
           when=_drafts_asynchronously),
     Patch("streaming_input_runner", "worker", "NPUModelRunner", V1_RUNNER, "vllm#42655"),
-    Patch("thinking_budget", "worker", "NPUModelRunner", IGNORES_THINKING_BUDGETS,
+    Patch("thinking_budget", "worker", "NPUModelRunner", traits.IGNORES_THINKING_BUDGETS,
           when=lambda config: config.reasoning_config),
     Patch("padded_prompts", "worker", "NPUInputBatch", V1_RUNNER),
     Patch("ngram_at_the_limit", "worker", "AscendNgramProposer", Releases(23, 23),
           "vllm-ascend#11323"),
-    Patch("drafts_at_the_limit", "worker", "NPUModelRunner", SKIPS_DRAFTS_AT_THE_LIMIT,
+    Patch("drafts_at_the_limit", "worker", "NPUModelRunner", traits.SKIPS_DRAFTS_AT_THE_LIMIT,
           when=lambda config: config.speculative_config),
     Patch("token_count_at_the_limit", "worker", "NPUModelRunner", V1_RUNNER,
           when=_drafts_asynchronously),
@@ -156,7 +151,8 @@ PATCHES = (
     Patch("stale_draft_kv_v2", "worker", "AutoRegressiveSpeculator", V2_RUNNER),
     Patch("hybrid_state_table", "worker", "AscendGDNAttentionMetadataBuilder", V1_RUNNER,
           "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
-    Patch("hybrid_accepted_counts", "worker", "NPUModelRunner", KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
+    Patch("hybrid_accepted_counts", "worker", "NPUModelRunner",
+          traits.KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH,
           when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("hybrid_rewind", "worker", "NPUModelRunner", V1_RUNNER,
           "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),

@@ -18,7 +18,6 @@ class UnpadsFirstTokens(Wrapper):
         for req_id in [name for name in drafts if not self.host.requests[name].num_computed_tokens]:
             padding = len(drafts.pop(req_id))
             step.num_scheduled_tokens[req_id] -= padding
-            set_existing_attrs(
-                step, total_num_scheduled_tokens=step.total_num_scheduled_tokens - padding
-            )
+            total = step.total_num_scheduled_tokens - padding
+            set_existing_attrs(step, total_num_scheduled_tokens=total)
         stock(step)

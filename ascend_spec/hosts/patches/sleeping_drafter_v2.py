@@ -19,6 +19,5 @@ class KeepsTheDrafter(WorkerWrapper):
 
     def attach(self) -> None:
         kept = self.host.model_config.sleep_preserve_parameter_names
-        set_existing_attrs(
-            self.host.model_config, sleep_preserve_parameter_names=[*kept, "draft.*"]
-        )
+        names = [*kept, "draft.*"]
+        set_existing_attrs(self.host.model_config, sleep_preserve_parameter_names=names)

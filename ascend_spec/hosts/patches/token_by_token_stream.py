@@ -113,8 +113,7 @@ class _SplittingQueue(Mixin):
             set_existing_attrs(
                 piece, outputs=[delta], finished=result.finished and delta is deltas[-1]
             )
-            set_existing_attrs(
-                piece, prompt_logprobs=result.prompt_logprobs if delta is deltas[0] else None
-            )
+            logprobs = result.prompt_logprobs if delta is deltas[0] else None
+            set_existing_attrs(piece, prompt_logprobs=logprobs)
             self._pieces.append(piece)
         return self._pieces.popleft()

@@ -23,9 +23,8 @@ class SeedSource:
 
     def give_seed_to(self, request: Request) -> None:
         if (params := request.sampling_params) is not None and params.seed is None:
-            set_existing_attrs(
-                request, sampling_params=with_drawn_seed(params, self._random.getrandbits(63))
-            )
+            seeded = with_drawn_seed(params, self._random.getrandbits(63))
+            set_existing_attrs(request, sampling_params=seeded)
 
 
 class PreemptionReplayer:

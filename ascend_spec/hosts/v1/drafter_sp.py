@@ -36,9 +36,7 @@ class DrafterSp(Wrapper):
     ) -> Tensor:
         set_existing_attrs(_EXTRA_CTX, flash_comm_v1_enabled=self._use_sp)
         if self._use_sp:
-            set_existing_attrs(
-                _EXTRA_CTX, mmrs_fusion=False
-            )  # As the host has it for every drafter under SP.
+            set_existing_attrs(_EXTRA_CTX, mmrs_fusion=False)  # As for the host's own drafters.
             self._begin_sp_step(num_input_tokens)
         return stock(num_input_tokens, *args, **kwargs)
 

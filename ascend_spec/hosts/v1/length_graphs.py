@@ -93,9 +93,8 @@ class LengthGraphs(Wrapper):
         config = self.host.speculative_config
         if self._graphs:
             shortened = copy.copy(config)
-            set_existing_attrs(
-                shortened, num_speculative_tokens=self.host.uniform_decode_query_len - 1
-            )
+            length = self.host.uniform_decode_query_len - 1
+            set_existing_attrs(shortened, num_speculative_tokens=length)
             set_existing_attrs(self.host, speculative_config=shortened)
         try:
             stock(*args, **kwargs)

@@ -40,18 +40,15 @@ class SpecProposer(Mixin):
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
         self._eager = bool(speculative.enforce_eager) or host_loads_eagerly or plan.eager_drafter
         set_existing_attrs(self, use_cuda_graph=self.use_cuda_graph and not plan.eager_drafter)
-        set_existing_attrs(
-            self, _runnable=self._run_merged_draft, maybe_eager_context=nullcontext()
-        )
+        set_existing_attrs(self, _runnable=self._run_merged_draft)
+        set_existing_attrs(self, maybe_eager_context=nullcontext())
         full_graphs = self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         if self.use_cuda_graph and full_graphs and self.method == "draft_model":
             # The host never wraps a draft model for full graphs, and raises on capturing it.
             set_existing_attrs(self, use_cuda_graph=False)
             logger.warning("ascend_spec: this host cannot capture a draft model in this mode.")
         if plan.serves_sampling and traits.SAMPLES_DRAFTS.holds():
-            set_existing_attrs(
-                self, _enable_probabilistic_draft_probs=False
-            )  # The plugin draws them.
+            set_existing_attrs(self, _enable_probabilistic_draft_probs=False)  # We draw them.
 
     def draft_next(self, length: int) -> None:
         if not self._drafts_all:

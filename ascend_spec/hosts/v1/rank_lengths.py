@@ -40,9 +40,8 @@ class SharedLength(WorkerWrapper):
         if is_draft_model:
             return stock(num_tokens, True, *args, **kw)
         theirs = model_runner_v1.dist
-        set_existing_attrs(
-            model_runner_v1, dist=SimpleNamespace(all_reduce=self._all_reduce_with_votes)
-        )
+        voting = SimpleNamespace(all_reduce=self._all_reduce_with_votes)
+        set_existing_attrs(model_runner_v1, dist=voting)
         try:
             return stock(num_tokens, False, *args, **kw)
         finally:

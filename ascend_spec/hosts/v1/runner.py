@@ -61,7 +61,7 @@ class SpecRunner(Mixin):
         if state.plan.ranks_share_a_length and should_skip_allreduce_across_dp_group(config):
             # Ranks that do not meet cannot vote, so each drafts the most and verifies its own.
             refuse_a_captured_drafter(config, "a decode node whose ranks skip their all-reduce")
-            state.revise(replace(state.plan, ranks_share_a_length=False))
+            state.plan = replace(state.plan, ranks_share_a_length=False)
             drafts_all = True
         if proposer is not None and drafts_all:
             proposer.draft_all()
@@ -87,9 +87,8 @@ class SpecRunner(Mixin):
         state, plan, is_last_stage = self._spec, self._spec.plan, get_pp_group().is_last_rank
         if plan.draft_mode is DraftMode.SAMPLED and is_last_stage:
             # The host sizes the KV cache from this figure and from its profiling run.
-            set_existing_attrs(
-                self, model_memory_usage=self.model_memory_usage + state.sample_drafts()
-            )
+            used = self.model_memory_usage + state.sample_drafts()
+            set_existing_attrs(self, model_memory_usage=used)
         if plan.serves_sampling:
             self._spec_sampler = SpecRejectionSampler(
                 self.sampler, verifier=state.verifier, logprobs_mode=self.model_config.logprobs_mode

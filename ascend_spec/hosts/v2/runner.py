@@ -62,7 +62,7 @@ class SpecRunner(Mixin):
         # A model or a device can bring a sampler, which is known only now.
         if plan.serves_sampling and type(self.sampler) is not Sampler:
             plan = plan.keeping_host_sampler("sampling for this model or device")
-        state.revise(plan)
+        state.plan = plan
         grammar = NanBeforeGrammar(self.structured_outputs_worker)
         grammar.attach()
         if plan.draft_mode is DraftMode.SAMPLED:
@@ -122,6 +122,5 @@ class SpecRunner(Mixin):
         set_existing_attrs(speculator, draft_logits=None, use_draft_logits=False)
         if self.batch_sharder is not None:
             set_existing_attrs(self.batch_sharder, draft_logits=None)
-        set_existing_attrs(
-            self, model_memory_usage=self.model_memory_usage - freed + self._spec.sample_drafts()
-        )
+        used = self.model_memory_usage - freed + self._spec.sample_drafts()
+        set_existing_attrs(self, model_memory_usage=used)

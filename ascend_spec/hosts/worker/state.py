@@ -37,7 +37,7 @@ class SpecState:
     ) -> None:
         model: ModelConfig = vllm_config.model_config
         self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
-        self.plan, self._config, self._dtype, self._device = plan, vllm_config, model.dtype, device
+        self.plan, self._dtype, self._device = plan, model.dtype, device
         mixes_rules = plan.draft_mode is DraftMode.ADAPTIVE
         self.verifier = Verifier(backend, None, token_dtype, mixes_rules, plan.is_offline)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
@@ -50,10 +50,6 @@ class SpecState:
     @property
     def drafts_shape_a_seeded_text(self) -> bool:
         return self.draft_sampler is not None and self.draft_sampler.shapes_a_seeded_text
-
-    def revise(self, plan: Plan) -> None:
-        """Changes the plan, for what shows only once the model is loaded."""
-        self.plan = plan
 
     def begin_step(self, config: SpecStepConfig) -> None:
         self.step_config = config
@@ -80,7 +76,7 @@ class SpecState:
             plan.draft_mode,
             slots,
         )
-        self.verifier.sample_drafts_with(sampler)
+        self.verifier.draft_sampler = sampler
         if (cache := sampler.cache) is None:
             return 0
         size = f"{cache.logits.nbytes / 2**20:.1f} MiB"

@@ -11,7 +11,7 @@ from ascend_spec.build import VERSION
 from ascend_spec.options import ConfigError
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.cli import acceptance, audit, bench, doctor, emulate, qualify, tune
-from ascend_spec.tools.cli.common import CANNOT_RUN, INTERRUPTED, complain
+from ascend_spec.tools.cli.output import CANNOT_RUN, INTERRUPTED, complain
 from ascend_spec.tools.launch.serve_words import find_serve
 
 EXAMPLES = """\

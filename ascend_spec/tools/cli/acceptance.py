@@ -12,29 +12,21 @@ from ascend_spec import emulator
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.acceptance import judge
 from ascend_spec.tools.acceptance.causes import likely_causes
-from ascend_spec.tools.acceptance.gates import Gate
+from ascend_spec.tools.acceptance.judge import Gate
 from ascend_spec.tools.acceptance.prompts import Prompt
 from ascend_spec.tools.acceptance.render import EMULATED, render, render_comparison, render_payoffs
 from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.acceptance.saved import read_saved
-from ascend_spec.tools.cli.common import (
+from ascend_spec.tools.cli.arguments import add_command, listed, number
+from ascend_spec.tools.cli.device import use_npu_or_emulator
+from ascend_spec.tools.cli.output import (
     FAILED,
-    add_command,
     check_plot,
     complain,
-    listed,
-    number,
-    print_json,
-    print_text,
+    print_report,
     stdout_to_stderr,
-    use_npu_or_emulator,
 )
-from ascend_spec.tools.cli.traffic import (
-    SAMPLING_FLAGS,
-    add_traffic_flags,
-    engine_flags_of,
-    prompts_of,
-)
+from ascend_spec.tools.cli.traffic import SAMPLING_FLAGS, add_traffic_flags, prompts_of, seed_flags
 from ascend_spec.tools.text import printable
 
 EXAMPLES = """\
@@ -82,7 +74,6 @@ def add_parser(commands: Any) -> None:
     add("--interval", type=number(float, 0.01), default=10, metavar="S", help="default: 10")
 
     add = parser.add_argument_group("output").add_argument
-    add("--json", action="store_true", help="print only JSON on stdout")
     add("--plot", type=Path, metavar="FILE", help="a .png or .svg file")
 
 
@@ -102,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     except (KeyboardInterrupt, ToolError):
         report.complete = False
         if report.counts.drafts or report.timings:
-            print_json(report.to_json()) if args.json else print_text(render(report))
+            print_report(report.to_json() if args.json else render(report))
         raise
     if alarm:
         complain(f"ALARM: {alarm}.")
@@ -162,7 +153,7 @@ def _measure(args: argparse.Namespace, report: Report) -> str | None:
     with stdout_to_stderr():
         from ascend_spec.tools.acceptance.engine import EngineSource, parse_flags
 
-        engine_args = parse_flags(engine_flags_of(args))
+        engine_args = parse_flags(["--model", args.model, *seed_flags(args), *args.engine_flags])
         if speculative := engine_args.speculative_config:
             report.describe({"speculative_config": json.dumps(speculative)})
         with closing(EngineSource(engine_args)) as engine:
@@ -231,7 +222,7 @@ def _present(
             verdict = f"FAIL: {'; '.join(misses)}." if misses else "PASS: rates as expected."
             parts.append(printable(verdict))
     finally:  # A verdict that cannot be reached must not lose the measurement.
-        print_json(data) if args.json else print_text("\n\n".join(parts))
+        print_report(data if args.json else "\n\n".join(parts))
     if args.plot:
         from ascend_spec.tools.acceptance.plot import save_plot
 

@@ -7,16 +7,9 @@ from typing import Any
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.audit.findings import Findings
-from ascend_spec.tools.cli.common import (
-    FAILED,
-    add_command,
-    json_object,
-    number,
-    print_json,
-    print_text,
-    stdout_to_stderr,
-    use_npu_or_emulator,
-)
+from ascend_spec.tools.cli.arguments import add_command, json_object, number
+from ascend_spec.tools.cli.device import use_npu_or_emulator
+from ascend_spec.tools.cli.output import FAILED, print_report, stdout_to_stderr
 
 EXAMPLES = """\
 A server's API key is read from VLLM_API_KEY or OPENAI_API_KEY.
@@ -34,7 +27,6 @@ examples:
 def add_parser(commands: Any) -> None:
     parser = add_command(commands, "audit", "test that sampling is unbiased", EXAMPLES)
     parser.set_defaults(run=run)
-    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
     parser.add_argument(
         "--sensitivity",
         type=number(float, 1e-6, 1),
@@ -68,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise ToolError(f"the audit could not run: {one_line(error)}") from error
     finally:
         if findings.checks:
-            print_json(findings.to_json()) if args.json else print_text(findings.render())
+            print_report(findings.to_json() if args.json else findings.render())
     return FAILED if findings.verdict == "biased" else 0
 
 

@@ -7,16 +7,9 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.cli.common import (
-    add_command,
-    has_host,
-    has_npu,
-    listed,
-    number,
-    print_json,
-    stdout_to_stderr,
-    use_npu_or_emulator,
-)
+from ascend_spec.tools.cli.arguments import add_command, listed, number
+from ascend_spec.tools.cli.device import has_host, has_npu, use_npu_or_emulator
+from ascend_spec.tools.cli.output import print_report, stdout_to_stderr
 
 CONTENDERS = ("host", "torch", "triton")
 EXAMPLES = """\
@@ -49,7 +42,6 @@ def add_parser(commands: Any) -> None:
     add("--vocab", type=number(int, 2, 1 << 20), default=151_936, metavar="V")
     add("--drafts", type=number(int, 1, 32), default=3, metavar="K")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--json", action="store_true", help="print only JSON on stdout")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,5 +73,5 @@ def run(args: argparse.Namespace) -> int:
                 suite.run(args.cases or list(CASES), args.batch, counted, write)
         finally:
             if args.json and suite.results:
-                print_json(suite.report())
+                print_report(suite.report())
     return 0

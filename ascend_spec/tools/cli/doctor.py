@@ -12,15 +12,9 @@ from typing import Any
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.acceptance.prompts import BUILT_IN, read_prompts
-from ascend_spec.tools.cli.common import (
-    FAILED,
-    add_command,
-    json_object,
-    missing_device,
-    print_json,
-    stdout_to_stderr,
-    use_npu_or_emulator,
-)
+from ascend_spec.tools.cli.arguments import add_command, json_object
+from ascend_spec.tools.cli.device import missing_device, use_npu_or_emulator
+from ascend_spec.tools.cli.output import FAILED, print_report, stdout_to_stderr
 from ascend_spec.tools.doctor import Finding, verdict_of
 from ascend_spec.tools.doctor.serve_command import check_command
 from ascend_spec.tools.launch.serve_command import ServeCommand
@@ -50,7 +44,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--additional-config", type=json_object, default={}, metavar="JSON")
     parser.add_argument("--weights", action="store_true", help="load them, and try the drafter")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="to try it on; the first 16")
-    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -82,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if args.json and findings:
             header = {"format_version": FORMAT_VERSION, "emulated": emulator.is_active()}
-            print_json({**header, "findings": list(map(asdict, findings))})
+            print_report({**header, "findings": list(map(asdict, findings))})
         else:
             for finding in findings:
                 print(f"{finding.outcome:9}{finding.topic}: {printable(finding.detail)}")
@@ -135,7 +128,7 @@ def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator
 def _try_the_drafter(args: argparse.Namespace, command: ServeCommand | None) -> Finding:
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     from ascend_spec.tools.acceptance.engine import parse_flags
-    from ascend_spec.tools.doctor.predictions import check_predictions
+    from ascend_spec.tools.doctor.pairing import check_predictions
 
     prompts = read_prompts(args.prompts or BUILT_IN)[:16]
     if command is not None:

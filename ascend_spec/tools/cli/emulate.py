@@ -5,7 +5,8 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.cli.common import add_command, complain
+from ascend_spec.tools.cli.arguments import add_command
+from ascend_spec.tools.cli.output import complain
 
 EXAMPLES = """\
 examples:
@@ -16,7 +17,7 @@ examples:
 
 def add_parser(commands: Any) -> None:
     summary = "run a command, and its children, with a CPU stand-in for the NPU"
-    parser = add_command(commands, "emulate", summary, EXAMPLES)
+    parser = add_command(commands, "emulate", summary, EXAMPLES, has_report=False)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     parser.set_defaults(run=run)
 

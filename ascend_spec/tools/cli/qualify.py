@@ -12,18 +12,9 @@ from typing import Any
 
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.cli.common import (
-    FAILED,
-    PROGRAM,
-    add_command,
-    check_plot,
-    complain,
-    listed,
-    number,
-    print_json,
-    print_text,
-    use_npu_or_emulator,
-)
+from ascend_spec.tools.cli.arguments import add_command, listed, number
+from ascend_spec.tools.cli.device import PROGRAM, use_npu_or_emulator
+from ascend_spec.tools.cli.output import FAILED, check_plot, complain, print_report
 from ascend_spec.tools.cli.traffic import add_traffic_flags, prompts_of
 from ascend_spec.tools.client import Client
 from ascend_spec.tools.launch.serve_command import ServeCommand
@@ -59,7 +50,6 @@ def add_parser(commands: Any) -> None:
     sizes = listed(number(int, 1))
     add("--concurrency", type=sizes, metavar="N,N", help="default: 1,8,32, up to --max-num-seqs")
     add("--timeout", type=number(float, 0.001), default=300, metavar="S", help="default: 300")
-    add("--json", action="store_true", help="print only JSON on stdout")
     add("--plot", type=Path, metavar="FILE", help="also a .png or .svg file")
     add("command", nargs=argparse.REMAINDER, metavar="vllm serve ...", help="or its script")
     running = "For a proxy, give PROXY_URL,DECODE_NODE_URL."
@@ -106,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
             shutil.rmtree(logs)
         if results.runs or results.complete:
             report = secrets.hidden_in(render.to_json(results))
-            print_json(report) if args.json else print_text(render.render(report))
+            print_report(report if args.json else render.render(report))
             if args.plot:
                 render.save_plot(report, args.plot)
     return EXIT_CODES[Judgement(results).verdict()[0]]

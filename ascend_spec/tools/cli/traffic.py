@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_spec.tools.acceptance.prompts import BUILT_IN, Prompt, digest, mixed, read_prompts
-from ascend_spec.tools.cli.common import number
+from ascend_spec.tools.cli.arguments import number
 
 SAMPLING_FLAGS = ("temperature", "top_p", "top_k", "max_tokens")
 _MAX_TOKENS = 128
@@ -20,20 +20,11 @@ def add_traffic_flags(add: Callable[..., Any], temperature: float | None) -> Non
     add("--encoding", metavar="NAME", help="of the files, if not UTF-8, UTF-16, GBK or cp1252")
     add("--num-prompts", type=number(int, 1), metavar="N", help="a sample across categories")
     add("--seed", type=number(int, 0, 2**32 - 1), metavar="N", help="of that sample; default: 0")
-    add(
-        "--temperature",
-        type=number(float, 0),
-        metavar="T",
-        help=f"default: a record's own, or {default}",
-    )
+    own = "default: a record's own, or"
+    add("--temperature", type=number(float, 0), metavar="T", help=f"{own} {default}")
     add("--top-p", type=number(float, 1e-6, 1), metavar="P")
     add("--top-k", type=number(int, 0), metavar="K")
-    add(
-        "--max-tokens",
-        type=number(int, 1),
-        metavar="N",
-        help=f"default: a record's own, or {_MAX_TOKENS}",
-    )
+    add("--max-tokens", type=number(int, 1), metavar="N", help=f"{own} {_MAX_TOKENS}")
 
 
 def prompts_of(
@@ -53,6 +44,5 @@ def prompts_of(
     return prompts, settings
 
 
-def engine_flags_of(args: argparse.Namespace) -> list[str]:
-    seed = [] if args.seed is None else ["--seed", str(args.seed)]
-    return ["--model", args.model, *seed, *args.engine_flags]
+def seed_flags(args: argparse.Namespace) -> list[str]:
+    return [] if args.seed is None else ["--seed", str(args.seed)]

@@ -13,25 +13,19 @@ from ascend_spec import emulator
 from ascend_spec.options import OFF_SWITCH
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.acceptance.report import Report
-from ascend_spec.tools.cli.common import (
+from ascend_spec.tools.cli.arguments import add_command, json_object, listed, number
+from ascend_spec.tools.cli.device import PROGRAM, use_npu_or_emulator
+from ascend_spec.tools.cli.output import (
     FAILED,
-    PROGRAM,
-    add_command,
     check_plot,
     complain,
-    json_object,
-    listed,
-    number,
-    print_json,
-    print_text,
+    print_report,
     stdout_to_stderr,
-    use_npu_or_emulator,
 )
-from ascend_spec.tools.cli.traffic import add_traffic_flags, engine_flags_of, prompts_of
+from ascend_spec.tools.cli.traffic import add_traffic_flags, prompts_of, seed_flags
 from ascend_spec.tools.launch.serve_command import ServeCommand
 from ascend_spec.tools.tune import render
 from ascend_spec.tools.tune.advice import advise
-from ascend_spec.tools.tune.command import flags_without_speculation, one_replica
 from ascend_spec.tools.tune.results import Results
 from ascend_spec.tools.tune.trials import Trials
 
@@ -60,7 +54,6 @@ def add_parser(commands: Any) -> None:
     add("--concurrency", type=sizes, default=[1, 8], metavar="N,N", help="default: 1,8")
     add("--seconds", type=number(float, 1), default=480, help="to measure for; default: 480")
     add("--no-baseline", action="store_true", help="do not also load it without speculation")
-    add("--json", action="store_true", help="print only JSON on stdout")
     add("--plot", type=Path, metavar="FILE", help="a .png or .svg file")
 
 
@@ -76,14 +69,16 @@ def run(args: argparse.Namespace) -> int:
     sizes = sorted(set(args.concurrency))
     try:
         with stdout_to_stderr():
-            from ascend_spec.tools.tune.engine import TunableEngine
+            from ascend_spec.tools.tune import engine as tunable
 
-            given, command = one_replica(command, results.notes)
+            given, command = tunable.one_replica(command, results.notes)
             results.settings = {"model": given.model, **settings}
             if not args.no_baseline:  # First, while the device is free.
-                flags = ["--model", given.model, *flags_without_speculation(command)]
+                flags = ["--model", given.model, *tunable.flags_without_speculation(command)]
                 _time_without_speculation([*flags, "--no-enable-prefix-caching"], sizes, results)
-            with closing(TunableEngine(given, results, settings["temperature"] != 0)) as engine:
+            with closing(
+                tunable.TunableEngine(given, results, settings["temperature"] != 0)
+            ) as engine:
                 if sizes[-1] > engine.most_requests:
                     raise ToolError(f"--concurrency {sizes[-1]} needs as large a --max-num-seqs.")
                 Trials(engine, prompts, results).run(sizes, args.seconds)
@@ -92,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         if results.complete or any(map(results.ranked, results.turns)):
             advice = advise(results, given.speculative_config, given.additional_config or {})
             shown = render.to_json if args.json else render.render
-            (print_json if args.json else print_text)(shown(results, advice))
+            print_report(shown(results, advice))
     if args.plot:
         render.save_plot(results, args.plot)
     if not results.has_a_table:
@@ -104,7 +99,7 @@ def _command_of(args: argparse.Namespace) -> ServeCommand:
     configs = {"speculative": args.speculative_config, "additional": args.additional_config}
     flags = [w for name, c in configs.items() if c for w in (f"--{name}-config", json.dumps(c))]
     if args.model:
-        return ServeCommand({}, [*engine_flags_of(args)[1:], *flags])
+        return ServeCommand({}, [args.model, *seed_flags(args), *args.engine_flags, *flags])
     if flags or not args.engine_flags:
         raise ToolError("give a whole `vllm serve` command, or --model and --speculative-config.")
     return ServeCommand.parse(args.engine_flags)

@@ -1,11 +1,18 @@
-"""Checks whether a drafter fits its target, from their configs and tokenizers alone."""
+"""Checks whether a drafter fits its target: by their configs, and by what it predicts."""
 
 from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoTokenizer, PretrainedConfig
 
 from ascend_spec.tools import ToolError, one_line
+from ascend_spec.tools.acceptance.causes import CHANCE
+from ascend_spec.tools.acceptance.engine import EngineSource
+from ascend_spec.tools.acceptance.measure import Measurement
+from ascend_spec.tools.acceptance.prompts import Prompt
+from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.doctor import Finding
 
 _MTP_KEYS = (
@@ -125,3 +132,25 @@ def _token_ids(model: str) -> dict[str, int]:
         return {}
     # For a folder without tokenizer files, transformers makes one of special tokens alone.
     return {} if len(tokenizer) <= len(tokenizer.all_special_tokens) else tokenizer.get_vocab()
+
+
+_GREEDY = {"temperature": 0.0, "max_tokens": 24}
+
+
+def check_predictions(engine_args: Any, prompts: list[Prompt]) -> Finding:
+    report = Report(engine_args.model)
+    greedy = [replace(prompt, category="", sampling=_GREEDY) for prompt in prompts]
+    with closing(EngineSource(engine_args)) as engine:
+        Measurement(engine, report, greedy).run(len(greedy), [])
+    if not report.counts.drafts:
+        return Finding("warning", "predictions", "no draft was made, so none could be judged")
+    rate = report.counts.cumulative[0]
+    found = f"{rate.value:.0%} of {report.counts.drafts} first drafts were accepted"
+    if rate.value >= CHANCE:
+        return Finding("ok", "predictions", found)
+    return Finding(
+        "problem",
+        "predictions",
+        f"{found}, which is no better than chance. Check that the drafter is for this target, and "
+        "that its weights were loaded and quantised as the target's were.",
+    )
