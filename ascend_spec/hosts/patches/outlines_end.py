@@ -37,7 +37,7 @@ class _GrammarUpToEos(StructuredOutputGrammar):
             end = self._end_of(tokens)
             if len(self.validate_tokens(tokens)) < min(end + 1, len(tokens)):
                 return False
-            self._grammar.accept_tokens(request_id, tokens[:end])
+            self._advance(tokens[:end])
             tokens = tokens[end:]
         self._num_from_eos += len(tokens)
         return True
@@ -48,16 +48,16 @@ class _GrammarUpToEos(StructuredOutputGrammar):
         end = self._end_of(tokens)
         valid: list[int] = self._grammar.validate_tokens(tokens[:end])
         if len(valid) == end < len(tokens):
-            self._grammar.accept_tokens("", valid)
+            self._advance(valid)
             is_a_match = self._grammar.guide.is_finished()
-            self._grammar.rollback(end)
+            self._grammar.guide.rollback_state(end)
             return tokens[: end + 1] if is_a_match else valid
         return valid
 
     def rollback(self, num_tokens: int) -> None:
         from_eos = min(num_tokens, self._num_from_eos)
         self._num_from_eos -= from_eos
-        self._grammar.rollback(num_tokens - from_eos)
+        self._grammar.guide.rollback_state(num_tokens - from_eos)
 
     def fill_bitmask(self, bitmask: Tensor, batch_index: int) -> None:
         self._grammar.fill_bitmask(bitmask, batch_index)
@@ -68,6 +68,10 @@ class _GrammarUpToEos(StructuredOutputGrammar):
     def reset(self) -> None:
         self._grammar.reset()
         self._num_from_eos = 0
+
+    def _advance(self, tokens: list[int]) -> None:
+        for token in tokens:  # 0.30's `accept_tokens` would drop those that extend a match.
+            self._grammar.guide.advance(token)
 
     def _end_of(self, tokens: list[int]) -> int:
         return tokens.index(self._eos) if self._eos in tokens else len(tokens)
