@@ -75,7 +75,7 @@ def test_each_commit_builds_a_higher_version_however_it_is_fetched(source, tmp_p
 
 @pytest.mark.extended
 def test_the_downloaded_wheels_install_in_the_hosts_image(tmp_path):
-    page = (ROOT / "docs/deploy.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/operator/install.md").read_text().replace("\\\n", "")
     download = re.search(r"^pip (download .*)", page, re.M)[1].split()
     pip = [sys.executable, "-m", "pip"]
     subprocess.run([*pip, *download], cwd=tmp_path, check=True)

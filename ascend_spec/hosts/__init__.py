@@ -1,4 +1,4 @@
-"""Adapts the plugin to vllm-ascend. `docs/how-it-works.md` shows what runs in which process."""
+"""Adapts the plugin to vllm-ascend. `docs/developer/design.md` shows what runs where."""
 
 import functools
 import sys

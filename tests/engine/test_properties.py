@@ -1,4 +1,4 @@
-"""Short runs of the two seeded property tests. `docs/development.md` has the long ones."""
+"""Short runs of the two seeded property tests. `tests/long_runs` has the long ones."""
 
 from collections import Counter
 

@@ -21,7 +21,7 @@ def mix(word):
 
 
 def documented_uniform(seed, position, stream, step, index):
-    """Follows the recipe in docs/sampling.md, in Python integers."""
+    """Follows the recipe in docs/developer/sampling.md, in Python integers."""
     halves = (seed % WORD, seed % 2**64 // WORD, position % WORD, position // WORD)
     first = (0x243F6A88, 0x13198A2E, 0xA4093822, 0x082EFA98)
     second = (0x85A308D3, 0x03707344, 0x299F31D0, 0xEC4E6C89)
