@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 
 from ascend_spec import emulator
-from ascend_spec.tools.cli import common, main
+from ascend_spec.tools.cli import device, main
 
 COMMAND = [sys.executable, "-m", "ascend_spec.tools.cli"]
 
@@ -87,8 +87,8 @@ def test_the_emulator_is_inert_unless_asked_for_and_names_what_it_lacks():
 def test_torch_npu_without_a_device_is_a_failure(monkeypatch, capsys, command, code):
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")  # Or the command would set it for good.
     monkeypatch.setattr(emulator, "is_active", lambda: False)
-    monkeypatch.setattr(common, "has_npu", lambda: False)
-    monkeypatch.setattr(common, "find_spec", lambda name: name)
+    monkeypatch.setattr(device, "has_npu", lambda: False)
+    monkeypatch.setattr(device, "find_spec", lambda name: name)
     monkeypatch.setattr(emulator, "execute", lambda command: pytest.fail("it emulated"))
     assert main([command]) == code
     assert "there is no /dev/davinci* device" in "".join(capsys.readouterr())
