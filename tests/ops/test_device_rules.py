@@ -89,7 +89,9 @@ def run_every_path(dtype):
     sampler.prepare(step.requests, rows)
     for at, captured in ((1, False), (rows[0], True)):
         sampler.logits_with_draw_on_top(logits[:, 0], at, captured)
-    sampler.logits_with_draw_on_top(logits.flatten(0, 1)[:5, :2], 0, True, depth=2, offsets=rows)
+    sampler.logits_with_draw_on_top(
+        logits.flatten(0, 1)[:5, :2], 0, True, rows_per_req=2, offsets=rows
+    )
     with_named_tokens(drafts, {0: [1, 2, 3]}, 1)
     faults_of_nan_rows(nan_rows(scores), rows)
     DeviceRowLayout(rows, 2, 2).by_request(scores)

@@ -53,7 +53,7 @@ def test_rows_are_forced_where_the_budget_is_spent(start, end):
         for row, (request, history) in zip(
             step(verifier, requests, drafts, logits), rows, strict=True
         ):
-            forced = by_hand(history, request.thinking.most, start, end)
+            forced = by_hand(history, request.thinking.max_tokens, start, end)
             free = request.allowed_token_ids or [*range(VOCAB)]
             assert row.isfinite().nonzero()[:, 0].tolist() == (free if forced is None else [forced])
             seen.add(forced)

@@ -127,7 +127,7 @@ def test_a_parallel_drafter_draws_what_one_pass_after_another_would(method):
         tokens, q = draw(), sampler.distributions(requests)
         return tokens.tolist(), q and (q.logits[q.slots].tolist(), q.summaries[q.slots].tolist())
 
-    at_once = drafted(lambda: sampler.sample(logits, 0, False, depth=3)[:12].view(4, 3))
+    at_once = drafted(lambda: sampler.sample(logits, 0, False, rows_per_req=3)[:12].view(4, 3))
     in_turn = drafted(
         lambda: torch.stack([sampler.sample(logits[i:12:3], i, False) for i in range(3)], 1)
     )

@@ -1,6 +1,7 @@
 """`ascend-spec acceptance --from`: reading, judging and showing saved figures."""
 
 import json
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
@@ -158,9 +159,11 @@ def test_text_from_files_stays_text(cli, save, tmp_path):
 
 def test_a_report_of_format_1_opens_whole(cli):
     stored = Path(__file__).with_name("report_format_1.json")
+    # Intervals are worked out again, and the last bit of a float may then differ.
+    read = partial(json.loads, parse_float=lambda text: round(float(text), 12))
     report, original = (
-        cli("acceptance", "--from", stored, "--json").json,
-        json.loads(stored.read_text()),
+        read(cli("acceptance", "--from", stored, "--json").out),
+        read(stored.read_text()),
     )
     assert (report.pop("source"), report.pop("build")) == (str(stored), version("ascend-spec"))
     assert report == {name: value for name, value in original.items() if name != "source"}

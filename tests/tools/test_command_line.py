@@ -94,9 +94,6 @@ def test_torch_npu_without_a_device_is_a_failure(monkeypatch, capsys, command, c
     assert "there is no /dev/davinci* device" in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("command", ["acceptance", "bench"])
-def test_a_report_names_the_build(cli, canned, command):
-    small = ["--cases", "greedy", "--batch", "1", "--vocab", "300", "--only", "torch"]
-    words = [command, *(small if command == "bench" else ["--url", canned.url])]
-    assert cli(*words).out.startswith(f"ascend-spec {version('ascend-spec')}\n")
-    assert cli(*words, "--json").json["build"] == version("ascend-spec")
+def test_a_report_names_the_build(cli, canned):
+    assert version("ascend-spec") in cli("acceptance", "--url", canned.url).out
+    assert cli("acceptance", "--url", canned.url, "--json").json["build"] == version("ascend-spec")

@@ -32,8 +32,9 @@ def complain(message: str) -> None:
 
 def print_report(report: dict[str, Any] | str) -> None:
     """Prints JSON or text, with the name of this build."""
-    if isinstance(report, str):
-        print(f"ascend-spec {VERSION}\n\n{report}")
+    if isinstance(report, str):  # Scripts read its first and its last lines.
+        first, *rest = report.split("\n\n", 1)
+        print(first, f"Reported by ascend-spec {VERSION}.", *rest, sep="\n\n")
     else:
         print(json.dumps({**report, "build": VERSION}, indent=2, allow_nan=False))
 
