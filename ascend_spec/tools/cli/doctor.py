@@ -83,18 +83,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator[Finding]:
-    from ascend_spec.tools.doctor.installation import (
-        check_activation,
-        check_on_device,
-        check_versions,
-    )
+    from ascend_spec.tools.doctor import installation
 
-    versions, vocab = check_versions(), DEFAULT_VOCAB
+    versions, vocab = installation.check_versions(), DEFAULT_VOCAB
+    has_an_adapter = versions.outcome != "problem"
     no_device = missing_device()
-    if versions.outcome == "ok" and not no_device:
+    if has_an_adapter and not no_device:
         use_npu_or_emulator(args)
     yield versions
-    yield from check_activation(args.additional_config)
+    yield from installation.check_activation(args.additional_config)
     if no_device:  # Importing the host would fail, and say less.
         yield Finding("problem", "device", no_device)
         return
@@ -103,7 +100,7 @@ def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator
             from ascend_spec.tools.doctor.pairing import check_pairing, read_config
 
             model, speculative = args.model, args.speculative_config
-            if command is not None and versions.outcome == "ok":
+            if command is not None and has_an_adapter:
                 engine_args = command.engine_args()
                 model, speculative = engine_args.model, copy.copy(engine_args.speculative_config)
                 yield from (Finding("warning", "script", note) for note in command.notes)
@@ -116,9 +113,9 @@ def _examine(args: argparse.Namespace, command: ServeCommand | None) -> Iterator
                     if command is None:
                         raise
                     yield Finding("warning", "drafter", f"it is not compared: {error}")
-            if versions.outcome == "ok":
-                yield from check_on_device(vocab)
-            if args.weights and versions.outcome == "ok":
+            if has_an_adapter:
+                yield from installation.check_on_device(vocab)
+            if args.weights and has_an_adapter:
                 yield _try_the_drafter(args, command)
         except (ImportError, OSError, RuntimeError) as error:
             remedy = "Check that the host runs by itself, with CANN's set_env.sh sourced."
