@@ -8,7 +8,7 @@ import torch
 from ascend_spec.ops.triton_backend import TritonBackend
 from ascend_spec.ops.triton_backend.launcher import Launcher, _Binaries
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.tools.bench.stubbing import kernels_stubbed
+from ascend_spec.tools.bench.counting import kernels_stubbed
 from ascend_spec.trial.warmup import Calls, WarmupSpec
 from tests.support.device import ACCELERATOR
 from tests.support.simulation import make_batch

@@ -11,7 +11,7 @@ import numpy as np
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
-from ascend_spec.step.block_copies import copy_blocks
+from ascend_spec.step.kv_blocks import copy_blocks
 
 
 def delta_groups(runner: NPUModelRunner) -> list[Any]:

@@ -18,7 +18,7 @@ from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.step.drafts import DraftSampler, slots_within
-from ascend_spec.step.kv_wipe import wipe
+from ascend_spec.step.kv_blocks import wipe
 from ascend_spec.step.verifier import Verifier
 
 

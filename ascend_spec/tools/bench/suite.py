@@ -17,10 +17,9 @@ from ascend_spec.hosts.worker.device import device_has_nan
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.tools.bench import run
-from ascend_spec.tools.bench.counting import CORES, count_work
+from ascend_spec.tools.bench.counting import CORES, count_work, kernels_stubbed
 from ascend_spec.tools.bench.render import Tables, heading
 from ascend_spec.tools.bench.run import Call
-from ascend_spec.tools.bench.stubbing import kernels_stubbed
 from ascend_spec.trial.backends import choose_backend
 from ascend_spec.trial.workloads import CASES, Case, make_workload
 
