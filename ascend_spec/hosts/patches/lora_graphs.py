@@ -6,13 +6,15 @@ other, which waits for good.
 
 from vllm.config import VllmConfig
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patching import set_existing_attrs
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
     graphs = vllm_config.compilation_config
+    is_fixed = traits.HAS_THE_LORA_GRAPH_FIX_EARLY.holds()
     has_both = graphs.cudagraph_specialize_lora and graphs.cudagraph_mode.has_full_cudagraphs()
-    return bool(vllm_config.lora_config and has_both)
+    return bool(vllm_config.lora_config and has_both) and not is_fixed
 
 
 def apply(vllm_config: VllmConfig) -> str:
