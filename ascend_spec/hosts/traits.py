@@ -15,7 +15,8 @@ TELLS_THE_PROPOSER_ITS_LENGTH = Releases(27, runner="v1")
 SKIPS_DRAFTS_AT_THE_LIMIT = Releases(27, runner="v1")  # Of the target's context, or the drafter's.
 IGNORES_THINKING_BUDGETS = Releases(23, 26)
 KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous scheduling.
-HAS_THE_LORA_GRAPH_FIX_EARLY = Releases(26, 26)  # The next two lack it again.
+KEEPS_LORA_GRAPH_TASKS_APART = Releases(26, 26)
+KEEPS_GQA_TASKS_IN_THEIR_GRAPH = Releases(29)
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)
 CUTS_DRAFTS_BY_GRAMMAR = Releases(23, runner="v1")  # Later hosts verify them under its mask.

@@ -43,6 +43,9 @@ class Verifier:
         self._editor, self._mixes_rules = Editor(), mixes_rules
         self._rule: dict[str, Method] = {}
 
+    def sample_drafts_with(self, draft_sampler: DraftSampler) -> None:
+        self.draft_sampler = draft_sampler
+
     def use_rule(self, rule: Method) -> None:
         """Verifies with this rule from now on, whatever a batch asks for. Used by `tune`.
 

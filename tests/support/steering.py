@@ -25,7 +25,7 @@ def force(llm, choices):
 def force_by_what_was_accepted(llm):
     """A new choice at every step, which depends on all that the policy sees."""
     controller, draw = controller_of(llm), random.Random(0)
-    policy, longest = controller._policy, controller.longest
+    policy, longest = controller._policy, controller.num_spec_tokens
     policy.observe = lambda choice, accepted, seconds: draw.seed(draw.random() + sum(accepted))
     lengths = [*range(longest + 1), longest, longest]  # A last draft is seldom reached.
     policy.choose = lambda batch_size: Choice(draw.choice(lengths), draw.choice(controller._kinds))

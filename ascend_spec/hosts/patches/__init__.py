@@ -104,7 +104,7 @@ PATCHES = (
           when=short_drafter.is_needed, essential=lambda _: True),
     Patch("block_token_budget", "config", "SchedulerConfig", V1_RUNNER,
           "vllm-ascend#12940", when=block_token_budget.is_needed),
-    Patch("lora_graphs", "config", "CompilationConfig", Releases(23, 28),
+    Patch("lora_graphs", "config", "CompilationConfig", V1_RUNNER,
           when=lora_graphs.is_needed),
     Patch("stop_string_in_draft", "frontend", "OutputProcessor", V1_RUNNER,
           "vllm#47616", when=lambda _: not envs.VLLM_USE_RUST_FRONTEND),

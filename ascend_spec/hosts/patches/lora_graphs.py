@@ -11,10 +11,12 @@ from ascend_spec.hosts.patching import set_existing_attrs
 
 
 def is_needed(vllm_config: VllmConfig) -> bool:
+    is_safe = traits.KEEPS_GQA_TASKS_IN_THEIR_GRAPH.holds() and not vllm_config.model_config.use_mla
+    if is_safe or traits.KEEPS_LORA_GRAPH_TASKS_APART.holds():
+        return False
     graphs = vllm_config.compilation_config
-    is_fixed = traits.HAS_THE_LORA_GRAPH_FIX_EARLY.holds()
     has_both = graphs.cudagraph_specialize_lora and graphs.cudagraph_mode.has_full_cudagraphs()
-    return bool(vllm_config.lora_config and has_both) and not is_fixed
+    return bool(vllm_config.lora_config and has_both)
 
 
 def apply(vllm_config: VllmConfig) -> str:

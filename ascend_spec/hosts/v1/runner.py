@@ -61,7 +61,7 @@ class SpecRunner(Mixin):
         if state.plan.ranks_share_a_length and should_skip_allreduce_across_dp_group(config):
             # Ranks that do not meet cannot vote, so each drafts the most and verifies its own.
             refuse_a_captured_drafter(config, "a decode node whose ranks skip their all-reduce")
-            state.plan = replace(state.plan, ranks_share_a_length=False)
+            state.revise(replace(state.plan, ranks_share_a_length=False))
             drafts_all = True
         if proposer is not None and drafts_all:
             proposer.draft_all()

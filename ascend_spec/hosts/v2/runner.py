@@ -62,7 +62,7 @@ class SpecRunner(Mixin):
         # A model or a device can bring a sampler, which is known only now.
         if plan.serves_sampling and type(self.sampler) is not Sampler:
             plan = plan.keeping_host_sampler("sampling for this model or device")
-        state.plan = plan
+        state.revise(plan)
         grammar = NanBeforeGrammar(self.structured_outputs_worker)
         grammar.attach()
         if plan.draft_mode is DraftMode.SAMPLED:

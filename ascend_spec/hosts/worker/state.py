@@ -51,6 +51,10 @@ class SpecState:
     def drafts_shape_a_seeded_text(self) -> bool:
         return self.draft_sampler is not None and self.draft_sampler.shapes_a_seeded_text
 
+    def revise(self, plan: Plan) -> None:
+        """Changes the plan, for what shows only once the model is loaded."""
+        self.plan = plan
+
     def begin_step(self, config: SpecStepConfig) -> None:
         self.step_config = config
         if (draft_sampler := self.draft_sampler) is not None:
@@ -76,7 +80,7 @@ class SpecState:
             plan.draft_mode,
             slots,
         )
-        self.verifier.draft_sampler = sampler
+        self.verifier.sample_drafts_with(sampler)
         if (cache := sampler.cache) is None:
             return 0
         size = f"{cache.logits.nbytes / 2**20:.1f} MiB"
