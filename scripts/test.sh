@@ -29,5 +29,5 @@ for host in "${hosts[@]}"; do
         scripts/fetch_prometheus.sh "$venv/prometheus"
     fi
     OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 "$venv/bin/ascend-spec" emulate \
-        pytest --numprocesses 2 --dist loadfile -m "$wanted" "$@"
+        pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$wanted" "$@"
 done

@@ -9,6 +9,7 @@ from ascend_spec import emulator
 from ascend_spec.emulator.device_path import FAILING_KERNELS, SWITCH
 from tests.engine.test_first_run import greedy
 from tests.support.engine import engine_args, speculating, with_graphs
+from tests.support.host import extended_on_v1, extended_on_v2
 from tests.support.server import as_flags, serve
 
 pytestmark = pytest.mark.skipif(not emulator.is_active(), reason="sets the emulator's switch")
@@ -31,6 +32,7 @@ def assert_serves(server, oracle):
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
+@extended_on_v1
 def test_the_kernels_pass_their_trial_and_serve(tmp_path, oracle):
     with started(tmp_path, "log") as server:
         assert_serves(server, oracle)
@@ -38,6 +40,7 @@ def test_the_kernels_pass_their_trial_and_serve(tmp_path, oracle):
     assert passed_stages(tmp_path, "triton") == ["check", "direct launch", "native", "host"]
 
 
+@extended_on_v2
 def test_torch_passes_its_trial_and_serves_if_the_kernels_fail(tmp_path, oracle):
     with started(tmp_path, "log", **{FAILING_KERNELS: "1"}) as server:
         assert_serves(server, oracle)

@@ -80,6 +80,7 @@ def with_the_right_lengths_in_every_draft_step():
 
 
 @extended_on_v2
+@pytest.mark.extended
 def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path):
     """The target drafts for itself: only argmax drafts and a mismatch of noise can be rejected."""
     args = speculating("draft_model", drafts=2, model=checkpoint("target"))

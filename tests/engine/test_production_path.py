@@ -2,6 +2,7 @@
 
 from tests.support import planted_trial, probes, shapes
 from tests.support.engine import Engine, with_graphs
+from tests.support.host import extended_on_v2
 
 PROMPTS = ["abc", "ponm", "dd"]
 # The batch shrinks, so later steps are padded to the one captured size. The first request has no
@@ -31,6 +32,7 @@ def run(**args):
         return (tokens, engine.acceptance()), replays, len(draws), engine.log
 
 
+@extended_on_v2
 def test_deepseek_mtp_with_kernels_bf16_async_scheduling_and_full_graphs():
     served, replays, draws, log = run(
         before=planted_trial.passing, async_scheduling=True, **with_graphs("FULL_DECODE_ONLY", [9])

@@ -31,3 +31,4 @@ oldest_and_newest = pytest.mark.skipif(
 with_our_sp = only_with(traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER)
 # 0.35 is slow to emulate, so what only repeats the V1 adapter's result is left to `full`.
 extended_on_v2 = pytest.mark.engine if IS_V1 else pytest.mark.extended
+extended_on_v1 = pytest.mark.extended if IS_V1 else pytest.mark.engine
