@@ -37,7 +37,10 @@ def without_speculation():
         pytest.param("ngram", {}, 32, marks=extended_on_v2),
         ("draft_model", {"draft_sample_method": "probabilistic"}, 32),
         pytest.param(
-            "eagle3", {"draft_sample_method": "probabilistic", "drafts": 5}, 7, marks=on_v1
+            "eagle3",
+            {"draft_sample_method": "probabilistic", "drafts": 5},
+            7,
+            marks=[on_v1, pytest.mark.extended],
         ),
     ],
 )

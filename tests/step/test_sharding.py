@@ -149,6 +149,6 @@ def on_each_rank(rank, store):
     dist.destroy_process_group()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_over_gloo_at_two_and_four_ranks(tmp_path):
     mp.spawn(on_each_rank, args=(tmp_path / "store",), nprocs=4)
