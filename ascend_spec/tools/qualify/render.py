@@ -166,7 +166,7 @@ def _plot(ratios: list[dict[str, Any]]) -> list[str]:
 def save_plot(report: dict[str, Any], path: Path) -> None:
     from ascend_spec.tools.acceptance.plot import figure_in, margins
 
-    caption = f"{report['verdict']}: {report['reason']}. {EMULATED * report['emulated']}"
+    caption = f"{report['verdict']}: {report['reason']}. {EMULATED if report['emulated'] else ''}"
     with figure_in(path, (3.3 * len(FIGURES), 3.8), caption) as figure:
         for place, name in enumerate(FIGURES, start=1):
             axes = figure.add_subplot(1, len(FIGURES), place)

@@ -55,7 +55,7 @@ def save_plot(results: Results, path: Path) -> None:
     from ascend_spec.tools.acceptance.plot import figure_in, margins
 
     tables = [rows for rows in map(results.ranked, results.turns) if rows]
-    caption = f"{settings_line(results.settings)}. {EMULATED * results.emulated}"
+    caption = f"{settings_line(results.settings)}. {EMULATED if results.emulated else ''}"
     with figure_in(path, (max(4.2 * len(tables), 5.5), 4.0), caption) as figure:
         for place, rows in enumerate(tables, start=1):
             axes, rows = figure.add_subplot(1, len(tables), place), sorted(rows, key=_by_setting)
