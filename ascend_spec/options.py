@@ -42,6 +42,7 @@ class Options:
     on_nan: Literal["fail_request", "raise"] = "fail_request"
     draft_len_schedule: DraftLenSchedule | Literal["auto"] | None = None
     sharded_sampling: bool = False
+    lookup_drafts: int | None = None  # None leaves lookup to the policy, and 0 switches it off.
 
     @classmethod
     def parse(cls, given: object) -> "Options":
@@ -67,6 +68,11 @@ class Options:
             elif name == "sharded_sampling":
                 if not isinstance(value, bool):
                     raise ConfigError(f"option {name} must be true or false, got {value!r}.")
+            elif name == "lookup_drafts":
+                if type(value) is not int or value < 0:
+                    raise ConfigError(
+                        f"option {name} must be a whole number from 0 up, got {value!r}."
+                    )
             elif value not in choices[name]:
                 allowed = ", ".join(f'"{choice}"' for choice in choices[name])
                 raise ConfigError(f"option {name} must be one of {allowed}, got {value!r}.")

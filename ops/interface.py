@@ -12,6 +12,11 @@ Method = Literal["standard", "block", "coupled"]
 GREEDY_BELOW = 1e-5
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
+MAX_MATCH = 16  # Longer matches count as equal. They predict next to no better.
+LONG_MATCH = 4  # From this length on, a match predicts better than a drafter that has faded.
+RING_UNIT, MAX_RING_SIZE = 2048, 32_768  # A ring's size is a multiple of the first.
+RING_SLACK = 512  # Its oldest places, which hold drafts or the start of a match.
+
 
 class Fault(IntEnum):
     """Says why a request failed. Where several apply, the largest is reported."""
@@ -64,12 +69,33 @@ class DraftDistributions:
 
     A summary is (max_logit, threshold, sum_exp) in fp32. If logit[x] >= threshold, token x has
     probability exp((logit[x] - max_logit) / temperature) / sum_exp, and otherwise none. A sum_exp
-    of 0 stands for a draft that was not sampled, whose q is one-hot.
+    of 0 stands for a draft that was not sampled, whose q is one-hot. So are all past the depth.
     """
 
-    logits: Tensor  # [slots, >= K, V]
-    summaries: Tensor  # [slots, >= K, 3]
+    logits: Tensor  # [slots, depth, V]
+    summaries: Tensor  # [slots, depth, 3]
     slots: Tensor  # [B]
+
+
+@dataclass(frozen=True, eq=False)
+class Contexts:
+    """Holds each request's latest tokens in a ring. -1 stands for what is no token.
+
+    The first `MAX_MATCH` columns repeat the last, so that a match needs no wrap-around. Tokens are
+    exact in fp32, in which an NPU compares fastest.
+    """
+
+    tokens: Tensor  # [slots, MAX_MATCH + ring size] fp32
+    lengths: Tensor  # [slots] int32: the tokens so far, less whole rings once there are two
+
+    @property
+    def ring_size(self) -> int:
+        return self.tokens.shape[1] - MAX_MATCH
+
+    @property
+    def window(self) -> int:
+        """Returns how far back a copy may start."""
+        return self.ring_size - RING_SLACK
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,4 +183,19 @@ class Backend(Protocol):
         """Sets to -inf, in place, each logit of `rows` [N] that has no bit in `allowed`.
 
         `allowed` is [N, words]. NaN stays, so that it still fails its request.
+        """
+
+    def look_up(
+        self,
+        contexts: Contexts,
+        slots: Tensor,  # [B] int64
+        token_ids: Tensor,  # [B, rows per request], padded with -1
+        drafts: Tensor,  # [B, P] int64: the drafter's
+        num_lookups: int,
+        may_replace: Tensor | None = None,  # [B] int32
+    ) -> tuple[Tensor, Tensor | None]:
+        """Appends a step's tokens to the contexts, and returns [B, P + num_lookups] drafts.
+
+        The drafter's come first, and those that are looked up follow. Where `may_replace` is 1, a
+        long match gives all of them instead. The second result is 1 for those requests.
         """

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ascend_spec.ops.interface import Method
+from ascend_spec.ops.interface import LONG_MATCH, MAX_MATCH, Method
 from ascend_spec.ops.noise import TILE, Stream, keys, make_exp_noise, uniforms
 
 
@@ -57,6 +57,30 @@ def draw(mass: Tensor, seed: int, position: int, stream: Stream, step: int = 0) 
     masses = torch.stack([tile.sum(0) for tile in tiles])
     winner = int((masses / exp_noise[TILE:]).argmax()) if len(tiles) > 1 else 0
     return winner * TILE + int((tiles[winner] / exp_noise[: len(tiles[winner])]).argmax())
+
+
+def look_up(
+    context: list[int], drafts: list[int], count: int, window: int, may_replace: bool = False
+) -> list[int]:
+    """Returns the drafter's drafts and `count` more, or as many from a long match in their place.
+
+    A looked-up draft depends on no later draft, and has a one-hot q.
+    """
+    if may_replace and longest_match(context, window)[0] >= LONG_MATCH:
+        drafts, count = [], len(drafts) + count
+    tokens = context + drafts
+    copied = tokens[longest_match(tokens, window)[1] :]  # A copy that reaches the end repeats.
+    return drafts + [max(copied[i % len(copied)], 0) for i in range(count)]
+
+
+def longest_match(tokens: list[int], window: int) -> tuple[int, int]:
+    """Returns the length and the end of the newest longest run that equals the last tokens."""
+
+    def length(end: int) -> int:
+        limit = min(end, MAX_MATCH)
+        return next((n for n in range(limit) if not 0 <= tokens[end - 1 - n] == tokens[~n]), limit)
+
+    return max((length(end), end) for end in range(max(len(tokens) - window, 0), len(tokens)))
 
 
 def _key(seed: int, position: int) -> Tensor:

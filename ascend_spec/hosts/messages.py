@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
@@ -19,6 +20,7 @@ from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall
 from ascend_spec.ops.interface import Fault, Method
+from ascend_spec.policy.schedule import Shape
 
 CAUSES = {
     Fault.ALL_MASKED: "every token was masked, so none could be drawn",
@@ -52,11 +54,21 @@ def seed_of(params: SamplingParams) -> int:
 
 
 @dataclass(frozen=True)
+class LookupOrder:
+    """Tells the workers whose contexts to keep, and where."""
+
+    slots: Mapping[str, int]  # By request id.
+    new_contexts: Mapping[int, np.ndarray]  # By slot: the tokens before this step's.
+    replaceable: Collection[str] = ()  # The requests whose drafts a long match replaces.
+
+
+@dataclass(frozen=True)
 class SpecStepConfig:
     """Tells the workers what to do in one step, beyond what the host's scheduler says."""
 
-    draft_len: int | None = None  # At the end of this step; None is the most.
-    proposed_len: int | None = None  # This rank's wish, where ranks must share one length.
+    shape: Shape | None = None  # Of the drafts at the end of this step; None is the most.
+    proposed: Shape | None = None  # This rank's wish, where ranks must share one shape.
+    lookup: LookupOrder | None = None
     sampled_drafts: bool = True  # Under `DraftMode.ADAPTIVE`.
     rule: Method | None = None  # In the place of the configured one, while tuning.
     blocks_to_wipe: Sequence[int] = ()
@@ -82,7 +94,8 @@ class StepReport:
 
     faults: Mapping[str, Fault] = field(default_factory=dict)  # By request id.
     nan_draft_rows: Collection[int] = ()  # Of the batch before, whose drafter ran after its report.
-    agreed_len: int | None = None  # Where ranks must share one length.
+    agreed: Shape | None = None  # Where ranks must share one shape.
+    replaced: Collection[str] = ()  # The requests whose drafts in this step were all looked up.
 
 
 class OutputWithReport(ModelRunnerOutput):
@@ -103,12 +116,16 @@ class LengthVote(NamedTuple):
     """Tells a MoE model's other data-parallel ranks this rank's draft lengths, at each step.
 
     It rides in further rows of the tensor that the host all-reduces anyway, because a collective of
-    our own would add a round trip to every step. An idle rank has -1 for the last two.
+    our own would add a round trip to every step. An idle rank orders and proposes nothing.
     """
 
     verified: int
-    ordered: int = -1
-    proposed: int = -1
+    ordered: Shape = Shape(-1, -1)
+    proposed: Shape = Shape(-1, -1)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.ordered.length >= 0
 
 
 class EngineStatus(TypedDict):
@@ -119,11 +136,14 @@ class EngineStatus(TypedDict):
     rule: str  # "host" if the host's sampler is kept, and then so is `backend`.
     backend: str
     draft_len: int
+    lookup_drafts: int
     sampled_drafts: bool
+    replaces_drafts: bool
     time_ratios: Mapping[str, Mapping[str, float]]  # As in the plan.
 
 
 DraftCount = tuple[str, str, int, int]  # Kind of request, context, tokens accepted, drafts.
+SourceCount = tuple[str, int, int]  # What made the draft tokens, their number, those accepted.
 
 
 @dataclass(frozen=True)
@@ -135,6 +155,7 @@ class FrontendReport:
     status: EngineStatus | None = None  # When it has changed.
     drafts: Sequence[DraftCount] = field(default_factory=list)
     engine: str = ""  # That made those drafts.
+    by_source: Sequence[SourceCount] = field(default_factory=list)
 
     def post_in(self, carrier: EngineCoreOutput) -> None:
         headers = {**(carrier.trace_headers or {}), _HEADER: json.dumps(vars(self))}

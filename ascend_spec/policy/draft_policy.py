@@ -1,4 +1,4 @@
-"""Chooses how many drafts to make, and of which kind, to get the most tokens a second.
+"""Chooses how many drafts to make and to look up, and of which kind, for the most tokens a second.
 
 A load is a range of batch sizes, and each has a settled choice. Now and then a rival choice is
 probed for a few steps, and takes its place if it is surely better. A choice rests on past steps
@@ -6,11 +6,13 @@ alone, never on a draft that awaits verification, so it cannot bias the output.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_spec.policy.estimates import Acceptance, Estimate, StepCosts, Timing
+from ascend_spec.policy.estimates import Estimate, ShapeAcceptance, StepCosts, Timing
+from ascend_spec.policy.schedule import Shape
 
 _DECIDING_EVERY = 8  # In steps.
 _SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6  # In steps.
@@ -20,16 +22,31 @@ _USELESS = 0.015  # Drafts that add a smaller share of the tokens are not worth 
 _FIRST_BUDGET, _POSSIBLE_BUDGET, _LAST_BUDGET = 0.1, 0.02, 0.007
 _LEAST_LOSS = 0.2  # The least that a probed step is charged, as it may run without a graph.
 _LOAD_RATIO = math.sqrt(2)  # Between the batch sizes of neighbouring loads.
+# Rates of the first draft. A drafter has faded once it is surely below one, until above the other.
+_FADED, _RECOVERED = 0.5, 0.6
 
 
 class Choice(NamedTuple):
     length: int
     sampled: bool
+    lookups: int = 0  # So many of the last drafts are looked up.
+    replaces: bool = False  # A long match takes the place of all drafts.
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.length, self.length - self.lookups)
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        return self.sampled, self.replaces
+
+    def shaped(self, shape: Shape) -> "Choice":
+        return self._replace(length=shape.length, lookups=shape.lookups)
 
 
 @dataclass
 class _Load:
-    lengths: Sequence[int]
+    shapes: Sequence[Shape]
     settled: Choice
     costs: StepCosts = field(default_factory=StepCosts)
     budget: float = _FIRST_BUDGET
@@ -55,14 +72,18 @@ class DraftPolicy:
 
     def __init__(
         self,
-        lengths_at: Callable[[int], Sequence[int]],  # By batch size: those allowed, rising.
-        num_spec_tokens: int,
+        shapes_at: Callable[[int], Sequence[Shape]],  # By batch size: those allowed, rising.
+        first: Shape,  # The longest, which is tried first.
         kinds: Sequence[bool],  # Whether drafts are sampled; the first is tried first.
+        rescues: bool = False,  # Whether long matches may replace a faded drafter's drafts.
     ) -> None:
-        self._lengths_at, self._kinds = lengths_at, kinds
-        self._acceptance = {kind: Acceptance(num_spec_tokens) for kind in kinds}
-        self._loads: dict[tuple[int, tuple[int, ...]], _Load] = {}
-        self._load, self._level = _Load((), Choice(num_spec_tokens, kinds[0])), -2
+        self._shapes_at, self._kinds, self._rescues = shapes_at, kinds, rescues
+        self._acceptance = defaultdict[Hashable, ShapeAcceptance](
+            lambda: ShapeAcceptance(first.length)
+        )
+        self._loads: dict[tuple[int, tuple[Shape, ...]], _Load] = {}
+        self._load, self._level = _Load((), Choice(0, kinds[0]).shaped(first)), -2
+        self.has_faded = False
         self._probe: _Probe | None = None
         self._now = 0
 
@@ -89,27 +110,38 @@ class DraftPolicy:
         """
         for acceptance in self._acceptance.values():
             acceptance.fade(len(accepted))
-        self._acceptance[choice.sampled].add(choice.length, accepted)
+        self._acceptance[choice.kind].add(choice.shape, accepted)
         if seconds and choice == self.settled:
             self._load.costs.add_settled(Timing(len(accepted), seconds))
         elif seconds and self._probe is not None and choice == self._probe.choice:
             self._probe.timings.append(Timing(len(accepted), seconds))
 
     def _follow_the_load(self, batch_size: int) -> None:
-        level, lengths = math.log(batch_size, _LOAD_RATIO), tuple(self._lengths_at(batch_size))
+        level, shapes = math.log(batch_size, _LOAD_RATIO), tuple(self._shapes_at(batch_size))
         # Loads overlap, so that a batch on the edge of two stays with one.
-        if abs(level - self._level) < 0.9 and lengths == self._load.lengths:
+        if abs(level - self._level) < 0.9 and shapes == self._load.shapes:
             return
         if self._probe is not None:
             self._conclude(self._probe)
-        self._level = round(level)
-        nearest = min(lengths, key=lambda length: abs(length - self.settled.length))
-        carried = self.settled._replace(length=nearest)
-        self._load = self._loads.setdefault((self._level, lengths), _Load(lengths, carried))
+        self._level, before = round(level), self.settled.shape
+        carried = self.settled.shaped(min(shapes, key=lambda shape: math.dist(shape, before)))
+        self._load = self._loads.setdefault((self._level, shapes), _Load(shapes, carried))
         if carried != self.settled and self._gain(carried).mean > -_MARGIN:
             self._settle_on(carried)
+        self._stop_a_needless_rescue()
+
+    def _watch_the_drafter(self) -> None:
+        rate = self._acceptance[self.settled.sampled, False].of_drafter.tokens(0, 1)
+        self.has_faded = rate.mean < _RECOVERED if self.has_faded else rate.bound(2.5) < _FADED
+        self._stop_a_needless_rescue()
+
+    def _stop_a_needless_rescue(self) -> None:
+        if self.settled.replaces and not self.has_faded:
+            self._settle_on(self.settled._replace(replaces=False))
 
     def _consider_a_probe(self) -> None:
+        if self._rescues:
+            self._watch_the_drafter()
         if (shorter := self._without_useless_drafts()) != self.settled:
             self._settle_on(shorter)
             self._load.budget = _POSSIBLE_BUDGET
@@ -136,7 +168,7 @@ class DraftPolicy:
         if len(probe.timings) >= _TIMED_STEPS or steps >= _LONGEST_PROBE:
             return True
         # Acceptance alone may show that the other kind of draft loses.
-        differs_in_kind = probe.choice.length == self.settled.length
+        differs_in_kind = probe.choice.shape == self.settled.shape
         may_end = differs_in_kind and steps >= _SHORTEST_PROBE
         return may_end and self._gain(probe.choice).bound(2) < 0
 
@@ -159,44 +191,47 @@ class DraftPolicy:
         load.settled, load.budget = choice, _FIRST_BUDGET
 
     def _rivals(self, reach: int) -> list[Choice]:
-        """Returns the lengths within `reach` places of the settled one, and the other kind."""
-        (length, sampled), lengths = self.settled, self._load.lengths
-        place = lengths.index(length)
-        near = lengths[max(place - reach, 0) : place + reach + 1]
-        rivals = [Choice(other, sampled) for other in near if other != length]
-        if length := length or next(filter(None, lengths), 0):
-            rivals += [Choice(length, kind) for kind in self._kinds if kind != sampled]
+        """Returns the shapes within `reach` places of the settled one, and the other kinds."""
+        settled, shapes = self.settled, self._load.shapes
+        near = set(shapes) - {settled.shape}
+        for axis, own in enumerate(settled.shape):  # In length, and in passes.
+            values = sorted({shape[axis] for shape in shapes})
+            within = values[max(values.index(own) - reach, 0) : values.index(own) + reach + 1]
+            near = {shape for shape in near if shape[axis] in within}
+        rivals = [settled.shaped(shape) for shape in sorted(near)]
+        if drafting := [shape for shape in (settled.shape, *shapes) if shape.length]:
+            base = settled.shaped(drafting[0])
+            rivals += [base._replace(sampled=kind) for kind in self._kinds if kind != base.sampled]
+            if self.has_faded:
+                rivals.append(base._replace(replaces=not base.replaces))
         return rivals
 
     def _is_useless(self, rival: Choice) -> bool:
         """Returns whether `rival` drafts more than the settled choice, for next to no tokens."""
-        first, last = self.settled.length, rival.length
-        return first < last and self._acceptance[rival.sampled].tokens(first, last).mean < _USELESS
+        ours, theirs = self.settled.shape, rival.shape
+        gained = self._acceptance[rival.kind].tokens(theirs, over=ours)
+        return _does_more(theirs, ours) and gained.mean < _USELESS
 
     def _without_useless_drafts(self) -> Choice:
         """Returns the settled choice, shortened if its last drafts add next to no tokens.
 
         They may cost too little to show in a timing, so a probe would not remove them.
         """
-        length, sampled = self.settled
-        acceptance = self._acceptance[sampled]
-        tokens = 1 + acceptance.tokens(0, length).mean
-        for shorter in (Choice(other, sampled) for other in self._load.lengths if other < length):
-            lost = acceptance.tokens(shorter.length, length)
+        settled, acceptance = self.settled, self._acceptance[self.settled.kind]
+        tokens = 1 + acceptance.tokens(settled.shape).mean
+        for shape in (shape for shape in self._load.shapes if _does_more(settled.shape, shape)):
+            lost, shorter = acceptance.tokens(settled.shape, over=shape), settled.shaped(shape)
             if lost.bound(1) < _USELESS * tokens and self._cost(shorter).mean <= 0:
                 return shorter
-        return self.settled
+        return settled
 
     def _gain(self, rival: Choice) -> Estimate:
         """Returns the log of `rival`'s tokens a second over those of the settled choice."""
-        ours, theirs = (
-            self._acceptance[choice.sampled].tokens(0, choice.length)
-            for choice in (self.settled, rival)
-        )
+        settled = self.settled
+        ours, theirs = (self._acceptance[each.kind].tokens(each.shape) for each in (settled, rival))
         doubt = ours.variance + theirs.variance
-        if rival.sampled == self.settled.sampled:  # Their first drafts are the same.
-            first, last = sorted((rival.length, self.settled.length))
-            doubt = self._acceptance[rival.sampled].tokens(first, last).variance
+        if rival.kind == settled.kind:  # Their first drafts are the same.
+            doubt = self._acceptance[rival.kind].tokens(rival.shape, over=settled.shape).variance
         cost = self._cost(rival)
         return Estimate(
             math.log((1 + theirs.mean) / (1 + ours.mean)) - cost.mean,
@@ -207,14 +242,22 @@ class DraftPolicy:
         """Returns the log of `rival`'s step time over that of the settled choice.
 
         More drafts count as no faster unless the timings leave no doubt. That can happen, because
-        lengths differ in their graphs.
+        shapes differ in their graphs.
         """
         cost = self._load.costs.of(rival, self._likely_cost(rival), self._now)
-        more = rival.length - self.settled.length
+        ours, theirs = self.settled.shape, rival.shape
+        more = _does_more(theirs, ours) - _does_more(ours, theirs)
         is_odd = more * cost.mean < 0 and cost.mean**2 < 9 * cost.variance
         return Estimate(0.0, cost.variance) if is_odd else cost
 
     def _likely_cost(self, rival: Choice) -> Estimate:
-        """Returns a prior for `_cost`, between a constant time and one that grows as the rows."""
-        half = math.log((1 + rival.length) / (1 + self.settled.length)) / 2
-        return Estimate(half, half**2 + 0.07**2)
+        """Returns a prior for `_cost`, between a constant time and one that grows as the drafts."""
+        rows, passes = (
+            math.log((1 + theirs) / (1 + ours)) / 4
+            for ours, theirs in zip(self.settled.shape, rival.shape, strict=True)
+        )
+        return Estimate(rows + passes, (abs(rows) + abs(passes)) ** 2 + 0.07**2)
+
+
+def _does_more(shape: Shape, other: Shape) -> bool:
+    return shape != other and shape.length >= other.length and shape.passes >= other.passes

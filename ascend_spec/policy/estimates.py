@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascend_spec.policy.schedule import Shape
+
 # Counts fade over this many drafts, but within these bounds in steps.
 _MEMORY_DRAFTS, _MEMORY_STEPS = 300, (40, 300)
 _LATEST_DRAFTS = 32
 _FAINTEST, _PRIOR_WEIGHT = 32, 0.1  # In drafts.
 _DRIFT_PER_STEP = 5e-4**2  # Variance that a cost gains, as contexts grow and shrink.
 _RECENT_STEPS, _FEWEST_STEPS = 64, 4
+_NO_DRAFTS = Shape(0, 0)
 
 
 class Estimate(NamedTuple):
@@ -45,6 +48,7 @@ class Acceptance:
         self._counts *= np.where(self._counts[0] > _FAINTEST, kept, 1)
 
     def add(self, length: int, accepted: Sequence[int]) -> None:
+        """Counts the first `length` drafts of each request. More may have been accepted."""
         at_least = np.bincount(accepted, minlength=length + 1)[::-1].cumsum()[::-1]
         self._latest[0, :length] += len(accepted)
         self._latest[1, :length] += at_least[:length]
@@ -73,6 +77,52 @@ class Acceptance:
         rate = (accepted + new_accepted) / (count + new_count)
         gap = accepted * new_count - new_accepted * count
         return bool(gap**2 > 16 * rate * (1 - rate) * count * new_count * (count + new_count))
+
+
+class ShapeAcceptance:
+    """Estimates what each shape gains under one kind of draft.
+
+    Looked-up drafts count only once all of the drafter's are accepted. How often they are then
+    right depends little on the number of those, so all shapes share that estimate.
+    """
+
+    def __init__(self, num_spec_tokens: int) -> None:
+        self.of_drafter, self._of_lookup = Acceptance(num_spec_tokens), Acceptance(num_spec_tokens)
+        self._has_looked_up = False
+
+    def fade(self, batch_size: int) -> None:
+        self.of_drafter.fade(batch_size)
+        if self._has_looked_up:
+            self._of_lookup.fade(batch_size)
+
+    def add(self, shape: Shape, accepted: Sequence[int]) -> None:
+        self.of_drafter.add(shape.passes, accepted)
+        beyond = [count - shape.passes for count in accepted if count >= shape.passes]
+        if shape.lookups and beyond:
+            self._has_looked_up = True
+            self._of_lookup.add(shape.lookups, beyond)
+
+    def tokens(self, shape: Shape, over: Shape = _NO_DRAFTS) -> Estimate:
+        """Returns the tokens that a request gains a step from `shape`, less those from `over`."""
+        parts = [_signed(self.of_drafter, over.passes, shape.passes)]
+        if shape.passes == over.passes:  # Their first lookups are the same too.
+            parts.append(self._looked_up(shape.passes, over.lookups, shape.lookups))
+        else:
+            parts.append(self._looked_up(shape.passes, 0, shape.lookups))
+            parts.append(self._looked_up(over.passes, over.lookups, 0))
+        return Estimate(*map(sum, zip(*parts, strict=True)))
+
+    def _looked_up(self, passes: int, first: int, last: int) -> Estimate:
+        if first == last:
+            return Estimate(0.0, 0.0)
+        reach = self.of_drafter.tokens(passes - 1, passes).mean
+        mean, variance = _signed(self._of_lookup, first, last)
+        return Estimate(reach * mean, reach**2 * variance)
+
+
+def _signed(acceptance: Acceptance, first: int, last: int) -> Estimate:
+    mean, variance = acceptance.tokens(*sorted((first, last)))
+    return Estimate(mean if first < last else -mean, variance)
 
 
 class StepCosts:

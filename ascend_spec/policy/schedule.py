@@ -2,16 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _EXAMPLE = '{"4": 3, "16": 1}'
 AUTO = "auto"
 # Each costs graphs, and near lengths differ little in speed.
 _AUTO_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
+_AUTO_PASSES, _FEWEST_AUTO_LOOKUPS = (1, 2, 3, 5), 2
+
+
+class Shape(NamedTuple):
+    """Says how many drafts a step makes. The drafter makes the first, and lookup the rest."""
+
+    length: int
+    passes: int
+
+    @property
+    def lookups(self) -> int:
+        return self.length - self.passes
+
+    def __str__(self) -> str:
+        return f"{self.passes}+{self.lookups}" if self.lookups else str(self.length)
 
 
 def auto_lengths(num_spec_tokens: int) -> tuple[int, ...]:
     """Returns the draft lengths among which "auto" chooses."""
     return (*(length for length in _AUTO_LENGTHS if length < num_spec_tokens), num_spec_tokens)
+
+
+def shapes_with_fewer_passes(num_spec_tokens: int, num_passes: int) -> tuple[Shape, ...]:
+    """Returns what "auto" tries beside each length with all the passes that it may have."""
+    return tuple(
+        Shape(length, passes)
+        for length in auto_lengths(num_spec_tokens)
+        for passes in _AUTO_PASSES
+        if passes < num_passes and length - passes >= _FEWEST_AUTO_LOOKUPS
+    )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 import bisect
 
 METRIC = "ascend_spec:drafts"
+# Counters of draft tokens, and of those accepted, by what made them.
+DRAFTED_METRIC, ACCEPTED_METRIC = "ascend_spec:draft_tokens", "ascend_spec:accepted_tokens"
+DRAFTER, LOOKUP = "drafter", "lookup"
 KINDS = ("greedy", "sampled", "seeded", "grammar")
 CONTEXTS = ("0-1k", "1k-4k", "4k-16k", "16k-64k", "64k+")
 _CONTEXT_BOUNDS = (1024, 4096, 16384, 65536)

@@ -111,6 +111,15 @@ class DraftCache:
         """Makes the drafts of these slots count as not sampled, until the next `store`."""
         store(self._summaries, slots, self._summaries.new_zeros(()))
 
+    def forget_from(self, slots: Tensor, step: int, wholly: Tensor | None) -> None:
+        """Does the same for the drafts from `step` on, and for all where `wholly` [B] is 1."""
+        if step < self._summaries.shape[1] or wholly is not None:
+            summaries = self._summaries[slots]
+            summaries[:, step:].zero_()
+            if wholly is not None:
+                summaries.masked_fill_(wholly[:, None, None] > 0, 0)
+            store(self._summaries, slots, summaries)
+
     def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
         # One index into a contiguous view. An NPU would copy a strided view whole, out and back.
         rows = slots * self.logits.shape[1] + step

@@ -32,12 +32,12 @@ _MOST_CACHE_BYTES = 128 << 20  # For drafts that nobody has asked to be sampled.
 
 def slots_within(free_bytes: int, shape: tuple[int, int, int], dtype: torch.dtype) -> int:
     """Returns how many requests an ADAPTIVE sampler's cache may hold, beside the KV cache."""
-    max_num_reqs, num_spec_tokens, vocab = shape
+    max_num_reqs, num_passes, vocab = shape
     row = vocab * dtype.itemsize
     # Most of what is free is for activations, and a draw has temporaries of its own.
     room = min(free_bytes // 4 - 4 * max_num_reqs * row, _MOST_CACHE_BYTES)
     # The cache has one slot more, for padding.
-    return max(min(room // (num_spec_tokens * row) - 1, max_num_reqs), 0)
+    return max(min(room // (num_passes * row) - 1, max_num_reqs), 0)
 
 
 def draft_mode_of(
@@ -80,14 +80,14 @@ class DraftSampler:
         self,
         backend: Backend,
         method: Method,
-        shape: tuple[int, int, int],  # The most requests, the most drafts, the vocabulary.
+        shape: tuple[int, int, int],  # The most requests, the most passes, the vocabulary.
         dtype: torch.dtype,
         device: torch.device,
         mode: DraftMode = DraftMode.SAMPLED,  # Or ADAPTIVE.
         slots: int | None = None,  # In the cache. An ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
-        self._capacity, num_spec_tokens, self.vocab = shape
+        self._capacity, num_passes, self.vocab = shape
         self._mode, self._wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
@@ -105,7 +105,7 @@ class DraftSampler:
         # drafts have shown noise of later positions, and no choice of rule may depend on that.
         self.coupled_request_ids: frozenset[str] = frozenset()
         # `coupled` compares tokens alone, so it needs no q.
-        held = slots or self._capacity, num_spec_tokens, self.vocab
+        held = slots or self._capacity, num_passes, self.vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self._allocated = self.cache
         self._graph_plan = self._plan_for(None, captured=True)
@@ -273,6 +273,14 @@ class DraftSampler:
             return logits
         tokens = self.sample(widened(logits, offsets, self.vocab), step, captured, rows_per_req)
         return largest_at(tokens, offsets, logits)
+
+    def drop_drafts(self, num_reqs: int, first: int, replaced: Tensor | None) -> None:
+        """Forgets the q of drafts that lookup has taken the place of, as theirs is one-hot.
+
+        Those are all from `first` on, and all of the requests that `replaced` [B] flags.
+        """
+        if self.cache is not None and self._has_q:
+            self.cache.forget_from(self._slots[:num_reqs], first, replaced)
 
     def distributions(self, requests: RequestBatch) -> DraftDistributions | None:
         if self.cache is None:

@@ -6,10 +6,14 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import (
+    MAX_MATCH,
+    RING_SLACK,
+    RING_UNIT,
     Backend,
     Batch,
     DraftDistributions,
@@ -18,9 +22,10 @@ from ascend_spec.ops.interface import (
     Histories,
     Method,
 )
-from ascend_spec.ops.noise import MAX_DRAFTS
+from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.sampling.batch import SamplingBatch, upload
+from ascend_spec.step.lookup import NO_TOKEN, empty_contexts, write_contexts
 
 Call = Callable[[Backend], Tensor]
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # From some work to its replay.
@@ -46,6 +51,7 @@ class WarmupSpec:
     draft_dtype: torch.dtype | None = None  # None means that of the target's logits.
     drafts_in_graphs: bool = False
     grammar_masks: bool = True
+    looks_up: bool = True
     token_dtype: torch.dtype = torch.int64
 
 
@@ -92,6 +98,8 @@ class Calls:
         if self._spec.draft_mode is DraftMode.ADAPTIVE:
             calls["mixed rules"] = partial(self._run, coupled=self._batch.positions % 2)
             calls["no q"] = partial(self._run, has_q=False)
+        if self._spec.looks_up:
+            calls["lookup"] = self._look_up
         return calls
 
     def check(self, capture: Capture = lambda work: work) -> dict[str, Call]:
@@ -144,6 +152,24 @@ class Calls:
         serving: Any = {"edits": edits, "coupled": coupled, "token_dtype": spec.token_dtype}
         serving["repeatable"] = repeatable
         return backend.verify(logits, bounds, drafts.int(), batch, q, **serving).token_ids
+
+    def _look_up(self, backend: Backend) -> Tensor:
+        """Runs three steps of a short context, a repetitive one, and one that wraps its ring."""
+        device, draw = self._target.device, np.random.default_rng(0)
+        contexts, slots = empty_contexts(4, 2 * RING_UNIT, device), upload([3, 0, 2], device)
+        largest = MAX_VOCAB - 1  # A narrower float would take these tokens to be equal.
+        texts = [largest - draw.integers(size, size=n) for size, n in ((9, 7), (2, 900), (4, 9000))]
+        texts[1][::50] = NO_TOKEN
+        write_contexts(contexts, dict(zip((3, 0, 2), texts, strict=True)))
+        results, may_replace = [], upload([1, 0, 1], device, np.int32)
+        for count in (RING_SLACK // 2, RING_SLACK // 2 - MAX_MATCH + 1, 1):
+            tokens = largest - draw.integers(4, size=(3, count + 1 + _DRAFTS))
+            tokens[:, count], tokens[:2, 1:count] = -1, -1
+            token_ids, drafts = upload(tokens, device).split([count + 1, _DRAFTS], dim=1)
+            step = token_ids.to(self._spec.token_dtype), drafts, 3
+            flags = may_replace if count > 1 else None
+            results.append(backend.look_up(contexts, slots, *step, flags)[0])
+        return torch.cat(results)
 
     def _draft_twice(self, capture: Capture, backend: Backend) -> Tensor:
         """Draws at a step that is a tensor, and again after the same inputs have changed."""

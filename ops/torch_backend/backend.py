@@ -10,12 +10,13 @@ from ascend_spec.ops.interface import (
     FLOAT32_MAX,
     GREEDY_BELOW,
     Batch,
+    Contexts,
     DraftDistributions,
     Edits,
     Fault,
     VerifyResult,
 )
-from ascend_spec.ops.torch_backend import rules
+from ascend_spec.ops.torch_backend import lookup, rules
 from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
 from ascend_spec.ops.torch_backend.forms import constant
 from ascend_spec.ops.torch_backend.rejection import Decision, decide
@@ -99,6 +100,24 @@ class TorchBackend:
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         mask_in_place(logits, rows, allowed)
+
+    def look_up(
+        self,
+        contexts: Contexts,
+        slots: Tensor,
+        token_ids: Tensor,
+        drafts: Tensor,
+        num_lookups: int,
+        may_replace: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if not num_lookups and may_replace is None:
+            lookup.extend(contexts, slots, token_ids, drafts[:, :0])
+            return drafts, None
+        lengths = lookup.extend(contexts, slots, token_ids, drafts)
+        found, replaced = lookup.followed_by_lookups(
+            contexts, slots, lengths, drafts, num_lookups, may_replace
+        )
+        return found, None if may_replace is None else replaced
 
 
 def _faults(decision: Decision, drafts: Tensor, invalid: Tensor | None) -> Tensor:

@@ -23,12 +23,15 @@ class SampledDrafts:
     ) -> None:
         """Treats the drafts of the `ignored` requests [B, 1] as not sampled."""
         self._logits = q.logits
-        # The last column has no draft, and repeats its neighbour.
-        steps = table.steps.clamp(max=len(table.steps) - 2)
+        # The columns that have no q repeat the last that has one.
+        depth = min(q.logits.shape[1], len(table.steps) - 1)
+        steps = table.steps.clamp(max=depth - 1)
         self._slots, self._steps = torch.broadcast_tensors(q.slots.long()[:, None], steps)
         self._summaries = q.summaries[self._slots, self._steps]
         self._token_ids = drafts.clamp(0, q.logits.shape[2] - 1)
         self.is_sampled = (self._summaries[..., 2] > 0) & (drafts == self._token_ids)
+        if depth < len(table.steps) - 1:
+            self.is_sampled.masked_fill_(table.steps >= depth, False)
         if ignored is not None:
             self.is_sampled.masked_fill_(ignored, False)
 

@@ -47,7 +47,7 @@ class KernelArgs:
     q_logits: Tensor
     q_summaries: Tensor
     q_slots: Tensor
-    q_depth: int = 0
+    q_depth: int = 0  # 0 if no draft was sampled.
 
     # What one kernel leaves for the next.
     tile_maxima: Tensor
@@ -87,3 +87,36 @@ class MaskArgs:
     num_masks: int
     allowed: Tensor
     words: int
+
+
+@dataclass(kw_only=True, eq=False, slots=True)
+class LookupArgs:
+    """Holds the arguments of the kernels in `lookup.py`."""
+
+    # The parts of `Contexts`, and each request's slot in them.
+    tokens: Tensor
+    lengths: Tensor
+    ring_size: int
+    window: int
+    slots: Tensor
+    num_reqs: int
+
+    # The step's tokens, and the drafter's own drafts.
+    token_ids: Tensor
+    rows_per_req: int
+    drafts: Tensor
+    request_stride: int
+    draft_stride: int
+    num_own: int
+
+    # These are set only if something is to be looked up.
+    num_lookups: int = field(init=False)
+    may_replace: Tensor = field(init=False)
+    first_search: int = field(init=False)
+    num_searches: int = field(init=False)
+    scores: Tensor = field(init=False)
+    found: Tensor = field(init=False)
+    replaced: Tensor = field(init=False)
+
+
+Args = KernelArgs | MaskArgs | LookupArgs

@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ascend_spec.ops.interface import Batch, DraftDistributions, Edits, VerifyResult
+from ascend_spec.ops.interface import Batch, Contexts, DraftDistributions, Edits, VerifyResult
 from ascend_spec.ops.native import Job, NativeRows, filter_rows, is_native
 from ascend_spec.ops.noise import MAX_VOCAB, TILE
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
-from ascend_spec.ops.triton_backend import common, recovery, search
-from ascend_spec.ops.triton_backend.arguments import KernelArgs, MaskArgs
+from ascend_spec.ops.triton_backend import common, lookup, recovery, search
+from ascend_spec.ops.triton_backend.arguments import Args, KernelArgs, LookupArgs, MaskArgs
 from ascend_spec.ops.triton_backend.edits import MASK_SPAN, mask_kernel
 from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
@@ -121,7 +121,6 @@ class TritonBackend:
         else:
             args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
             args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
-            args.flags |= common.HAS_Q.value
             self._write_row_stats(args, searches)
             self._launch(recovery.residual_kernel, _num_spans(args, recovery.SPAN), args)
             self._launch(recovery.recovered_tokens_kernel, num_reqs, args)
@@ -139,6 +138,44 @@ class TritonBackend:
             words=words,
         )
         self._launch(mask_kernel, num_masks * math.ceil(vocab / MASK_SPAN.value), args)
+
+    def look_up(
+        self,
+        contexts: Contexts,
+        slots: Tensor,
+        token_ids: Tensor,
+        drafts: Tensor,
+        num_lookups: int,
+        may_replace: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        (num_reqs, num_own), spans = drafts.shape, contexts.ring_size // lookup.SPAN.value
+        num_searches = bool(num_lookups) + (may_replace is not None)
+        args = LookupArgs(
+            tokens=contexts.tokens,
+            lengths=contexts.lengths,
+            ring_size=contexts.ring_size,
+            window=contexts.window,
+            slots=slots,
+            num_reqs=num_reqs,
+            token_ids=token_ids.contiguous(),
+            rows_per_req=token_ids.shape[1],
+            drafts=drafts if num_own else slots,  # An empty tensor may have no address.
+            request_stride=drafts.stride(0),
+            draft_stride=drafts.stride(1),
+            num_own=num_own if num_searches else 0,
+        )
+        self._launch(lookup.extend_kernel, num_reqs, args)
+        if not num_searches:
+            return drafts, None
+        args.first_search = (lookup.AFTER_DRAFTS if num_lookups else lookup.BEFORE_DRAFTS).value
+        args.num_searches, args.num_lookups = num_searches, num_lookups
+        args.scores = contexts.tokens.new_empty(num_reqs, 2, spans)
+        args.found = drafts.new_empty(num_reqs, num_own + num_lookups)
+        args.replaced = contexts.lengths.new_empty(num_reqs)
+        args.may_replace = args.replaced if may_replace is None else may_replace
+        self._launch(lookup.match_kernel, spans * num_searches * num_reqs, args)
+        self._launch(lookup.copy_kernel, num_reqs, args)
+        return args.found, None if may_replace is None else args.replaced
 
     def _scan(self, args: KernelArgs) -> None:
         self._launch(scan_kernel, _num_spans(args, common.SPAN), args)
@@ -175,7 +212,7 @@ class TritonBackend:
         self._launch(finish_kernel, num_reqs, args)
         return VerifyResult(token_ids, num_accepted, failed, faults)
 
-    def _launch(self, kernel: Any, items: int, args: KernelArgs | MaskArgs) -> None:
+    def _launch(self, kernel: Any, items: int, args: Args) -> None:
         self._launcher(kernel, min(items, self._programs), args)
 
 

@@ -13,9 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ascend_spec.ops.triton_backend.arguments import KernelArgs, MaskArgs
-
-Args = KernelArgs | MaskArgs
+from ascend_spec.ops.triton_backend.arguments import Args
 
 
 class Launcher:

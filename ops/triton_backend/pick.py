@@ -12,7 +12,6 @@ from ascend_spec.ops.triton_backend.common import (
     DRAFTING,
     FILTERED,
     GREEDY_BELOW,
-    HAS_Q,
     INF,
     MAX_LOGIT,
     P_OF_DRAFT,
@@ -139,7 +138,7 @@ def pick_kernel(
             in_range = tl.minimum(tl.maximum(draft, 0), vocab - 1)
             stats = _put(tl.zeros((STATS_PER_ROW,), tl.float32), Q_OF_DRAFT, 1.0)
             q_sum_exp, couples = 0.0, is_coupled(request, coupled, flags)
-            if has(flags, HAS_Q) & (tl.where(couples, -1, draft) >= 0):
+            if (step < q_depth) & (tl.where(couples, -1, draft) >= 0):
                 q_row = tl.load(q_slots + request) * q_depth + step
                 q, q_max_logit, q_threshold, q_sum_exp = _q_of_draft(
                     row_at(q_logits, q_row, vocab) + in_range,

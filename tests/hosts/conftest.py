@@ -15,6 +15,7 @@ def plan_with():
         requested_rule="standard",
         wanted_backend="auto",
         on_nan="fail_request",
+        num_passes=3,
         extends_drafter=True,
         draft_mode=DraftMode.SAMPLED,
         backend="torch",

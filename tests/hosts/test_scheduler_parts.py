@@ -20,7 +20,7 @@ from ascend_spec.hosts.scheduler.seeds import PreemptionReplayer
 from ascend_spec.ops.interface import Fault
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.policy.draft_policy import Choice
-from ascend_spec.policy.schedule import DraftLenSchedule
+from ascend_spec.policy.schedule import DraftLenSchedule, Shape
 from tests.support.outputs import runner_output
 
 
@@ -54,11 +54,11 @@ def test_the_controller_orders_the_ranks_length_and_proposes_its_own(plan_with):
     controller = DraftController(plan_with(ranks_share_a_length=True), num_spec_tokens=3)
     controller.force_drafts(Choice(2, True), "block")
     controller.configure(first := step_of(a=1))
-    status = controller.observe(first, output_of(StepReport(agreed_len=1), a=[5]))
+    controller.observe(first, output_of(StepReport(agreed=Shape(3, 1)), a=[5]))
     controller.configure(second := step_of(a=1))
     config = step_config_of(second)
-    assert (config.draft_len, config.proposed_len, config.rule) == (1, 2, "block")
-    assert status["draft_len"] == 1
+    assert (config.shape, config.proposed, config.rule) == (Shape(3, 1), Shape(2, 2), "block")
+    assert [controller.status()[name] for name in ("draft_len", "lookup_drafts")] == [3, 2]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from ascend_spec.step.faults import faults_of_nan_rows, nan_rows
 from ascend_spec.step.inputs import GrammarMask, StepInputs
 from ascend_spec.step.layout import DeviceRowLayout, RowLayout
 from ascend_spec.step.logprobs import with_named_tokens
+from ascend_spec.step.lookup import Lookup
 from ascend_spec.step.requests import Request, RequestBatch
 from ascend_spec.step.verifier import Verifier
 from ascend_spec.trial.warmup import Calls, WarmupSpec
@@ -92,6 +93,7 @@ def run_every_path(dtype):
     sampler.logits_with_draw_on_top(
         logits.flatten(0, 1)[:5, :2], 0, True, rows_per_req=2, offsets=rows
     )
+    sampler.drop_drafts(2, 1, rows.int())
     with_named_tokens(drafts, {0: [1, 2, 3]}, 1)
     faults_of_nan_rows(nan_rows(scores), rows)
     DeviceRowLayout(rows, 2, 2).by_request(scores)
@@ -217,6 +219,9 @@ def test_the_start_up_check_compiles_what_serving_launches_and_no_more(dtype, me
             verifier.run(inputs)
         for captured in (False, True) if sampled else ():
             sampler.sample(inputs.logits[: layout.num_reqs], 0, captured)
+    for num_lookups, may_replace in itertools.product((0, 4), (None, [True])):
+        step = torch.zeros(1, 8, dtype=torch.int32), torch.zeros(1, 3, dtype=torch.int64)
+        Lookup(serving, 4, 10**6, cpu).run([2], *step, num_lookups, may_replace)
     assert serving.seen == at_start.seen
 
 

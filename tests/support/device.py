@@ -41,3 +41,10 @@ class OnAccelerator:
         on_device = moved(logits, ACCELERATOR)
         self.inner.mask(on_device, *moved(rest, ACCELERATOR))
         logits.copy_(on_device)
+
+    def look_up(self, contexts, *rest):
+        on_device = moved(contexts, ACCELERATOR)
+        result = self.inner.look_up(on_device, *moved(rest, ACCELERATOR))
+        contexts.tokens.copy_(on_device.tokens)
+        contexts.lengths.copy_(on_device.lengths)
+        return moved(result, "cpu")

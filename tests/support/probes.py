@@ -1,6 +1,9 @@
 """Functions that tests run inside a worker, to watch it or to get in its way."""
 
+import traceback
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.host import IS_V1
@@ -201,3 +204,63 @@ def worker_parts(worker):
     samplers = (runner.sampler, getattr(runner, "rejection_sampler", None))
     batch = getattr(runner, "input_batch", None)
     return parts_of_the_plugins(worker.worker, runner, *samplers, drafter_of(worker), batch)
+
+
+def record_lookups(worker):
+    """Keep an entry for each request of each step whose context the worker follows.
+
+    `request` is its place in the order of arrival, and `end` the length of its context.
+    """
+    state, worker.lookups, positions = worker.spec_state, [], []
+    completed = state.completed
+
+    def recording(drafts, shape):
+        (names, token_ids), own = state._sampled, drafts[:, : shape.passes].tolist()
+        ends = (positions.pop() + (token_ids >= 0).sum(1)).tolist()
+        final, order = completed(drafts, shape), state.step_config.lookup
+        for row, name in enumerate(names):
+            if order is None or name in order.slots:
+                entry = {"request": int(name.partition("-")[0]), "end": ends[row], "shape": shape}
+                entry |= {"own": own[row], "drafts": final[row, : shape.length].tolist()}
+                worker.lookups.append(entry | {"may_replace": order and name in order.replaceable})
+        return final
+
+    before(state.verifier, "prepare_drafts", lambda _, at, __: positions.append(at.clone()))
+    state.completed = recording
+
+
+def record_drafter_work(worker):
+    """Keep, for each step, the rows of each pass through the drafter's first matrix, and how many
+    of those passes were in a graph. The weight is watched, as a replay runs no Python of the model.
+    """
+    drafter, name = drafter_of(worker), "_propose" if IS_V1 else "propose"
+    shared = {weight.data_ptr() for weight in worker.model_runner.get_model().parameters()}
+    weight = next(
+        weight
+        for name, weight in drafter.model.named_parameters()
+        if name.endswith("o_proj.weight") and weight.data_ptr() not in shared
+    )
+    propose, worker.drafter_work = getattr(drafter, name), []
+
+    class Watch(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+            if not getattr(func, "is_view", True) and weight.data_ptr() in [
+                arg.data_ptr() for arg in tensors[1:]
+            ]:
+                in_graph = any(frame.name == "resume" for frame in traceback.extract_stack())
+                worker.drafter_work[-1].append((len(tensors[0]), in_graph))
+            return func(*args, **(kwargs or {}))
+
+    def recording(*args, **kwargs):
+        worker.drafter_work.append([])
+        with Watch():
+            return propose(*args, **kwargs)
+
+    setattr(drafter, name, recording)

@@ -20,6 +20,7 @@ def summary_of(plan: Plan, vllm_config: VllmConfig) -> str:
     lines = {
         "K": _length(plan, vllm_config),
         "drafts": f"{speculative.method}, {_kind_of_draft(plan)}" if speculative else "none",
+        "lookup": _lookup(plan),
         "rule": _rule(plan, bool(speculative)) if ours else "the host's",
         "back end": f"{plan.backend}, because {plan.backend_because}" if ours else "the host's",
         "patches": ", ".join(plan.patches) or "none",
@@ -69,6 +70,17 @@ def _length(plan: Plan, vllm_config: VllmConfig) -> str:
     if not plan.lengths and host_varies_length(vllm_config):
         return f"up to {vllm_config.num_speculative_tokens}, by batch size"
     return str(plan.lengths[0] if plan.lengths else vllm_config.num_speculative_tokens)
+
+
+def _lookup(plan: Plan) -> str:
+    uses = []
+    if plan.further_shapes:
+        uses.append("after as many of the drafter's passes as is fastest")
+    elif plan.lookup_drafts:
+        uses.append(f"up to {plan.lookup_drafts} drafts after the drafter's {plan.num_passes}")
+    if plan.rescues:
+        uses.append("in the drafter's place if that fades")
+    return ", and ".join(uses) or "off"
 
 
 def _kind_of_draft(plan: Plan) -> str:

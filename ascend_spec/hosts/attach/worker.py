@@ -21,7 +21,6 @@ from ascend_spec.hosts.releases import adapter_name
 from ascend_spec.hosts.worker.device import device_has_nan, first_among_ranks, of_all_ranks
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.options import KEY, CannotServe
-from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.trial.backends import Choice, NoBackend, choose_backend
 from ascend_spec.trial.warmup import WarmupSpec
 
@@ -95,6 +94,7 @@ def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -
         draft_dtype=model.dtype,
         drafts_in_graphs=compilation.cudagraph_mode.has_full_cudagraphs(),
         grammar_masks=runner_mixin.MASKS_GRAMMARS,
+        looks_up=plan.has_lookup_shapes or plan.rescues,
         token_dtype=runner_mixin.TOKEN_DTYPE,
     )
     try:
@@ -118,8 +118,7 @@ def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -
 def _with_choice(plan: Plan, choice: Choice | str) -> Plan:
     """Returns the plan with its back end. Without one, all but the sampler still serves."""
     if cause := first_among_ranks(choice if isinstance(choice, str) else None, all_stages=True):
-        plan = replace(plan, backend="host", serves_sampling=False, draft_mode=DraftMode.ARGMAX)
-        return plan.warning(f"keeping the host's sampler, because {cause}.")
+        return replace(plan, backend="host").without_our_sampler(cause)
     assert isinstance(choice, Choice)
     plan = replace(plan, backend=choice.backend.name, backend_because=choice.because)
     plan = replace(plan, time_ratios=choice.time_ratios)

@@ -19,8 +19,13 @@ class Metrics:
             "Drafts by the tokens accepted of each, or -1 if a grammar left none to verify.",
             ["engine", "kind", "context", "accepted"],
         )
+        by_source = ["engine", "source"]
+        self._drafted = Counter(traffic.DRAFTED_METRIC, "Draft tokens, by source.", by_source)
+        self._accepted = Counter(traffic.ACCEPTED_METRIC, "Those that were accepted.", by_source)
         self._info = _gauge("info", "What serves.", "version", "rule", "backend")
         self._draft_len = _gauge("draft_len", "Drafts for each request and step.")
+        self._lookups = _gauge("lookup_drafts", "How many of those are looked up.")
+        self._replaces = _gauge("replaces_drafts", "1 while long matches replace the drafter's.")
         self._sampled = _gauge("sampled_drafts", "1 while drafts are sampled, 0 for argmax.")
         self._time_ratio = _gauge(
             "sampler_time_ratio", "Its time over the host's, at start-up.", "case", "batch_size"
@@ -31,6 +36,9 @@ class Metrics:
         self._nan_drafts.inc(report.nan_drafts)
         for *labels, count in report.drafts:
             self._drafts.labels(report.engine, *labels).inc(count)
+        for source, drafted, accepted in report.by_source:
+            self._drafted.labels(report.engine, source).inc(drafted)
+            self._accepted.labels(report.engine, source).inc(accepted)
         if report.fault:
             self._failed[Fault(report.fault)].inc()
         if report.status:
@@ -43,6 +51,8 @@ class Metrics:
         engine = status["engine"]
         self._info.labels(engine, VERSION, status["rule"], status["backend"]).set(1)
         self._draft_len.labels(engine).set(status["draft_len"])
+        self._lookups.labels(engine).set(status["lookup_drafts"])
+        self._replaces.labels(engine).set(status["replaces_drafts"])
         self._sampled.labels(engine).set(status["sampled_drafts"])
         for case, ratios in status["time_ratios"].items():
             for batch_size, ratio in ratios.items():

@@ -11,10 +11,15 @@ from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.options import CannotServe, ConfigError, Options
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.policy.schedule import AUTO, DraftLenSchedule, auto_lengths
+from ascend_spec.policy.schedule import (
+    AUTO,
+    DraftLenSchedule,
+    auto_lengths,
+    shapes_with_fewer_passes,
+)
 from ascend_spec.sampling.checks import MAX_ROWS
 
-_SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling")
+_SAMPLER_OPTIONS = ("verification", "backend", "sharded_sampling", "lookup_drafts")
 
 
 def options_of(vllm_config: VllmConfig) -> Options:
@@ -26,6 +31,15 @@ def options_of(vllm_config: VllmConfig) -> Options:
             raise ConfigError(
                 f"draft_len_schedule asks for {schedule.max_length} drafts, but "
                 f"num_speculative_tokens is {limit}. Raise that, or shorten the schedule."
+            )
+    if options.lookup_drafts:
+        if vllm_config.speculative_config is None:
+            raise ConfigError("lookup_drafts needs a drafter. Add --speculative-config.")
+        if options.lookup_drafts >= limit:
+            raise ConfigError(
+                f"lookup_drafts is {options.lookup_drafts}, but num_speculative_tokens is {limit}, "
+                f"which counts those drafts too. For {limit} passes of the drafter, set "
+                f"num_speculative_tokens to {limit + options.lookup_drafts}."
             )
     return options
 
@@ -53,6 +67,7 @@ def plan_for(
     extends_drafter: bool,
     host_only: str | None,  # A feature in use that only the host's sampler has.
     obstacle: str | None,  # What keeps the plugin from sampling the drafts.
+    lookup_obstacle: str | None,  # What keeps it from looking drafts up.
     block_by: str | None = None,  # An option of vllm-ascend's that asks for block verification.
 ) -> Plan:
     options, given = options_of(vllm_config), given_options(vllm_config)
@@ -79,6 +94,7 @@ def plan_for(
         sharded=options.sharded_sampling,
         sampler_option=next((name for name in _SAMPLER_OPTIONS if given.get(name)), None),
     )
+    plan = _with_lookup(plan, vllm_config, options.lookup_drafts, lookup_obstacle)
     if host_only:
         return plan.keeping_host_sampler(host_only)
     if speculative and speculative.rejection_sample_method == "block":
@@ -103,6 +119,22 @@ def plan_for(
             'draft_sample_method="probabilistic".'
         )
     return plan
+
+
+def _with_lookup(plan: Plan, config: VllmConfig, asked: int | None, obstacle: str | None) -> Plan:
+    speculative, num_spec_tokens = config.speculative_config, config.num_speculative_tokens
+    if speculative is not None and not plan.extends_drafter:
+        obstacle = f"the host's {speculative.method} drafter, which the plugin does not extend"
+    if asked and obstacle:
+        raise ConfigError(f"lookup_drafts cannot work with {obstacle}. Remove one of the two.")
+    plan = replace(plan, num_passes=num_spec_tokens - (asked or 0), lookup_drafts=asked or 0)
+    if speculative is None or obstacle or asked == 0:
+        return plan
+    # A drafter that makes its drafts in one pass saves nothing by making fewer.
+    if plan.auto_length and not speculative.parallel_drafting:
+        shapes = shapes_with_fewer_passes(num_spec_tokens, plan.num_passes)
+        plan = replace(plan, further_shapes=shapes)
+    return replace(plan, rescues=True)
 
 
 def draft_lengths(schedule: DraftLenSchedule | str | None, config: VllmConfig) -> tuple[int, ...]:

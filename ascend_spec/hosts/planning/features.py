@@ -12,7 +12,7 @@ _ALL, _V1_SUITE = [*range(23, 31), 35], [23, 26, 30]
 _RUN_ON: dict[str, Sequence[int]] = {
     **dict.fromkeys(["GQA", "MLA", "full-decode graphs", "tensor parallelism"], _ALL),
     **dict.fromkeys(["mtp drafts", "eagle3 drafts", "draft_model drafts", "ngram drafts"], _ALL),
-    **dict.fromkeys(["expert parallelism", "FlashComm1"], _ALL),
+    **dict.fromkeys(["expert parallelism", "FlashComm1", "looked-up drafts"], _ALL),
     **dict.fromkeys(
         [
             *("hybrid GDN", "prefix caching on a hybrid", "sparse attention", "dflash drafts"),
@@ -60,6 +60,7 @@ _SWITCHES = {
     "enable_mlapo": "MLAPO",
     "enable_dsa_cp": "sparse-attention CP",
     "sharded_sampling": "sharded sampling",
+    "lookup_drafts": "looked-up drafts",
 }
 _VARIABLES = {
     "VLLM_ASCEND_ENABLE_FLASHCOMM1": "FlashComm1",

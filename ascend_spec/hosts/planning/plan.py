@@ -9,7 +9,7 @@ from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall, store
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import ConfigError
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.policy.schedule import DraftLenSchedule
+from ascend_spec.policy.schedule import DraftLenSchedule, Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,10 @@ class Plan:
     auto_length: bool = False
     lengths: tuple[int, ...] = ()  # All that either of those can choose, rising.
     ranks_share_a_length: bool = False  # Data-parallel ranks of a MoE model draft in step.
+    num_passes: int = 0  # The most drafts that the drafter makes. Those past them are looked up.
+    lookup_drafts: int = 0
+    further_shapes: tuple[Shape, ...] = ()  # Those with fewer passes, which "auto" may choose.
+    rescues: bool = False  # Long matches may replace the drafts of a drafter that has faded.
     is_offline: bool = False  # Its texts repeat for the same engine seed and requests.
     extends_drafter: bool
     drafter_sp: bool = False
@@ -64,6 +68,28 @@ class Plan:
             return True, False
         return (self.draft_mode is not DraftMode.ARGMAX,)
 
+    @property
+    def has_lookup_shapes(self) -> bool:
+        return bool(self.lookup_drafts or self.further_shapes)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Returns all that a schedule can choose, rising."""
+        return sorted([*map(self.shape_of, self.lengths), *self.further_shapes])
+
+    def shape_of(self, length: int | None = None) -> Shape:
+        """Returns a length, by default the most, with as many passes as it may have."""
+        length = self.num_passes + self.lookup_drafts if length is None else length
+        return Shape(length, min(length, self.num_passes))
+
+    def needs_repeatable_drafts(self, is_seeded: bool, has_grammar: bool) -> bool:
+        """Returns whether a sampled request's text must repeat, and depends on its drafts."""
+        if self.effective_rule == "coupled":
+            return False
+        if self.draft_mode is DraftMode.ADAPTIVE and (is_seeded or has_grammar):
+            return False  # It is under `coupled`.
+        return is_seeded or (self.is_offline and not self.auto_length)
+
     def warning(self, message: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, message))
 
@@ -73,5 +99,9 @@ class Plan:
                 f"option {self.sampler_option} needs the plugin's sampler, but {feature} needs the "
                 "host's. Remove one of the two."
             )
+        return self.without_our_sampler(f"only it does {feature}")
+
+    def without_our_sampler(self, cause: str) -> "Plan":
         plan = replace(self, serves_sampling=False, draft_mode=DraftMode.ARGMAX)
-        return plan.warning(f"keeping the host's sampler, because only it does {feature}.")
+        plan = replace(plan, further_shapes=(), rescues=False)
+        return plan.warning(f"keeping the host's sampler, because {cause}.")

@@ -47,6 +47,7 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         host_only=host_only,
         block_by="enable_block_verify" if block else None,
         obstacle=speculative and _sampled_draft_obstacle(vllm_config),
+        lookup_obstacle=speculative and _lookup_obstacle(vllm_config),
     )
     plan = replace(plan, drafter_sp=_drafter_uses_sp(vllm_config))
     if host_only and _asks_to_sample(speculative) and not traits.SAMPLES_DRAFTS.holds():
@@ -170,6 +171,24 @@ def _sampled_draft_obstacle(vllm_config: VllmConfig) -> str | None:
     if vllm_config.additional_config.get("dynamic_spec_config", {}).get("method"):
         return "dynamic_spec_config"  # It cuts each request's drafts short by their logits.
     return None
+
+
+def _lookup_obstacle(vllm_config: VllmConfig) -> str | None:
+    speculative, additional = vllm_config.speculative_config, vllm_config.additional_config
+    is_block = speculative.method in BLOCK_METHODS
+    # These size a block drafter's queries by K, so only a shorter block is ruled out.
+    is_shortened = is_block and options_of(vllm_config).lookup_drafts
+    is_v4 = hasattr(vllm_config.model_config.hf_text_config, "compress_ratios")
+    is_all_full = vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    obstacles = {
+        "parallel_drafting": speculative.parallel_drafting and not is_block,
+        "context parallelism": uses_context_parallelism(vllm_config),
+        "dynamic_spec_config": additional.get("dynamic_spec_config", {}).get("method"),
+        "num_speculative_tokens_per_batch_size": host_varies_length(vllm_config),
+        f"{speculative.method} drafts for DeepSeek-V4 on this release": is_shortened and is_v4,
+        f"{speculative.method} drafts under cudagraph_mode FULL": is_shortened and is_all_full,
+    }
+    return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
 def _check_sharding_can_work(vllm_config: VllmConfig) -> None:

@@ -41,6 +41,7 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         extends_drafter=_extends_drafter(speculative),
         host_only=_host_only_feature(vllm_config),
         obstacle=_sampled_draft_obstacle(vllm_config),
+        lookup_obstacle=speculative and _lookup_obstacle(speculative),
     )
     if _has_pcp(vllm_config) and plan.draft_mode is DraftMode.ADAPTIVE:
         return replace(plan, requested_rule="coupled")
@@ -75,6 +76,12 @@ def _host_only_feature(vllm_config: VllmConfig) -> str | None:
             and speculative.method not in _WITHOUT_LOGITS,
         }
     return next((name for name, is_on in features.items() if is_on), None)
+
+
+def _lookup_obstacle(speculative: SpeculativeConfig) -> str | None:
+    if speculative.enable_adaptive_verification:
+        return "enable_adaptive_verification, which needs the drafter's confidence in each draft"
+    return "prefill_context_kv_only" if speculative.prefill_context_kv_only else None
 
 
 def _may_couple_all_drafts(vllm_config: VllmConfig) -> bool:

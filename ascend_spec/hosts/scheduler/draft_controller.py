@@ -16,10 +16,15 @@ from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
 from ascend_spec.policy.collapse import CollapseAlarm
 from ascend_spec.policy.draft_policy import Choice, DraftPolicy
+from ascend_spec.policy.schedule import Shape
 
 _REMEDY = (
     "Replies are exact, but probably slower than without speculation. Check the pair with "
     '`ascend-spec doctor --weights`, or set "draft_len_schedule": "auto" to draft while it pays.'
+)
+_RESCUED = (
+    "few of the drafter's drafts are accepted, so long matches in each request's own context now "
+    "replace them, while that is faster. Check the pair with `ascend-spec doctor --weights`."
 )
 
 
@@ -37,13 +42,19 @@ class DraftController:
         self.plan, self.num_spec_tokens, self._host_lengths = plan, num_spec_tokens, host_lengths
         self._engine, self._clock = engine, clock
         self._kinds = plan.kinds_of_draft
-        self._policy = DraftPolicy(self._lengths_at, num_spec_tokens, self._kinds)
-        self._alarms = defaultdict[int, CollapseAlarm](CollapseAlarm)  # Shorter drafts gain less.
+        self._policy = DraftPolicy(self._shapes_at, plan.shape_of(), self._kinds, plan.rescues)
+        self._alarms = defaultdict[Shape, CollapseAlarm](CollapseAlarm)  # Shorter ones gain less.
+        self._all_shapes, self._has_told_of_a_rescue = plan.shapes, False
         self.choice = self._policy.settled  # That of the last step,
         self._num_steps = self._changed_at = 0  # and since when.
         self._under_way: dict[int, tuple[int, Choice]] = {}  # Each step's number and drafts.
-        self._agreed_len, self._last_output_time = num_spec_tokens, 0.0
+        self._agreed, self._last_output_time = plan.shape_of(), 0.0
         self._forced: tuple[Choice, Method | None] | None = None
+
+    @property
+    def keeps_contexts(self) -> bool:
+        """Returns whether the workers must follow each request's tokens, for lookup."""
+        return self.plan.has_lookup_shapes or self._policy.has_faded
 
     def force_drafts(self, choice: Choice, rule: Method | None) -> None:
         """Overrules the policy from now on, for `tune`. A reply whose rule changes is not exact."""
@@ -52,59 +63,66 @@ class DraftController:
     def configure(self, step: SchedulerOutput) -> int:
         """Tells the workers which drafts to make at the end of this step, and returns how many."""
         wish, rule = self._forced or (self._policy.choose(len(step.num_scheduled_tokens)), None)
-        choice = wish._replace(length=self._agreed_len) if self.plan.ranks_share_a_length else wish
+        choice = wish.shaped(self._agreed) if self.plan.ranks_share_a_length else wish
         self._num_steps += 1
         self._under_way[id(step)] = self._num_steps, self.choice
         if choice != self.choice:
             self.choice, self._changed_at = choice, self._num_steps
         configure_step(
             step,
-            draft_len=choice.length,
-            proposed_len=wish.length,
+            shape=choice.shape,
+            proposed=wish.shape,
             sampled_drafts=choice.sampled and choice.length > 0,
             rule=rule,
         )
         return choice.length
 
-    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> EngineStatus:
-        """Learns from a finished step, and returns the status after it."""
-        if (report := report_in(output)) and report.agreed_len is not None:
-            self._agreed_len = report.agreed_len
-        if (under_way := self._under_way.pop(id(step), None)) and self.num_spec_tokens:
-            self._learn(step, output, *under_way)
-        return self.status()
+    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> Shape:
+        """Learns from a finished step, and returns the shape of the drafts that it verified."""
+        if (report := report_in(output)) and report.agreed is not None:
+            self._agreed = report.agreed
+        number, verified = self._under_way.pop(id(step), (0, self.choice))
+        if number and self.num_spec_tokens:
+            self._learn(step, output, number, verified)
+        if self._policy.settled.replaces and not self._has_told_of_a_rescue:
+            self._has_told_of_a_rescue = True
+            logger.warning("%s: %s", KEY, _RESCUED)
+        return verified.shape
 
     def status(self) -> EngineStatus:
-        plan, (length, sampled) = self.plan, self._policy.settled
+        plan, settled = self.plan, self._policy.settled
         if not self._num_steps:
-            length = self._lengths_at(1)[-1]
+            settled = settled.shaped(self._shapes_at(1)[-1])
         elif plan.ranks_share_a_length:
-            length = self._agreed_len
+            settled = settled.shaped(self._agreed)
         return EngineStatus(
             engine=self._engine,
             build=build_id(),
             rule=plan.requested_rule if plan.serves_sampling else "host",
             backend=plan.backend if plan.serves_sampling else "host",
-            draft_len=length,
-            sampled_drafts=sampled,
+            draft_len=settled.length,
+            lookup_drafts=settled.lookups,
+            sampled_drafts=settled.sampled,
+            replaces_drafts=settled.replaces,
             time_ratios=plan.time_ratios if plan.serves_sampling else {},
         )
 
-    def _lengths_at(self, batch_size: int) -> Sequence[int]:
-        """Returns the draft lengths among which the policy may choose at this batch size."""
-        if self.plan.auto_length:
-            return self.plan.lengths
+    def _shapes_at(self, batch_size: int) -> Sequence[Shape]:
+        """Returns the shapes among which the policy may choose at this batch size."""
+        plan = self.plan
+        if plan.auto_length:
+            return self._all_shapes
         if self._host_lengths:
-            return [int(self._host_lengths[batch_size])]
-        return [
-            self.plan.schedule.draft_len(batch_size) if self.plan.schedule else self.num_spec_tokens
-        ]
+            return [plan.shape_of(int(self._host_lengths[batch_size]))]
+        return [plan.shape_of(plan.schedule.draft_len(batch_size) if plan.schedule else None)]
 
     def _learn(
         self, step: SchedulerOutput, output: ModelRunnerOutput, number: int, verified: Choice
     ) -> None:
         now = self._clock()
         seconds, self._last_output_time = now - self._last_output_time, now
+        if self.plan.is_offline and not self.plan.auto_length:
+            seconds = 1.0  # Ranks that each have a scheduler must choose alike.
         drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         arrivals = {request.req_id for request in step.scheduled_new_reqs}
         accepted = {
@@ -123,5 +141,5 @@ class DraftController:
             # A draft that a grammar has cut says nothing against the drafter.
             cut = cut_by_grammar(step)
             drafted = sum(len(drafts.get(name, ())) > cut.get(name, 0) for name in accepted)
-            if finding := self._alarms[verified.length].add(drafted, sum(accepted.values())):
+            if finding := self._alarms[verified.shape].add(drafted, sum(accepted.values())):
                 logger.warning("%s: %s %s", KEY, finding, _REMEDY)

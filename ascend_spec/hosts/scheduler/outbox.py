@@ -30,11 +30,12 @@ class Outbox:
         count, status = self._nan_drafts, self._status
         carriers = [output for client in outputs.values() for output in client.outputs]
         # A client that reads the counters after its reply must find all of that reply's drafts.
-        drafts = self.tally.take(any(output.finished for output in carriers)) if carriers else []
+        is_last = any(output.finished for output in carriers)
+        drafts, by_source = self.tally.take(is_last) if carriers else ([], [])
         if carriers and (count or drafts or status != self._sent_status):
             news = None if status == self._sent_status else status
             engine = status["engine"] if status and drafts else ""
-            FrontendReport(0, count, news, drafts, engine).post_in(carriers[0])
+            FrontendReport(0, count, news, drafts, engine, by_source).post_in(carriers[0])
             self._nan_drafts, self._sent_status = 0, status
             if count:
                 self._log(f"{KEY}: {count} drafts held NaN. Output is exact, but slower.")

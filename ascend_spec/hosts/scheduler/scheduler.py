@@ -14,9 +14,10 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from ascend_spec.hosts import traits
-from ascend_spec.hosts.messages import EngineStatus
+from ascend_spec.hosts.messages import EngineStatus, configure_step
 from ascend_spec.hosts.patching import Mixin, override, set_existing_attrs
 from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.scheduler.contexts import ContextSlots
 from ascend_spec.hosts.scheduler.draft_controller import DraftController
 from ascend_spec.hosts.scheduler.draft_trimmer import DraftTrimmer
 from ascend_spec.hosts.scheduler.faults import FaultHandler
@@ -42,6 +43,7 @@ class SpecScheduler(Mixin):
             engine=str(parallel.data_parallel_index),
             clock=_first_ranks_time if has_peers and plan.auto_length else time.perf_counter,
         )
+        self._contexts = ContextSlots(plan, self.scheduler_config.max_num_seqs)
         self._seeds = SeedSource(self.vllm_config, plan.is_offline)
         self._outbox = Outbox()
         if traits.V1_RUNNER.holds():
@@ -90,19 +92,26 @@ class SpecScheduler(Mixin):
             if self.draft_controller.plan.lengths and traits.V2_RUNNER.holds():
                 set_existing_attrs(scheduler_output, num_spec_tokens_to_schedule=length)
         super()._update_after_schedule(scheduler_output)
+        if self.draft_controller.keeps_contexts:
+            replaces = self.draft_controller.choice.replaces
+            order = self._contexts.order_for(scheduler_output, self.requests, replaces)
+            configure_step(scheduler_output, lookup=order)
+        else:
+            self._contexts.clear()
 
     @override
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
-        self._outbox.show(self.draft_controller.observe(step, output))
+        verified = self.draft_controller.observe(step, output)
+        self._outbox.show(self.draft_controller.status())
         # The host skips a finished request, so a failed one's filler token reaches no client.
         self.fault_handler.fail_reported(output)
         self._quarantine.after_step(step)
         self._replayer.note_repeats(step, output)
         if self._tallies:
-            self._outbox.tally.count(step, output, self.requests)
+            self._outbox.tally.count(step, output, self.requests, verified)
         outputs = super().update_from_output(step, output)
         self._outbox.deliver_with(outputs)
         return outputs

@@ -7,7 +7,7 @@ A step swaps them in, and between steps the runner is as the host made it.
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,10 @@ from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.options import KEY
+from ascend_spec.policy.schedule import Shape
 
 MOST_FURTHER_GRAPHS = 32  # Each takes streams of the device, which has few.
 
@@ -37,16 +39,16 @@ class LengthGraphs(Wrapper):
 
     HOST = NPUModelRunner
 
-    def __init__(self, runner: Any, lengths: Sequence[int], proposer: SpecProposer | None) -> None:
+    def __init__(self, runner: Any, plan: Plan, proposer: SpecProposer | None) -> None:
         super().__init__(runner)
-        self._lengths, self._proposer = lengths, proposer
+        self._plan, self._proposer = plan, proposer
         self._num_spec_tokens: int = self.host.num_spec_tokens
         self._graphs: dict[int, _Graphs] = {}
 
-    def draft(self, length: int | None) -> None:
-        """Sets how many tokens the proposer drafts next. None is the most."""
+    def draft(self, shape: Shape | None) -> None:
+        """Sets what the proposer drafts next. None is the most."""
         if self._proposer is not None:
-            self._proposer.draft_next(self._num_spec_tokens if length is None else length)
+            self._proposer.draft_next(shape or self._plan.shape_of())
 
     def verify_at(self, length: int) -> None:
         """Swaps in a length's graphs. One without any runs as a ragged batch of the longest."""
@@ -69,7 +71,7 @@ class LengthGraphs(Wrapper):
     def execute_model(
         self, stock: Stock, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
-        self.draft(step_config_of(scheduler_output).draft_len)
+        self.draft(step_config_of(scheduler_output).shape)
         return stock(scheduler_output, *args, **kwargs)
 
     @override
@@ -103,7 +105,7 @@ class LengthGraphs(Wrapper):
 
     def capture(self, attempt: Callable[[Callable[[], None], str], bool]) -> None:
         """Captures the shorter lengths, up to the first for which `attempt` finds no room."""
-        shorter = [length for length in self._lengths if length < self._num_spec_tokens]
+        shorter = [length for length in self._plan.lengths if length < self._num_spec_tokens]
         host = self.host
         if not shorter or host.compilation_config.cudagraph_mode != CUDAGraphMode.FULL_DECODE_ONLY:
             return
@@ -117,7 +119,7 @@ class LengthGraphs(Wrapper):
             if sizes := self._sizes_for(length, counts, MOST_FURTHER_GRAPHS // len(shorter)):
                 self._graphs[length] = _empty_graphs(original.dispatcher, length, sizes)
                 self.verify_at(length)
-                self.draft(length)
+                self.draft(self._plan.shape_of(length))
                 if not attempt(self._capture_this_length, f"K={length} and below"):
                     self._free(length)
                     break

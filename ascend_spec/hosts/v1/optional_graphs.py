@@ -1,30 +1,43 @@
 """Adds the plugin's own graphs once the host has all that it needs, the most useful first."""
 
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
 
 from vllm.compilation.monitor import set_cudagraph_capturing_enabled
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner, graph_capture
 
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.v1.drafter_graphs import DrafterGraphs, FirstGraph
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import try_capture
+from ascend_spec.hosts.worker.second_graphs import (
+    ARGMAX,
+    num_sizes_with_fewer_passes,
+    sizes_with_a_second_graph,
+    version_for,
+)
+from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
+from ascend_spec.policy.schedule import Shape
 
 
-class OptionalGraphs(Wrapper):
+class OptionalGraphs(WorkerWrapper):
     HOST = NPUModelRunner
 
     def __init__(
-        self, runner: Any, proposer: SpecProposer | None, by_length: LengthGraphs | None
+        self,
+        runner: Any,
+        state: SpecState,
+        proposer: SpecProposer | None,
+        by_length: LengthGraphs | None,
     ) -> None:
-        super().__init__(runner)
+        super().__init__(runner, state)
         self._proposer, self._by_length = proposer, by_length
+        self._graphs = DrafterGraphs() if proposer is None else proposer.second_graphs
 
     def release(self) -> None:
-        if self._proposer is not None:
-            self._proposer.argmax_graphs.clear()
+        self._graphs.free()
         if self._by_length is not None:
             self._by_length.release()
 
@@ -40,17 +53,52 @@ class OptionalGraphs(Wrapper):
             if self._by_length is not None:
                 self._by_length.capture(self._try)
             if self._proposer is not None:
-                graphs = self._proposer.argmax_graphs
-                if not self._try(partial(graphs.capture, self.host, self._set), "greedy batches"):
-                    graphs.clear()
-                self._set(self.host.num_spec_tokens)
+                self._capture_the_drafter_again(self._graphs.take_first_graphs())
+            if self._by_length is not None:
+                self._by_length.end_step()
         set_cudagraph_capturing_enabled(False)
         return required + max(free - free_memory(), 0)
 
-    def _set(self, draft_len: int) -> None:
-        if self._by_length is not None:
-            self._by_length.verify_at(draft_len)
-            self._by_length.draft(draft_len)
+    def _capture_the_drafter_again(self, graphs: list[FirstGraph]) -> None:
+        plan, config = self.state.plan, self.host.vllm_config
+        for_argmax = [
+            (graph, plan.shape_of(graph.length))
+            for graph in graphs
+            if self.state.draft_sampler is not None
+            and graph.batch.num_tokens
+            in sizes_with_a_second_graph(
+                (other.batch.num_tokens for other in graphs if other.length == graph.length), config
+            )
+        ]
+        if not self._capture(ARGMAX, for_argmax, True, "greedy batches"):
+            return
+        kinds = (False, True) if for_argmax else (False,)
+        count = num_sizes_with_fewer_passes(len(plan.further_shapes) * len(kinds), config)
+        for is_argmax in kinds:
+            for passes in sorted({shape.passes for shape in plan.further_shapes}):
+                wanted = [
+                    (graph, shape)
+                    for shape in plan.further_shapes
+                    if shape.passes == passes
+                    for graph in [each for each in graphs if each.length == shape.length][:count]
+                ]
+                name = version_for(passes, is_argmax)
+                if not self._capture(name, wanted, is_argmax, "fewer passes of the drafter"):
+                    return
+
+    def _capture(
+        self, name: Hashable, wanted: list[tuple[FirstGraph, Shape]], is_argmax: bool, what: str
+    ) -> bool:
+        def capture() -> None:
+            for graph, shape in wanted:
+                if self._by_length is not None:
+                    self._by_length.verify_at(shape.length)
+                    self._by_length.draft(shape)
+                self._graphs.capture_again(name, graph, is_argmax, self.host)
+
+        if not (is_captured := self._try(capture, what)):
+            self._graphs.free(name)
+        return is_captured
 
     def _try(self, capture: Stock, what: str) -> bool:
         runs = [(self.host, "_dummy_run")]

@@ -18,10 +18,13 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import Mixin, override, set_existing_attrs
-from ascend_spec.hosts.v1.argmax_graphs import ArgmaxGraphs
+from ascend_spec.hosts.v1.drafter_graphs import DrafterGraphs
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark
+from ascend_spec.hosts.v1.short_block import shorten_the_block
+from ascend_spec.hosts.worker.second_graphs import version_for
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.policy.schedule import Shape
 from ascend_spec.step.profiling import traced
 
 
@@ -33,8 +36,12 @@ class SpecProposer(Mixin):
         self._spec, plan = state, state.plan
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
-        self.argmax_graphs = ArgmaxGraphs()
-        self._draft_len: int = self.num_speculative_tokens
+        if self.parallel_drafting and plan.lookup_drafts:
+            shorten_the_block(self, plan.shape_of())
+        self.second_graphs = DrafterGraphs()
+        self._shape = self._made = (
+            plan.shape_of()
+        )  # What the step wants, and what the drafter makes.
         self._drafts_all = False
         speculative = self.speculative_config
         host_loads_eagerly = not isinstance(self.maybe_eager_context, nullcontext)
@@ -50,12 +57,13 @@ class SpecProposer(Mixin):
         if plan.serves_sampling and traits.SAMPLES_DRAFTS.holds():
             set_existing_attrs(self, _enable_probabilistic_draft_probs=False)  # We draw them.
 
-    def draft_next(self, length: int) -> None:
+    def draft_next(self, shape: Shape) -> None:
+        self._shape = shape
         if not self._drafts_all:
-            self._draft_len = length
+            self._made = shape
 
     def draft_all(self) -> None:
-        """Makes it draft the most from now on. The scheduler then verifies the first few."""
+        """Makes it draft the most from now on. A step then uses the first few."""
         self._drafts_all = True
 
     @override
@@ -75,10 +83,14 @@ class SpecProposer(Mixin):
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         if self._spec.draft_sampler is not None:
             self._spec.draft_sampler.idle()
-        self.argmax_graphs.use(False)
-        with self._at_the_steps_length() as has_full_graph:
-            if not has_full_graph and kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL:
+        batch, graphs = kwargs.get("batch_descriptor"), self.second_graphs
+        if not graphs.is_recapturing:
+            graphs.use_for(self._made.passes, is_argmax=False)
+            is_full = kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL
+            if is_full and not self._has_full_graph(batch):
                 kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
+        # The host counts the requests by the length, so the passes are cut further inside.
+        with self._drafting(self._made.passes if self.parallel_drafting else self._made.length):
             super().dummy_run(*args, **kwargs)
 
     @override
@@ -86,42 +98,56 @@ class SpecProposer(Mixin):
     def _propose(
         self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
-        num_spec_tokens, batch = self.num_speculative_tokens, target_model_batch_desc
-        if (sampler := self._spec.draft_sampler) is not None:
-            self.argmax_graphs.use(sampler.is_argmax(captured=False))
-        with self._at_the_steps_length() as has_full_graph:
-            if self._draft_len < num_spec_tokens and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
-                kwargs["num_speculative_tokens"] = self.num_speculative_tokens
-            batch = batch if has_full_graph else replace(batch, uniform=False)
+        sampler, passes, batch = (
+            self._spec.draft_sampler,
+            self._made.passes,
+            target_model_batch_desc,
+        )
+        self.second_graphs.use_for(
+            passes, sampler is not None and sampler.is_argmax(captured=False)
+        )
+        if passes < self.runner.num_spec_tokens and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
+            kwargs["num_speculative_tokens"] = max(passes, 1)
+        batch = batch if self._has_full_graph(batch) else replace(batch, uniform=False)
+        with self._drafting(passes):
             drafts: Tensor = super()._propose(
                 next_token_ids=next_token_ids, target_model_batch_desc=batch, **kwargs
             )
-        if not self._draft_len:
-            return drafts.new_zeros(len(next_token_ids), num_spec_tokens)
-        missing = num_spec_tokens - self._draft_len
-        if not missing:
+        if drafts.shape[1] < passes:  # The host's own schedule has shortened them.
             return drafts
-        # `pad` would run on the AI CPU for this dtype.
-        return torch.cat([drafts, drafts.new_zeros(len(drafts), missing)], dim=1)
+        return self._spec.completed(drafts[:, :passes], self._shape)
+
+    def _has_full_graph(self, batch: BatchDescriptor | None) -> bool:
+        """Returns whether one has the step's passes, after the length that the target verified."""
+        verified = self._spec.plan.shape_of(self.runner.uniform_decode_query_len - 1)
+        passes = self._made.passes
+        return passes == verified.passes or self.second_graphs.has(
+            version_for(passes, False), batch
+        )
 
     @contextmanager
-    def _at_the_steps_length(self) -> Iterator[bool]:
-        """Sets the step's length, and yields whether it is the one that the target has verified.
-
-        Only then does a full graph fit.
-        """
-        num_spec_tokens = self.num_speculative_tokens
+    def _drafting(self, count: int) -> Iterator[None]:
+        before = self.num_speculative_tokens
         # The first pass runs even for no drafts, because it keeps the drafter's cache in step.
-        set_existing_attrs(self, num_speculative_tokens=max(self._draft_len, 1))
+        set_existing_attrs(self, num_speculative_tokens=max(count, 1))
         try:
-            yield self._draft_len + 1 == self.runner.uniform_decode_query_len
+            yield
         finally:
-            set_existing_attrs(self, num_speculative_tokens=num_spec_tokens)
+            set_existing_attrs(self, num_speculative_tokens=before)
 
     @override
     def _run_merged_draft(self, num_input_tokens: int, *args: Any, **kwargs: Any) -> Tensor:
-        with self._intercepting_logits():
+        passes = min(self._made.passes, self.num_speculative_tokens)
+        with self._drafting(passes), self._intercepting_logits():
             return super()._run_merged_draft(num_input_tokens, *args, **kwargs)
+
+    @override
+    def _update_full_graph_params(
+        self, forward_context: ForwardContext, num_tokens: int, draft_attn_metadatas: Any = None
+    ) -> None:
+        """Leaves out what a dummy run has built for passes that the graph lacks."""
+        by_pass = draft_attn_metadatas and draft_attn_metadatas[: max(self._made.passes, 1)]
+        super()._update_full_graph_params(forward_context, num_tokens, by_pass)
 
     @override
     def compute_draft_token_ids(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -136,12 +162,10 @@ class SpecProposer(Mixin):
         sampler, compute_logits = self._spec.draft_sampler, self.model.compute_logits
         context: ForwardContext = get_forward_context()
         captured, steps = context.cudagraph_runtime_mode == CUDAGraphMode.FULL, itertools.count()
-        if self.argmax_graphs.is_capturing:
+        if captured and isinstance(self._runnable, ACLGraphWrapper):
+            self.second_graphs.note(self._runnable, context.batch_descriptor, self._made.length)
+        if self.second_graphs.captures_argmax:
             sampler = None
-        elif captured and sampler is not None and isinstance(self._runnable, ACLGraphWrapper):
-            self.argmax_graphs.note_a_draw(
-                self._runnable, context.batch_descriptor, self._draft_len
-            )
         if self.method == "dspark":
             nan_drafts, rows_per_req = self._spec.reporter.nan_drafts, self.num_speculative_tokens
             with drawing_for_dspark(self.model, sampler, nan_drafts, rows_per_req, captured):
@@ -152,7 +176,7 @@ class SpecProposer(Mixin):
 
         def intercepted(hidden_states: Tensor) -> Tensor:
             self._spec.reporter.nan_drafts.watch(hidden_states[::rows_per_req])
-            if not self._draft_len:  # No token is wanted, so the LM head can rest.
+            if not self._made.passes:  # No token is wanted, so the LM head can rest.
                 return hidden_states.flatten(1)[:, :1]
             logits = compute_logits(hidden_states)
             if sampler is None:

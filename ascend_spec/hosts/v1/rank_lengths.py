@@ -25,7 +25,7 @@ class SharedLength(WorkerWrapper):
 
     def __init__(self, runner: Any, state: SpecState, graphs: LengthGraphs, worker: Any) -> None:
         super().__init__(runner, state)
-        self.graphs, self.last_drafted, self._is_busy = graphs, runner.num_spec_tokens, False
+        self.graphs, self.last_drafted, self._is_busy = graphs, state.plan.shape_of(), False
         _IdleSteps(worker, self).attach()
 
     @override
@@ -51,18 +51,18 @@ class SharedLength(WorkerWrapper):
     def _all_reduce_with_votes(self, by_rank: Tensor, group: dist.ProcessGroup) -> None:
         """Stands for the host's all-reduce of [tokens or graph mode, ranks], with further rows."""
         config, vote = self.state.step_config, LengthVote(self.host.uniform_decode_query_len - 1)
-        if self._is_busy and config.draft_len is not None and config.proposed_len is not None:
-            vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
+        if self._is_busy and config.shape is not None and config.proposed is not None:
+            vote = LengthVote(vote.verified, config.shape, config.proposed)
         votes = exchange_votes(
             by_rank, vote, self.host.dp_rank, partial(dist.all_reduce, group=group)
         )
         is_full = by_rank[_GRAPH_MODES].min() == CUDAGraphMode.FULL.value
         if is_full and len({vote.verified for vote in votes}) > 1:
             by_rank[_GRAPH_MODES] = CUDAGraphMode.NONE.value
-        if lengths := count_votes(votes, self.state.plan.auto_length):
-            self.last_drafted, agreed = lengths
+        if shapes := count_votes(votes, self.state.plan.auto_length):
+            self.last_drafted, agreed = shapes
             self.graphs.draft(self.last_drafted)
-            self.state.reporter.note_agreed_len(agreed)
+            self.state.reporter.note_agreed(agreed)
 
 
 class _IdleSteps(Wrapper):
@@ -75,6 +75,6 @@ class _IdleSteps(Wrapper):
     @override
     def execute_dummy_batch(self, stock: Stock) -> None:
         """Runs at the length that the busy ranks verify, which all drafted at the last step."""
-        self._shared.graphs.verify_at(self._shared.last_drafted)
+        self._shared.graphs.verify_at(self._shared.last_drafted.length)
         stock()
         self._shared.graphs.end_step()

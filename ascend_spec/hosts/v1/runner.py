@@ -48,7 +48,7 @@ class SpecRunner(Mixin):
             proposer = inject_mixin(self.drafter, SpecProposer)
             proposer.attach(state)
         by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
-        self._optional_graphs = OptionalGraphs(self, proposer, by_length)
+        self._optional_graphs = OptionalGraphs(self, state, proposer, by_length)
         self._optional_graphs.attach()
 
     def release_optional_graphs(self) -> None:
@@ -65,7 +65,7 @@ class SpecRunner(Mixin):
             drafts_all = True
         if proposer is not None and drafts_all:
             proposer.draft_all()
-        graphs = LengthGraphs(self, state.plan.lengths, proposer)
+        graphs = LengthGraphs(self, state.plan, proposer)
         graphs.attach()
         if state.plan.ranks_share_a_length:
             SharedLength(self, state, graphs, worker).attach()
@@ -157,4 +157,5 @@ class SpecRunner(Mixin):
             given_tokens=self._spec.step_config.given_tokens_by_index(requests.ids),
         )
         self._spec.reporter.queue(faults)
+        self._spec.note_sampled(requests.ids, output.sampled_token_ids)
         return output

@@ -3,9 +3,12 @@
 These are wrappers and no mixins, as the host chooses some fast paths by a speculator's exact type.
 """
 
+import itertools
+from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
@@ -17,13 +20,20 @@ from vllm_ascend.device.device_config import is_310p
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.worker.optional_graphs import try_capture
-from ascend_spec.hosts.worker.second_graphs import SecondGraphs, sizes_with_a_second_graph
+from ascend_spec.hosts.worker.second_graphs import (
+    ARGMAX,
+    SecondGraphs,
+    num_sizes_with_fewer_passes,
+    sizes_with_a_second_graph,
+    version_for,
+)
 from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
+from ascend_spec.policy.schedule import Shape
 from ascend_spec.step.draft_vocab import widened
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.profiling import traced
 
-_ARGMAX_GRAPHS, _HEADLESS_GRAPHS = "ascend_spec_argmax_graphs", "ascend_spec_headless_graphs"
+_HEADLESS = "headless"  # The name of the first pass's version without the LM head.
 
 
 def proposer_for(speculator: DraftModelSpeculator, state: SpecState) -> "SpecProposer":
@@ -55,33 +65,40 @@ class SpecProposer(WorkerWrapper):
             return
         if self.state.draft_sampler is not None:
             self.state.draft_sampler.idle()
+        self.release_second_graphs()
         self._capturing = True
         try:
             stock()
+            self._capture_second_graphs(stock)
         finally:
             self._capturing = False
-        self._capture_second_graphs(stock)
 
     def release_second_graphs(self) -> None:
-        for name in (_ARGMAX_GRAPHS, _HEADLESS_GRAPHS):
-            getattr(self._graph_managers()[0], name, SecondGraphs()).clear()
+        self._second_graphs.free()
+
+    @property
+    def _second_graphs(self) -> SecondGraphs:
+        """Returns them from the first manager, with which the host may drop them."""
+        held = vars(self._graph_managers()[0] or self)
+        return held.get("second_graphs") or held.setdefault("second_graphs", SecondGraphs())
 
     def _capture_second_graphs(self, capture: Stock) -> None:
         if self.state.draft_sampler is not None:
-            self._captures_argmax = True
             wanted = [self._with_a_second_graph(each) for each in self._graph_managers()]
-            self._capture_again(_ARGMAX_GRAPHS, "greedy batches", wanted, capture)
-            self._captures_argmax = False
+            self._capture_again(ARGMAX, "greedy batches", wanted, capture, is_argmax=True)
 
-    def _capture_again(self, name: str, what: str, wanted: list[list[Any]], capture: Stock) -> None:
-        """Captures these batches of each manager. The first holds them, as the host may drop it."""
-        managers, graphs = self._graph_managers(), SecondGraphs()
+    def _capture_again(
+        self, name: Hashable, what: str, wanted: list[list[Any]], capture: Stock, is_argmax: bool
+    ) -> bool:
+        """Captures these batches of each manager, and returns whether they found room."""
+        managers, graphs = self._graph_managers(), self._second_graphs
         places = [
             (m.graphs, batch) for m, own in zip(managers, wanted, strict=True) for batch in own
         ]
         if not places or is_310p():  # There a capture frees the buffers of the one before.
-            return
-        with graphs.capturing(places), ExitStack() as undo:
+            return True
+        self._captures_argmax = is_argmax
+        with graphs.capturing(name, places), ExitStack() as undo:
             for table, batch in places:
                 del table[batch]
             for manager, batches in zip(managers, wanted, strict=True):
@@ -89,7 +106,10 @@ class SpecProposer(WorkerWrapper):
                 set_existing_attrs(manager, _capture_descs={CUDAGraphMode.FULL: batches})
             runs = [(manager, "_warmup_for_capture") for manager in managers]
             is_captured = try_capture(capture, runs, self.host.vllm_config, what)
-        setattr(managers[0], name, graphs if is_captured else SecondGraphs())
+        self._captures_argmax = False
+        if not is_captured:
+            graphs.free(name)
+        return is_captured
 
     def _with_a_second_graph(self, manager: Any) -> list[Any]:
         sizes = (batch.num_tokens for batch in manager.graphs)
@@ -98,18 +118,28 @@ class SpecProposer(WorkerWrapper):
 
     @override
     @traced("draft")
-    def propose(self, stock: Stock, *args: Any, dummy_run: bool = False, **kwargs: Any) -> Tensor:
-        if (sampler := self.state.draft_sampler) is not None:
-            if dummy_run:
-                sampler.idle()
-            if graphs := getattr(self._graph_managers()[0], _ARGMAX_GRAPHS, None):
-                graphs.use(sampler.is_argmax(captured=False))
-        headless = getattr(self._graph_managers()[0], _HEADLESS_GRAPHS, None) or SecondGraphs()
-        headless.use(kwargs.get("num_speculative_tokens") == 0)
-        try:
-            return stock(*args, dummy_run=dummy_run, **kwargs)
-        finally:
-            headless.use(False)
+    def propose(
+        self,
+        stock: Stock,
+        *args: Any,
+        dummy_run: bool = False,
+        num_speculative_tokens: int | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        sampler, shape = self.state.draft_sampler, self.state.step_config.shape
+        if sampler is not None and dummy_run:
+            sampler.idle()
+        if shape is None or shape.length != num_speculative_tokens:  # The host can skip drafts.
+            shape = self.state.plan.shape_of(num_speculative_tokens)
+        is_argmax = sampler is not None and sampler.is_argmax(captured=False)
+        self._second_graphs.use_for(shape.passes, is_argmax, None if shape.length else _HEADLESS)
+        count = self._count_for(shape)
+        drafts: Tensor = stock(*args, dummy_run=dummy_run, num_speculative_tokens=count, **kwargs)
+        return drafts if dummy_run else self.state.completed(drafts, shape)
+
+    def _count_for(self, shape: Shape) -> int:
+        """Returns the number of drafts to ask the host for."""
+        return shape.passes
 
     @override
     def sample_draft(
@@ -154,9 +184,59 @@ class AutoRegressiveProposer(SpecProposer):
     HOST = AutoRegressiveSpeculator
     _captures_headless = False
 
+    def __init__(self, speculator: DraftModelSpeculator, state: SpecState) -> None:
+        super().__init__(speculator, state)
+        self._most_passes = state.plan.num_passes  # Or those of the version being captured.
+
+    @override
+    def init_cudagraph_manager(self, stock: Stock, cudagraph_mode: CUDAGraphMode) -> None:
+        super().init_cudagraph_manager(stock, cudagraph_mode)
+        if self._most_passes == 1:  # The graphs of the later passes would be empty.
+            set_existing_attrs(self.host.decode_cudagraph_manager, _capture_descs={})
+
     @override
     def _prefill(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs | ({"skip_sample": True} if self._captures_headless else {}))
+
+    @override
+    def _fused_multi_step_decode(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        *given, passes = *args, *kwargs.values()  # A capture names the last argument.
+        stock(*given, min(passes, self._most_passes))
+
+    @override
+    def _multi_step_decode(
+        self,
+        stock: Stock,
+        num_reqs: int,
+        skip_attn: bool,
+        batch_desc: Any,
+        num_tokens_across_dp: Tensor | None,
+        seq_lens_cpu_upper_bound: Tensor,
+        num_speculative_steps: int,
+    ) -> None:
+        given = num_reqs, skip_attn, batch_desc, num_tokens_across_dp, seq_lens_cpu_upper_bound
+        host, passes = self.host, min(num_speculative_steps, self._most_passes)
+        if batch_desc.cg_mode != CUDAGraphMode.FULL:
+            return stock(*given, passes)
+        if not self._second_graphs.has(version_for(passes, False), batch_desc):
+            passes = self._most_passes
+        # A replay must get the attention's parameters for just the passes that its graph has.
+        num_spec_tokens = host.num_speculative_steps
+        set_existing_attrs(host, num_speculative_steps=passes)
+        try:
+            return stock(*given, passes)
+        finally:
+            set_existing_attrs(host, num_speculative_steps=num_spec_tokens)
+
+    @property
+    def _host_captures_each_length(self) -> bool:
+        is_dynamic = self.host.speculative_config.uses_dynamic_speculative_decoding()
+        return bool(self.host.supports_decode_metadata_update and is_dynamic)
+
+    def _count_for(self, shape: Shape) -> int:
+        """Asks by the length where the host has a graph for that, which then has these passes."""
+        is_usual = shape.passes > 1 and shape == self.state.plan.shape_of(shape.length)
+        return shape.length if is_usual and self._host_captures_each_length else shape.passes
 
     def _capture_second_graphs(self, capture: Stock) -> None:
         """Adds a first pass without the LM head, for steps that neither verify nor make drafts."""
@@ -165,8 +245,24 @@ class AutoRegressiveProposer(SpecProposer):
             batches = self._with_a_second_graph(self.host.prefill_cudagraph_manager)
             without_drafts = [batch for batch in batches if batch.uniform_token_count == 1]
             self._captures_headless = True
-            self._capture_again(_HEADLESS_GRAPHS, "K=0", [without_drafts, []], capture)
+            self._capture_again(_HEADLESS, "K=0", [without_drafts, []], capture, is_argmax=True)
             self._captures_headless = False
+        if not self._host_captures_each_length:
+            self._capture_fewer_passes(capture)
+
+    def _capture_fewer_passes(self, capture: Stock) -> None:
+        """Adds graphs for a schedule's passes, as the host's one holds all after the first."""
+        plan, manager = self.state.plan, self.host.decode_cudagraph_manager
+        fewer = sorted({shape.passes for shape in plan.shapes} - {0, 1, plan.num_passes})
+        has_argmax = self.state.draft_sampler is not None and self._with_a_second_graph(manager)
+        versions = [*itertools.product((False, True) if has_argmax else (False,), fewer)]
+        count = num_sizes_with_fewer_passes(len(versions), self.host.vllm_config)
+        batches = sorted(manager.graphs, key=lambda batch: batch.num_tokens)[:count][::-1]
+        for is_argmax, self._most_passes in versions:
+            name, what = version_for(self._most_passes, is_argmax), "fewer passes of the drafter"
+            if not self._capture_again(name, what, [[], batches], capture, is_argmax):
+                break
+        self._most_passes = plan.num_passes
 
     def _graph_managers(self) -> list[Any]:
         return [self.host.prefill_cudagraph_manager, self.host.decode_cudagraph_manager]
@@ -179,6 +275,26 @@ class DFlashProposer(SpecProposer):
     """Serves DFlash, which makes all drafts in one pass."""
 
     HOST = DFlashSpeculator
+
+    def attach(self) -> None:
+        """Shortens the block by the drafts that are looked up."""
+        host, shape = self.host, self.state.plan.shape_of()
+        if shape.lookups:
+            steps = torch.arange(shape.passes, dtype=torch.int32, device=host.device)
+            set_existing_attrs(
+                host,
+                num_speculative_steps=shape.passes,
+                num_query_per_req=host.num_query_per_req - shape.lookups,
+                draft_tokens=host.draft_tokens[:, : shape.passes].contiguous(),
+                sample_col=steps.repeat(host.max_num_reqs),
+            )
+        super().attach()
+
+    @override
+    def _num_graph_context_tokens(self, stock: Stock, num_reqs: int) -> int:
+        """Counts all the rows that the target has verified, also beyond a shorter block."""
+        looked_up = num_reqs * self.state.plan.lookup_drafts
+        return int(min(stock(num_reqs) + looked_up, self.host.max_num_tokens))
 
     def _graph_managers(self) -> list[Any]:
         return [self.host.query_cudagraph_manager]
@@ -195,6 +311,9 @@ class DSparkProposer(DFlashProposer):
             # only some of the batch's rows.
             set_existing_attrs(self.host, _fuse_markov_bias=False, _sharded_sequential_comm=None)
         super().attach()
+        if self.state.plan.lookup_drafts:
+            requests = torch.arange(self.host.max_num_reqs, device=self.host.device)
+            set_existing_attrs(self.host, _anchor_idx=requests * self.host.num_query_per_req)
 
     @override
     def _sample_logits(

@@ -18,6 +18,7 @@ from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import WorkerWrapper
+from ascend_spec.policy.schedule import Shape
 
 # Rows of the tensor that the host all-reduces.
 _TOKENS, _GRAPH_MODE, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ = range(4)
@@ -25,7 +26,7 @@ _TOKENS, _GRAPH_MODE, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ = range(4)
 
 class SharedLength(WorkerWrapper):
     HOST = NPUModelRunner
-    drafted: int | None = None  # At the end of this step, if the busy ranks have said.
+    drafted: Shape | None = None  # At the end of this step, if the busy ranks have said.
 
     def attach(self) -> None:
         super().attach()
@@ -39,8 +40,8 @@ class SharedLength(WorkerWrapper):
         """Prepares the vote, as the host's all-reduce comes next."""
         state, rows_per_req = gathered = stock(scheduler_output, dummy_run)
         config, vote = self.state.step_config, LengthVote((rows_per_req or 0) - 1)
-        if state is not None and config.draft_len is not None and config.proposed_len is not None:
-            vote = LengthVote(vote.verified, config.draft_len, config.proposed_len)
+        if state is not None and config.shape is not None and config.proposed is not None:
+            vote = LengthVote(vote.verified, config.shape, config.proposed)
         if should_skip_dp_coordination():
             self._follow([vote])
         else:
@@ -64,15 +65,16 @@ class SharedLength(WorkerWrapper):
 
     def _follow(self, votes: list[LengthVote]) -> None:
         self.drafted = None
-        if lengths := count_votes(votes, self.state.plan.auto_length):
-            self.drafted, agreed = lengths
-            self.state.reporter.note_agreed_len(agreed)
+        if shapes := count_votes(votes, self.state.plan.auto_length):
+            self.drafted, agreed = shapes
+            self.state.draft_instead(self.drafted)
+            self.state.reporter.note_agreed(agreed)
 
 
 def _fit_idle_ranks(by_rank: Tensor, votes: dict[int, LengthVote]) -> None:
     """Gives an idle rank's dummy request the busy ranks' length, so that all can replay a graph."""
-    idle = [rank for rank, vote in votes.items() if vote.ordered < 0]
-    verified = {vote.verified for vote in votes.values() if vote.ordered >= 0}
+    idle = [rank for rank, vote in votes.items() if not vote.is_busy]
+    verified = {vote.verified for vote in votes.values() if vote.is_busy}
     is_full = by_rank[_GRAPH_MODE, list(votes)].min() == CUDAGraphMode.FULL.value
     if idle and is_full and len(verified) == 1 and (rows := verified.pop() + 1):
         for row in (_TOKENS, _ROWS_PER_REQ, _MOST_ROWS_PER_REQ):
@@ -92,9 +94,10 @@ class _SamePasses(Wrapper):
     def propose(
         self, stock: Stock, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Tensor:
-        length, sync = self._shared.drafted, kwargs.get("dp_sync_state")
+        drafted, sync = self._shared.drafted, kwargs.get("dp_sync_state")
+        length = None if drafted is None else drafted.length
         if num_speculative_tokens == 0 and sync is not None and sync.skip_drafts:
             length = 0  # The host has found that no rank can use any.
-        # One graph holds all passes after the first, so it is those or none.
-        length = length if length in (0, 1) else None
+        if not (self._shared.state.plan.extends_drafter or length in (0, 1)):
+            length = None  # One of its graphs may hold all passes after the first.
         return stock(*args, num_speculative_tokens=length, **kwargs)

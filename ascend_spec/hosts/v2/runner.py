@@ -53,11 +53,13 @@ class SpecRunner(Mixin):
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.sampler is not None:
+            self._replace_sampler_and_proposer()
+        if self._spec.plan.ranks_share_a_length:  # Last, so that the proposer sees the vote.
+            SharedLength(self, self._spec).attach()
+
+    def _replace_sampler_and_proposer(self) -> None:
         state = self._spec
-        if state.plan.ranks_share_a_length:
-            SharedLength(self, state).attach()
-        if self.sampler is None:
-            return
         plan = replace(state.plan, sharded=self.batch_sharder is not None)
         # A model or a device can bring a sampler, which is known only now.
         if plan.serves_sampling and type(self.sampler) is not Sampler:
@@ -109,6 +111,7 @@ class SpecRunner(Mixin):
             self._spec.reporter.queue(faults)
             counting = envs.VLLM_COMPUTE_NANS_IN_LOGITS
             set_existing_attrs(output, num_nans=(faults == Fault.NAN).int() if counting else None)
+        self._spec.note_sampled(input_batch.req_ids, output.sampled_token_ids)
         return output, *counts
 
     @override

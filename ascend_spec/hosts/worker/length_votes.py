@@ -10,22 +10,25 @@ import torch
 from torch import Tensor
 
 from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.policy.schedule import Shape
 
 
 def exchange_votes(
     by_rank: Tensor, vote: LengthVote, rank: int, all_reduce: Callable[[Tensor], object]
 ) -> list[LengthVote]:
     """All-reduces the host's [values, ranks] in place, and returns the votes that rode with it."""
-    widened = torch.cat([by_rank, by_rank.new_zeros(len(vote), by_rank.shape[1])])
-    widened[len(by_rank) :, rank] = by_rank.new_tensor(vote)
+    numbers = vote.verified, *vote.ordered, *vote.proposed
+    widened = torch.cat([by_rank, by_rank.new_zeros(len(numbers), by_rank.shape[1])])
+    widened[len(by_rank) :, rank] = by_rank.new_tensor(numbers)
     all_reduce(widened)
     by_rank.copy_(widened[: len(by_rank)])
-    return [LengthVote(*column) for column in widened[len(by_rank) :].T.tolist()]
+    columns = widened[len(by_rank) :].T.tolist()
+    return [LengthVote(each[0], Shape(*each[1:3]), Shape(*each[3:])) for each in columns]
 
 
-def count_votes(votes: Sequence[LengthVote], is_auto: bool) -> tuple[int, int] | None:
-    """Returns the length to draft now and that to order next, or None if all ranks are idle."""
-    if not (busy := [vote for vote in votes if vote.ordered >= 0]):
+def count_votes(votes: Sequence[LengthVote], is_auto: bool) -> tuple[Shape, Shape] | None:
+    """Returns the shape to draft now and that to order next, or None if all ranks are idle."""
+    if not (busy := [vote for vote in votes if vote.is_busy]):
         return None
     # Under "auto" the first busy rank leads, so that its probes can run.
     proposed = busy[0].proposed if is_auto else min(vote.proposed for vote in busy)

@@ -1,9 +1,10 @@
 """Sends each step's faults to the scheduler with its tokens, at the cost of no further wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
@@ -11,31 +12,38 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from ascend_spec.hosts.messages import OutputWithReport, StepReport
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.ops.interface import Fault
+from ascend_spec.policy.schedule import Shape
 from ascend_spec.step.faults import NanDrafts
 
 
 class StepReporter:
     def __init__(self, max_num_reqs: int, device: torch.device, watches_drafter: bool) -> None:
         self.nan_drafts, self._watches_drafter = NanDrafts(max_num_reqs, device), watches_drafter
-        self._agreed_len: int | None = None
+        self._agreed: Shape | None = None
+        self._replaced: tuple[Sequence[str], list[Tensor]] = (), []
         self._add_report: Callable[[Any], Any] | None = None
 
-    def note_agreed_len(self, length: int) -> None:
-        self._agreed_len = length
+    def note_agreed(self, shape: Shape) -> None:
+        self._agreed = shape
+
+    def note_replaced(self, req_ids: Sequence[str], flags: Tensor) -> None:
+        """Keeps whose drafts were replaced, for the report of the step that verifies them."""
+        self._replaced = [*req_ids], [flags]
 
     def queue(self, faults: Tensor) -> None:
         """Starts the report's copy from the device. The host's wait for its tokens covers it."""
-        flags = faults
+        (drafted, replaced), self._replaced, flags = self._replaced, ((), []), faults
         if self._watches_drafter:
-            flags = torch.cat([faults, self.nan_drafts.take(len(faults)).to(faults.dtype)])
+            nan_drafts = self.nan_drafts.take(len(faults))
+            flags = torch.cat([part.to(faults.dtype) for part in (faults, *replaced, nan_drafts)])
         on_cpu = flags.to("cpu", non_blocking=True)
-        self._add_report = partial(_with_report, on_cpu, len(faults), self._agreed_len)
+        self._add_report = partial(_with_report, on_cpu, len(faults), drafted, self._agreed)
 
     def send_with_empty_step(self, output: Any) -> Any:
         """Adds what the last step's drafter found, since no step with tokens may follow."""
         if not (self._watches_drafter and isinstance(output, ModelRunnerOutput)):
             return output
-        return _with_report(self.nan_drafts.take(0).cpu(), 0, None, output)
+        return _with_report(self.nan_drafts.take(0).cpu(), 0, (), None, output)
 
     def send_with(self, output: Any) -> Any:
         """Returns the runner's output, or its promise of one, with any queued report added."""
@@ -49,14 +57,22 @@ class StepReporter:
 
 
 def _with_report(
-    on_cpu: Tensor, num_reqs: int, agreed_len: int | None, output: ModelRunnerOutput
+    on_cpu: Tensor,
+    num_reqs: int,
+    drafted: Sequence[str],
+    agreed: Shape | None,
+    output: ModelRunnerOutput,
 ) -> ModelRunnerOutput:
-    flags = on_cpu.numpy()
-    if not flags.any() and agreed_len is None:
+    if not on_cpu.numpy().any() and agreed is None:
         return output
-    faults = {output.req_ids[row]: Fault(flags[row]) for row in flags[:num_reqs].nonzero()[0]}
-    nan_draft_rows = set(flags[num_reqs:].nonzero()[0].tolist())
-    return OutputWithReport(output, StepReport(faults, nan_draft_rows, agreed_len))
+    faults, replaced, nan_drafts = np.split(on_cpu.numpy(), [num_reqs, num_reqs + len(drafted)])
+    report = StepReport(
+        faults={output.req_ids[row]: Fault(faults[row]) for row in faults.nonzero()[0]},
+        nan_draft_rows=set(nan_drafts.nonzero()[0].tolist()),
+        agreed=agreed,
+        replaced={drafted[row] for row in replaced.nonzero()[0]},
+    )
+    return OutputWithReport(output, report)
 
 
 class _ReportingPromise(Mixin):

@@ -1,5 +1,6 @@
 """Holds the parts of a step that both model runners share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,10 @@ from ascend_spec.hosts.worker.reports import StepReporter
 from ascend_spec.ops.interface import Backend
 from ascend_spec.options import KEY
 from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.schedule import Shape
 from ascend_spec.step.drafts import DraftSampler, slots_within
 from ascend_spec.step.kv_blocks import wipe
+from ascend_spec.step.lookup import Lookup, write_contexts
 from ascend_spec.step.verifier import Verifier
 
 
@@ -36,12 +39,15 @@ class SpecState:
         token_dtype: torch.dtype,  # That in which the host takes a step's tokens.
     ) -> None:
         model: ModelConfig = vllm_config.model_config
-        self._shape = (max_num_reqs, vllm_config.num_speculative_tokens, model.get_vocab_size())
+        self._cache_shape = (max_num_reqs, plan.num_passes, model.get_vocab_size())
         self.plan, self._dtype, self._device = plan, model.dtype, device
         mixes_rules = plan.draft_mode is DraftMode.ADAPTIVE
         self.verifier = Verifier(backend, None, token_dtype, mixes_rules, plan.is_offline)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
         self.step_config = SpecStepConfig()
+        self._max_model_len = model.max_model_len
+        self._lookup: Lookup | None = None
+        self._sampled: tuple[Sequence[str], Tensor]  # This step's requests, and their tokens.
 
     @property
     def draft_sampler(self) -> DraftSampler | None:
@@ -60,8 +66,38 @@ class SpecState:
         if (draft_sampler := self.draft_sampler) is not None:
             if config.rule is not None:
                 self.verifier.use_rule(config.rule)
-            if config.draft_len is not None:
+            if config.shape is not None:
                 draft_sampler.want(config.sampled_drafts)
+        if self._lookup is not None and config.lookup and config.lookup.new_contexts:
+            write_contexts(self._lookup.contexts, config.lookup.new_contexts)
+
+    def draft_instead(self, shape: Shape) -> None:
+        """Overrules this rank's scheduler for one step, by the vote of all ranks."""
+        self.step_config = replace(self.step_config, shape=shape)
+
+    def note_sampled(self, req_ids: Sequence[str], token_ids: Tensor) -> None:
+        self._sampled = req_ids, token_ids
+
+    def completed(self, drafts: Tensor, shape: Shape) -> Tensor:
+        """Returns [B, K]: the drafter's drafts, any that are looked up, and padding."""
+        if self._lookup is not None and (order := self.step_config.lookup) is not None:
+            req_ids, token_ids = self._sampled
+            slots = [order.slots.get(name, self._lookup.spare_slot) for name in req_ids]
+            may_replace = None
+            if order.replaceable and shape.passes:
+                may_replace = [name in order.replaceable for name in req_ids]
+            own = drafts[: len(slots), : shape.passes].long()
+            found, replaced = self._lookup.run(slots, token_ids, own, shape.lookups, may_replace)
+            if replaced is not None:
+                self.reporter.note_replaced(req_ids, replaced)
+            if found is not own:
+                drafts = found
+                if self.draft_sampler is not None:
+                    self.draft_sampler.drop_drafts(len(slots), shape.passes, replaced)
+        if missing := self.plan.shape_of().length - drafts.shape[1]:
+            # `pad` would run on the AI CPU for this dtype.
+            return torch.cat([drafts, drafts.new_zeros(len(drafts), missing)], dim=1)
+        return drafts
 
     def wipe_blocks(self, runner: object, num_blocks: int) -> None:
         """Zeroes the step's blocks in every layer, and waits: the scheduler then frees them."""
@@ -74,7 +110,7 @@ class SpecState:
         sampler = DraftSampler(
             backend,
             plan.effective_rule,
-            self._shape,
+            self._cache_shape,
             self._dtype,
             self._device,
             plan.draft_mode,
@@ -90,12 +126,20 @@ class SpecState:
 
     def sample_drafts_within(self, free_bytes: int) -> None:
         """Starts the draft sampler with as many slots as fit, or settles for argmax drafts."""
-        if slots := slots_within(free_bytes, self._shape, self._dtype):
+        if slots := slots_within(free_bytes, self._cache_shape, self._dtype):
             self.sample_drafts(slots)
             return
         cause = "too little free device memory"
         plan = replace(self.plan, draft_mode=DraftMode.ARGMAX, argmax_because=cause)
         self.plan = plan.warning(f"drafts are argmax, because of {cause}.")
+
+    def start_lookup(self, free_bytes: int) -> None:
+        """Makes room for the contexts. If only a rescue could use them, that must cost little."""
+        sizes = self._cache_shape[0], self._max_model_len
+        if self.plan.has_lookup_shapes or Lookup.num_bytes(*sizes) <= free_bytes // 8:
+            self._lookup = Lookup(self.verifier.backend, *sizes, self._device)
+        else:
+            self.plan = replace(self.plan, rescues=False)
 
 
 class WorkerWrapper(Wrapper):

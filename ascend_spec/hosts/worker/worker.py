@@ -44,5 +44,7 @@ class SpecWorker(Mixin):
         # Only now, so that the KV cache is as large as on the stock host.
         if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
             state.sample_drafts_within(free_memory())
+        if (state.plan.has_lookup_shapes or state.plan.rescues) and get_pp_group().is_last_rank:
+            state.start_lookup(free_memory())
         targets = [self, *self._spec_runner.patch_targets()]
         self._spec_patch(state.plan, targets, state).store_in(self.vllm_config)

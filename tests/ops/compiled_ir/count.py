@@ -15,8 +15,8 @@ from ascend_spec.emulator import modules
 # The emulator would make stock Triton look like triton-ascend, and here it is the real one.
 modules._finder.edits.pop("triton")
 
+from ascend_spec.hosts.v2 import standalone  # noqa: E402
 from ascend_spec.ops.triton_backend import TritonBackend  # noqa: E402
-from ascend_spec.tools.bench import samplers_v2  # noqa: E402
 from ascend_spec.tools.bench.counting import count_work  # noqa: E402
 from ascend_spec.trial.workloads import CASES, make_workload  # noqa: E402
 from tests.ops.compiled_ir.compiler import CompileError  # noqa: E402
@@ -52,8 +52,8 @@ def main() -> None:
         for case in given.cases.split(","):
             for size in map(int, given.batch.split(",")):
                 work = make_workload(CASES[case], size, 3, given.vocab, torch.bfloat16, cpu)
-                plugin = partial(samplers_v2.plugin_sampler, work, TritonBackend(cpu, CORES))
-                makers = {"plugin": plugin, "host 0.35": partial(samplers_v2.host_sampler, work)}
+                plugin = partial(standalone.plugin_sampler, work, TritonBackend(cpu, CORES))
+                makers = {"plugin": plugin, "host 0.35": partial(standalone.host_sampler, work)}
                 for who, make in makers.items():
                     row = [case, str(size), who, *cells(make, launches)]
                     print(f"| {' | '.join(row)} |", flush=True)

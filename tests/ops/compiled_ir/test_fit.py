@@ -24,7 +24,7 @@ MOST_BYTES = 160 << 10
 @pytest.mark.parametrize("server", EACH_SERVER)
 def test_every_kernel_fits(server, chip):
     binaries = compiled_by(server)
-    assert len({binary.name for binary in binaries}) == 8
+    assert len({binary.name for binary in binaries}) == 11
     for binary in binaries:
         text = final_ir(binary.src, chip)
         print(f"{binary.name}: {buffer_bytes(text) >> 10} KiB")
