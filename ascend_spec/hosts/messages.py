@@ -95,7 +95,7 @@ class StepReport:
     faults: Mapping[str, Fault] = field(default_factory=dict)  # By request id.
     nan_draft_rows: Collection[int] = ()  # Of the batch before, whose drafter ran after its report.
     agreed: Shape | None = None  # Where ranks must share one shape.
-    replaced: Collection[str] = ()  # The requests whose drafts in this step were all looked up.
+    replaced: Collection[str] = frozenset()  # Whose drafts in this step were all looked up.
 
 
 class OutputWithReport(ModelRunnerOutput):

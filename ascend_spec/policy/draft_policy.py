@@ -6,42 +6,26 @@ alone, never on a draft that awaits verification, so it cannot bias the output.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from ascend_spec.policy.estimates import Estimate, ShapeAcceptance, StepCosts, Timing
+from ascend_spec.policy.choice import Choice
+from ascend_spec.policy.costs import StepCosts, Timing
+from ascend_spec.policy.estimates import Estimate, ShapeAcceptance
 from ascend_spec.policy.schedule import Shape
 
 _DECIDING_EVERY = 8  # In steps.
 _SHORTEST_PROBE, _LONGEST_PROBE, _TIMED_STEPS = 4, 32, 6  # In steps.
 _MARGIN = 0.01  # A smaller gain in tokens a second is not worth a change.
+_SURELY = 1.0  # In standard deviations.
 _USELESS = 0.015  # Drafts that add a smaller share of the tokens are not worth making.
 # The share of the time that probes may cost. It halves with each that fails.
-_FIRST_BUDGET, _POSSIBLE_BUDGET, _LAST_BUDGET = 0.1, 0.02, 0.007
+_FIRST_BUDGET, _POSSIBLE_BUDGET, _LAST_BUDGET = 0.1, 0.012, 0.004
 _LEAST_LOSS = 0.2  # The least that a probed step is charged, as it may run without a graph.
+_LEAST_LOSS_AT_ONE_LENGTH = 0.02
 _LOAD_RATIO = math.sqrt(2)  # Between the batch sizes of neighbouring loads.
 # Rates of the first draft. A drafter has faded once it is surely below one, until above the other.
 _FADED, _RECOVERED = 0.5, 0.6
-
-
-class Choice(NamedTuple):
-    length: int
-    sampled: bool
-    lookups: int = 0  # So many of the last drafts are looked up.
-    replaces: bool = False  # A long match takes the place of all drafts.
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.length, self.length - self.lookups)
-
-    @property
-    def kind(self) -> tuple[bool, bool]:
-        return self.sampled, self.replaces
-
-    def shaped(self, shape: Shape) -> "Choice":
-        return self._replace(length=shape.length, lookups=shape.lookups)
 
 
 @dataclass
@@ -78,9 +62,11 @@ class DraftPolicy:
         rescues: bool = False,  # Whether long matches may replace a faded drafter's drafts.
     ) -> None:
         self._shapes_at, self._kinds, self._rescues = shapes_at, kinds, rescues
-        self._acceptance = defaultdict[Hashable, ShapeAcceptance](
-            lambda: ShapeAcceptance(first.length)
-        )
+        self._acceptance = {
+            (sampled, replaces): ShapeAcceptance(first.length, replaces)
+            for sampled in kinds
+            for replaces in {False, rescues}
+        }
         self._loads: dict[tuple[int, tuple[Shape, ...]], _Load] = {}
         self._load, self._level = _Load((), Choice(0, kinds[0]).shaped(first)), -2
         self.has_faded = False
@@ -145,17 +131,23 @@ class DraftPolicy:
         if (shorter := self._without_useless_drafts()) != self.settled:
             self._settle_on(shorter)
             self._load.budget = _POSSIBLE_BUDGET
-        if not self._load.costs.has_a_baseline:
+        if not (self._load.costs.has_a_baseline and (near := self._rivals(2))):
             return
-        gains = {rival: self._gain(rival) for rival in self._rivals(2)}
+        gains = self._gains(near)
         hopeful = {rival: gains[rival] for rival in gains if not self._is_useless(rival)}
         likely = [rival for rival, gain in hopeful.items() if gain.mean > _MARGIN]
         possible = [rival for rival, gain in hopeful.items() if gain.bound(1.5) > _MARGIN]
+        # So that no wrong estimate lasts. All shapes with lookup teach the same of it.
+        neighbours = [rival for rival in self._rivals(1) if rival.lookups <= self.settled.lookups]
+        with_more = [rival for rival in near if rival.lookups > self.settled.lookups]
+        neighbours += sorted(with_more, key=lambda rival: gains[rival].mean)[-1:]
         load = self._load
+        rescue = [rival for rival in near if rival.replaces > self.settled.replaces]
         for rivals, budget in (
+            (rescue, load.budget),
             (likely, _FIRST_BUDGET),
             (possible, max(load.budget, _POSSIBLE_BUDGET)),
-            (self._rivals(1), load.budget),  # So that no wrong estimate lasts.
+            (neighbours, load.budget),
         ):
             share = budget / max(len(rivals), 1)
             due = [rival for rival in rivals if load.has_earned(rival, share, self._now)]
@@ -165,6 +157,10 @@ class DraftPolicy:
 
     def _is_over(self, probe: _Probe) -> bool:
         steps = self._now - probe.start
+        if self._tries_lookup(probe.choice):
+            # A small batch shows little of it in a step, so this goes on until it is clear.
+            is_due = len(probe.timings) >= _TIMED_STEPS and steps % _SHORTEST_PROBE == 0
+            return steps >= _LONGEST_PROBE or (is_due and _is_clear(self._gain(probe.choice)))
         if len(probe.timings) >= _TIMED_STEPS or steps >= _LONGEST_PROBE:
             return True
         # Acceptance alone may show that the other kind of draft loses.
@@ -172,22 +168,32 @@ class DraftPolicy:
         may_end = differs_in_kind and steps >= _SHORTEST_PROBE
         return may_end and self._gain(probe.choice).bound(2) < 0
 
+    def _tries_lookup(self, rival: Choice) -> bool:
+        return rival.lookups > self.settled.lookups or rival.replaces > self.settled.replaces
+
     def _conclude(self, probe: _Probe) -> None:
         self._probe, load = None, self._load
         if is_timed := len(probe.timings) >= _TIMED_STEPS / 2:
-            prior = self._likely_cost(probe.choice)
-            load.costs.add_probe(probe.choice, probe.timings, prior, self._now)
+            load.costs.add_probe((probe.choice, self.settled), probe.timings, self._now)
         gain = self._gain(probe.choice)
-        if is_timed and gain.bound(-1.5) > _MARGIN and not self._is_useless(probe.choice):
+        if is_timed and gain.bound(-_SURELY) > _MARGIN and not self._is_useless(probe.choice):
             self._settle_on(probe.choice)
             return
-        loss = math.exp(self._cost(probe.choice).mean) * (1 - math.exp(gain.mean))
-        load.probed[probe.choice] = self._now, (self._now - probe.start) * max(loss, _LEAST_LOSS)
+        cost, settled = math.exp(next(self._costs([probe.choice])).mean), self.settled
+        # A long match hardly ever does worse than a faded drafter, whatever a few steps show.
+        loss = (
+            cost - 1
+            if probe.choice.replaces > settled.replaces
+            else cost * (1 - math.exp(gain.mean))
+        )
+        is_smooth = probe.choice.length == settled.length and self._tries_lookup(probe.choice)
+        loss = max(loss, _LEAST_LOSS_AT_ONE_LENGTH if is_smooth else _LEAST_LOSS)
+        load.probed[probe.choice] = self._now, (self._now - probe.start) * loss
         load.budget = max(load.budget / 2, _LAST_BUDGET)
 
     def _settle_on(self, choice: Choice) -> None:
         load = self._load
-        load.costs.move(self.settled, choice, self._likely_cost(choice), self._now)
+        load.costs.clear_baseline()
         load.settled, load.budget = choice, _FIRST_BUDGET
 
     def _rivals(self, reach: int) -> list[Choice]:
@@ -221,42 +227,43 @@ class DraftPolicy:
         tokens = 1 + acceptance.tokens(settled.shape).mean
         for shape in (shape for shape in self._load.shapes if _does_more(settled.shape, shape)):
             lost, shorter = acceptance.tokens(settled.shape, over=shape), settled.shaped(shape)
-            if lost.bound(1) < _USELESS * tokens and self._cost(shorter).mean <= 0:
+            if lost.bound(1) < _USELESS * tokens and next(self._costs([shorter])).mean <= 0:
                 return shorter
         return settled
 
     def _gain(self, rival: Choice) -> Estimate:
-        """Returns the log of `rival`'s tokens a second over those of the settled choice."""
-        settled = self.settled
-        ours, theirs = (self._acceptance[each.kind].tokens(each.shape) for each in (settled, rival))
-        doubt = ours.variance + theirs.variance
-        if rival.kind == settled.kind:  # Their first drafts are the same.
-            doubt = self._acceptance[rival.kind].tokens(rival.shape, over=settled.shape).variance
-        cost = self._cost(rival)
-        return Estimate(
-            math.log((1 + theirs.mean) / (1 + ours.mean)) - cost.mean,
-            doubt / (1 + max(ours.mean, theirs.mean)) ** 2 + cost.variance,
-        )
+        return self._gains([rival])[rival]
 
-    def _cost(self, rival: Choice) -> Estimate:
-        """Returns the log of `rival`'s step time over that of the settled choice.
+    def _gains(self, rivals: list[Choice]) -> dict[Choice, Estimate]:
+        """Returns the log of each one's tokens a second over those of the settled choice."""
+        settled, gains = self.settled, {}
+        ours = self._acceptance[settled.kind].tokens(settled.shape)
+        for rival, cost in zip(rivals, self._costs(rivals), strict=True):
+            theirs = self._acceptance[rival.kind].tokens(rival.shape)
+            doubt = ours.variance + theirs.variance
+            if rival.kind == settled.kind:  # Their first drafts are the same.
+                doubt = self._acceptance[rival.kind].tokens(rival.shape, settled.shape).variance
+            gains[rival] = Estimate(
+                math.log((1 + theirs.mean) / (1 + ours.mean)) - cost.mean,
+                doubt / (1 + max(ours.mean, theirs.mean)) ** 2 + cost.variance,
+            )
+        return gains
+
+    def _costs(self, rivals: list[Choice]) -> Iterator[Estimate]:
+        """Yields the log of each one's step time over that of the settled choice.
 
         More drafts count as no faster unless the timings leave no doubt. That can happen, because
         shapes differ in their graphs.
         """
-        cost = self._load.costs.of(rival, self._likely_cost(rival), self._now)
-        ours, theirs = self.settled.shape, rival.shape
-        more = _does_more(theirs, ours) - _does_more(ours, theirs)
-        is_odd = more * cost.mean < 0 and cost.mean**2 < 9 * cost.variance
-        return Estimate(0.0, cost.variance) if is_odd else cost
+        ours, pairs = self.settled.shape, [(rival, self.settled) for rival in rivals]
+        for rival, cost in zip(rivals, self._load.costs.of(pairs, self._now), strict=True):
+            more = _does_more(rival.shape, ours) - _does_more(ours, rival.shape)
+            is_odd = more * cost.mean < 0 and cost.mean**2 < 9 * cost.variance
+            yield Estimate(0.0, cost.variance) if is_odd else cost
 
-    def _likely_cost(self, rival: Choice) -> Estimate:
-        """Returns a prior for `_cost`, between a constant time and one that grows as the drafts."""
-        rows, passes = (
-            math.log((1 + theirs) / (1 + ours)) / 4
-            for ours, theirs in zip(self.settled.shape, rival.shape, strict=True)
-        )
-        return Estimate(rows + passes, (abs(rows) + abs(passes)) ** 2 + 0.07**2)
+
+def _is_clear(gain: Estimate) -> bool:
+    return not gain.bound(-_SURELY) < _MARGIN < gain.bound(_SURELY / 2)
 
 
 def _does_more(shape: Shape, other: Shape) -> bool:

@@ -1,8 +1,7 @@
-"""Estimates, for the drafting policy, how many drafts are accepted and what a step costs."""
+"""Estimates, for the drafting policy, how many drafts are accepted."""
 
 import math
-from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,7 @@ from ascend_spec.policy.schedule import Shape
 _MEMORY_DRAFTS, _MEMORY_STEPS = 300, (40, 300)
 _LATEST_DRAFTS = 32
 _FAINTEST, _PRIOR_WEIGHT = 32, 0.1  # In drafts.
-_DRIFT_PER_STEP = 5e-4**2  # Variance that a cost gains, as contexts grow and shrink.
-_RECENT_STEPS, _FEWEST_STEPS = 64, 4
+_FAINTEST_OF_LOOKUP = 4  # It changes with the text, far more than a drafter does.
 _NO_DRAFTS = Shape(0, 0)
 
 
@@ -26,18 +24,14 @@ class Estimate(NamedTuple):
         return self.mean + deviations * math.sqrt(self.variance)
 
 
-class Timing(NamedTuple):
-    batch_size: int
-    seconds: float
-
-
 class Acceptance:
     """Estimates the acceptance of one kind of draft, by position.
 
     Counts fade, so the estimate for what is not tried becomes uncertain.
     """
 
-    def __init__(self, num_spec_tokens: int) -> None:
+    def __init__(self, num_spec_tokens: int, faintest: int = _FAINTEST) -> None:
+        self._faintest = faintest
         # By position: drafts, those whose forerunners were all accepted, and those accepted.
         self._counts = np.zeros((3, num_spec_tokens))
         self._latest = np.zeros_like(self._counts)  # Recent drafts, not yet in `_counts`.
@@ -45,7 +39,8 @@ class Acceptance:
     def fade(self, batch_size: int) -> None:
         fewest, most = _MEMORY_STEPS
         kept = 1 - 1 / min(max(_MEMORY_DRAFTS / batch_size, fewest), most)
-        self._counts *= np.where(self._counts[0] > _FAINTEST, kept, 1)
+        if self._counts[0, 0] > self._faintest:
+            self._counts *= np.where(self._counts[0] > self._faintest, kept, 1)
 
     def add(self, length: int, accepted: Sequence[int]) -> None:
         """Counts the first `length` drafts of each request. More may have been accepted."""
@@ -86,20 +81,20 @@ class ShapeAcceptance:
     right depends little on the number of those, so all shapes share that estimate.
     """
 
-    def __init__(self, num_spec_tokens: int) -> None:
-        self.of_drafter, self._of_lookup = Acceptance(num_spec_tokens), Acceptance(num_spec_tokens)
-        self._has_looked_up = False
+    def __init__(self, num_spec_tokens: int, replaces: bool) -> None:
+        self.of_drafter = Acceptance(
+            num_spec_tokens, _FAINTEST_OF_LOOKUP if replaces else _FAINTEST
+        )
+        self._of_lookup = Acceptance(num_spec_tokens, _FAINTEST_OF_LOOKUP)
 
     def fade(self, batch_size: int) -> None:
         self.of_drafter.fade(batch_size)
-        if self._has_looked_up:
-            self._of_lookup.fade(batch_size)
+        self._of_lookup.fade(batch_size)
 
     def add(self, shape: Shape, accepted: Sequence[int]) -> None:
         self.of_drafter.add(shape.passes, accepted)
         beyond = [count - shape.passes for count in accepted if count >= shape.passes]
         if shape.lookups and beyond:
-            self._has_looked_up = True
             self._of_lookup.add(shape.lookups, beyond)
 
     def tokens(self, shape: Shape, over: Shape = _NO_DRAFTS) -> Estimate:
@@ -123,57 +118,3 @@ class ShapeAcceptance:
 def _signed(acceptance: Acceptance, first: int, last: int) -> Estimate:
     mean, variance = acceptance.tokens(*sorted((first, last)))
     return Estimate(mean if first < last else -mean, variance)
-
-
-class StepCosts:
-    """Estimates, at one load, the log of each choice's step time over that of the settled choice.
-
-    A probe is compared with the steps just before it, so that a slow drift in time cancels.
-    """
-
-    def __init__(self) -> None:
-        self._recent: deque[Timing] = deque(maxlen=_RECENT_STEPS)
-        self._known: dict[Hashable, tuple[Estimate, int]] = {}  # With the step of its probe.
-
-    @property
-    def has_a_baseline(self) -> bool:
-        return len(self._recent) >= _FEWEST_STEPS
-
-    def add_settled(self, timing: Timing) -> None:
-        self._recent.append(timing)
-
-    def add_probe(
-        self, choice: Hashable, timings: Sequence[Timing], prior: Estimate, now: int
-    ) -> None:
-        (sizes, times), (probed_sizes, probed_times) = np.log(self._recent).T, np.log(timings).T
-        # The batch moves within a load, and a step's time grows with it by a power from 0 to 1.
-        offsets = sizes - sizes.mean()
-        power = np.clip(offsets @ _without_stalls(times) / (offsets @ offsets + 0.01), 0, 1)
-        baseline = _without_stalls(times - power * sizes)
-        probed = _without_stalls(probed_times - power * probed_sizes)
-        noise = (baseline.var() + 0.01**2) * (1 / len(probed) + 2 / len(baseline))
-        mean, variance = self.of(choice, prior, now)
-        surprise = float(probed.mean() - baseline.mean()) - mean
-        variance = max(variance, surprise**2 / 4 - noise)  # It may have changed, or been wrong.
-        weight = variance / (variance + noise)
-        self._known[choice] = Estimate(mean + weight * surprise, weight * noise), now
-
-    def of(self, choice: Hashable, prior: Estimate, now: int) -> Estimate:
-        (mean, variance), then = self._known.get(choice, (prior, now))
-        return Estimate(mean, variance + _DRIFT_PER_STEP * (now - then))
-
-    def move(self, old: Hashable, new: Hashable, prior: Estimate, now: int) -> None:
-        """Makes `new` the settled choice, and restates every cost relative to it."""
-        shift, doubt = self.of(new, prior, now)
-        self._known.pop(new, None)
-        self._known = {
-            choice: (Estimate(mean - shift, variance + doubt), then)
-            for choice, ((mean, variance), then) in self._known.items()
-        } | {old: (Estimate(-shift, doubt), now)}
-        self._recent.clear()
-
-
-def _without_stalls(times: np.ndarray) -> np.ndarray:
-    """Returns `times` with outliers capped, as a garbage collection can hold up any one step."""
-    middle = np.median(times)
-    return np.minimum(times, middle + 3 * np.median(np.abs(times - middle)))

@@ -2,13 +2,14 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 
-from ascend_spec.policy.draft_policy import Choice
+from ascend_spec.policy.choice import Choice
 from tests.support import lookups, probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.features import runs
-from tests.support.host import IS_V1, on_v1, on_v2, with_dspark
+from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2, with_dspark
 from tests.support.shapes import InProcess, drafting, model_args
 
 EXTENDED = pytest.mark.extended
@@ -58,7 +59,7 @@ def test_three_passes_and_four_lookups(method, graphs):
         engine.on_workers(probes.record_lookups)
         texts, entries = lookups.drafted_for(engine, PROMPTS, GREEDY)
         engine.on_workers(probes.record_drafter_work)
-        engine.generate(["abc"], temperature=0, max_tokens=12)
+        engine.generate(["abc"], temperature=0, max_tokens=20)
         (work,) = engine.on_workers(probes.recorded, "drafter_work")
         assert engine.acceptance()[-1] > 0
     lookups.assert_as_the_reference(texts, entries)
@@ -72,7 +73,7 @@ def test_three_passes_and_four_lookups(method, graphs):
     assert all(own[place][:count] == expected[place][:count] for place in shared)
 
     rows = [4] if method in ("dflash", "dspark") else [8, 1, 1]
-    for passes in work[1:]:
+    for passes in work[1:-1]:  # 0.35 makes no drafts in a request's last step.
         assert [in_graph for _, in_graph in passes] == [bool(graphs)] * len(rows)
         assert passes[0][0] <= rows[0] + (method == "draft_model")
 
@@ -134,3 +135,43 @@ def test_auto_has_a_graph_for_each_number_of_passes(model, method):
                     lookups.assert_as_the_reference(texts, entries)
                 (work,) = engine.on_workers(probes.recorded, "drafter_work")
                 assert [in_graph for _, in_graph in work[-2]] == [True] * (length - count)
+
+
+SAMPLED = {"draft_sample_method": "probabilistic"}
+
+
+def test_lookups_follow_each_request_through_asynchronous_steps_and_preemption():
+    """A seeded text that depends on its drafts repeats too, so lookup adds no chance."""
+    args = speculating("eagle3", 5, **SAMPLED) | {"num_gpu_blocks_override": 5}
+    prompts = [("jbobnjdlmoef" * 11)[:length] for length in (118, 121, 3)]
+    params = [{"seed": seed, "top_k": 3, "max_tokens": LENGTHS[0]} for seed in range(3)]
+    with Engine(**args, options={"lookup_drafts": 3}, async_scheduling=True) as engine:
+        assert " x 2 x " in engine.log, "the cache of q is as deep as the passes"
+        engine.on_workers(probes.record_lookups)
+        texts, entries = lookups.drafted_for(engine, prompts, params)
+        assert engine.metric("num_preemptions")
+        alone = engine.call(lookups.generate, prompts[1:2], [{**params[1], "ignore_eos": True}])
+    lookups.assert_as_the_reference(texts, entries)
+    assert [*alone.values()] == [[*texts.values()][1]]
+
+
+@extended_on_v2
+def test_a_drafter_that_knows_nothing_is_rescued(oracle):
+    with Engine(**speculating("eagle3")) as engine:
+        engine.on_workers(probes.record_lookups)
+        _, healthy = lookups.drafted_for(engine, PROMPTS[:1], GREEDY[:1])
+        assert not any(entry["may_replace"] is not None for entry in healthy)
+        assert "long matches" not in engine.log
+        engine.on_workers(probes.randomise_the_drafter)
+        params = [{"temperature": 0, "max_tokens": 100}, {"top_k": 8, "max_tokens": 100}]
+        lookups.drafted_for(engine, ["abc"] * 8, params[:1] * 8)
+        before = InProcess(engine).counts()
+        texts, entries = lookups.drafted_for(engine, ["abc"] * 2, params)
+        assert engine.log.count("long matches in each request's own context now replace") == 1
+        drafts, accepted = np.subtract(InProcess(engine).counts(), before)
+    greedy, _ = texts
+    assert texts[greedy][3:27] == oracle.greedy("abc")
+    # An offline engine's sampled texts must repeat, so the policy leaves their drafts alone.
+    assert {entry["request"] for entry in entries} == {greedy}
+    lookups.assert_as_the_reference(texts, entries)
+    assert accepted > drafts / 3

@@ -4,7 +4,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm import SamplingParams
+from vllm.multimodal.inputs import PlaceholderRange
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
@@ -12,14 +14,16 @@ from vllm.v1.request import Request, RequestStatus
 
 from ascend_spec.hosts.attach.summary import summary_of
 from ascend_spec.hosts.messages import FrontendReport, OutputWithReport, StepReport, step_config_of
+from ascend_spec.hosts.scheduler.contexts import ContextSlots, context_of
 from ascend_spec.hosts.scheduler.draft_controller import DraftController
 from ascend_spec.hosts.scheduler.faults import FaultHandler
 from ascend_spec.hosts.scheduler.outbox import Outbox
 from ascend_spec.hosts.scheduler.quarantine import Quarantine
 from ascend_spec.hosts.scheduler.seeds import PreemptionReplayer
-from ascend_spec.ops.interface import Fault
+from ascend_spec.hosts.scheduler.traffic_tally import TrafficTally
+from ascend_spec.ops.interface import MAX_RING_SIZE, Fault
+from ascend_spec.policy.choice import Choice
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.policy.draft_policy import Choice
 from ascend_spec.policy.schedule import DraftLenSchedule, Shape
 from tests.support.outputs import runner_output
 
@@ -182,3 +186,72 @@ def test_a_change_of_plan_shows_in_its_own_lines_of_the_summary(plan_with, chang
     before, after = words_by_line(plan_with()), words_by_line(plan_with(**changes))
     assert {name for name in after if after[name] != before[name]} == set(values)
     assert all(set(words.split()) <= after[name] - before[name] for name, words in values.items())
+
+
+def decoding(name, **params):
+    request = request_of(name, **params)
+    request.status, request.is_prefill_chunk = RequestStatus.RUNNING, False
+    return request
+
+
+def test_a_context_is_sent_once_into_a_slot_that_no_live_request_has(plan_with):
+    contexts, requests = (
+        ContextSlots(plan_with(lookup_drafts=2), 2),
+        {n: decoding(n) for n in "abc"},
+    )
+    requests["b"].is_prefill_chunk = True
+    first = contexts.order_for(step_of(a=2, b=1), requests, False)
+    assert (first.slots, first.new_contexts[0].tolist()) == ({"a": 0}, [1, 2])
+    requests["b"].is_prefill_chunk = False
+    assert [*contexts.order_for(step_of(a=1, b=1), requests, False).new_contexts] == [1]
+    assert not contexts.order_for(step_of(b=1), requests, False).new_contexts
+    requests["b"].status = RequestStatus.PREEMPTED
+    last = contexts.order_for(step_of(c=2), requests, False)
+    assert (last.slots, [*last.new_contexts]) == ({"a": 0, "c": 1}, [1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "replaceable"),
+    [
+        ({"draft_mode": DraftMode.ADAPTIVE}, {"greedy", "sampled", "seeded"}),
+        ({"draft_mode": DraftMode.ADAPTIVE, "is_offline": True}, {"greedy", "seeded"}),
+        ({}, {"greedy", "sampled"}),
+        ({"is_offline": True}, {"greedy"}),
+        ({"is_offline": True, "requested_rule": "coupled"}, {"greedy", "sampled", "seeded"}),
+    ],
+)
+def test_a_rescue_spares_the_texts_that_must_repeat(plan_with, changes, replaceable):
+    kinds = {"greedy": {"temperature": 0}, "sampled": {}, "seeded": {"seed": 1}}
+    requests = {name: decoding(name, **params) for name, params in kinds.items()}
+    step = step_of(**dict.fromkeys(kinds, 1))
+    assert (
+        ContextSlots(plan_with(**changes), 4).order_for(step, requests, True).replaceable
+        == replaceable
+    )
+
+
+def test_images_and_embeddings_are_no_tokens_of_a_context():
+    request = Request("a", [1, 9, 9, 2, 3], SamplingParams(), None)
+    request.append_output_token_ids([4])
+    request.mm_features = [SimpleNamespace(mm_position=PlaceholderRange(offset=1, length=2))]
+    assert context_of(request).tolist() == [1, -1, -1, 2, 3, 4]
+    request.prompt_is_token_ids = [True, True, True, False, True]
+    assert context_of(request).tolist() == [1, -1, -1, -1, 3, 4]
+    request = Request("b", None, SamplingParams(), None, prompt_embeds=torch.zeros(2, 4))
+    request.append_output_token_ids([4])
+    assert context_of(request).tolist() == [-1, -1, 4]
+
+
+def test_a_long_context_is_cut_to_its_end():
+    request = Request("a", list(range(MAX_RING_SIZE + 5)), SamplingParams(), None)
+    places = PlaceholderRange(offset=0, length=2), PlaceholderRange(offset=4, length=2)
+    request.mm_features = [SimpleNamespace(mm_position=place) for place in places]
+    assert context_of(request).tolist() == [-1, *range(6, MAX_RING_SIZE + 5)]
+
+
+def test_the_tally_tells_the_drafters_tokens_from_those_looked_up():
+    step, tally = step_of(a=6, b=6, c=6), TrafficTally()
+    step.scheduled_spec_decode_tokens = dict.fromkeys("abc", [0] * 5)
+    output = output_of(StepReport(replaced={"c"}), a=[1] * 5, b=[1] * 2, c=[1] * 4)
+    tally.count(step, output, {name: decoding(name) for name in "abc"}, Shape(5, 2))
+    assert tally.take(at_once=True)[1] == [("drafter", 4, 3), ("lookup", 11, 5)]

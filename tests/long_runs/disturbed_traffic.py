@@ -53,6 +53,8 @@ def compare(folder, engine_seed, rounds, before=None):
                 seen["sleeps"] += 1
             if args["options"].get("draft_len_schedule") == "auto":
                 engine.call(steering.force_by_what_was_accepted)
+            else:
+                engine.call(steering.rescue_in_turns)
             if model == "dense":
                 engine.on_workers(probes.set_embedding, ord(POISON), float("nan"))
             traffic = draw_traffic(seed, args, adapters)
@@ -62,6 +64,7 @@ def compare(folder, engine_seed, rounds, before=None):
             if model == "dense":
                 engine.generate(["a"] * 2, temperature=0, max_tokens=12, ignore_eos=True)
                 assert engine.on_workers(probes.cache_holds_nan) == [False], f"NaN outlives {seed}"
+        seen["with looked-up drafts"] = bool(args["options"].get("lookup_drafts"))
         seen["preemptions"] = engine.metric("num_preemptions")
         seen["accepted drafts"] = engine.metric("spec_decode_num_accepted_tokens")
     return seen
@@ -123,6 +126,8 @@ def compare_sessions(engine, reference, args, seed):
 def compare_across_sleep(engine, args, level):
     if args["options"].get("draft_len_schedule") == "auto":
         engine.call(steering.force, [(args["speculative_config"]["num_speculative_tokens"], False)])
+    else:
+        engine.call(steering.never_rescue)
     before = rollouts.accepted_in_a_rollout(engine)
     engine.call(rollouts.sleep_and_reload, level)
     after = rollouts.accepted_in_a_rollout(engine)

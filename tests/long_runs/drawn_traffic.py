@@ -54,10 +54,13 @@ def draw_engine(seed, folder):
     method = kind.removeprefix("hybrid ").split()[0]
     is_block = method in ("dflash", "dspark")
     drafts = 3 if is_block else draw.randint(1, 4)  # As the tiny heads were trained.
+    lookups = 0 if method == "ngram" else random.Random(f"lookups {seed}").choice([0, 0, 1, 3])
+    drafts += lookups
     # vllm-ascend 0.25 and 0.26 refuse "probabilistic" for DSpark.
     can_sample = method != "ngram" and not (method == "dspark" and Releases(25, 26).holds())
     sampled = can_sample and draw.random() < 0.7
     options = {"verification": draw.choice(["standard", "block", "coupled"])}
+    options |= {"lookup_drafts": lookups} if lookups else {}
     if draw.random() < 0.3:
         options["draft_len_schedule"] = {"1": drafts, "3": draw.randint(0, drafts)}
     settings = {"draft_sample_method": "probabilistic"} if sampled else {}

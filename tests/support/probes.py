@@ -230,15 +230,16 @@ def record_lookups(worker):
 
 
 def record_drafter_work(worker):
-    """Keep, for each step, the rows of each pass through the drafter's first matrix, and how many
-    of those passes were in a graph. The weight is watched, as a replay runs no Python of the model.
+    """Keep, for each step, the rows of each of the drafter's passes, and whether a graph ran it.
+
+    One of its matrices is watched, as a replay runs none of the model's Python.
     """
     drafter, name = drafter_of(worker), "_propose" if IS_V1 else "propose"
     shared = {weight.data_ptr() for weight in worker.model_runner.get_model().parameters()}
     weight = next(
         weight
         for name, weight in drafter.model.named_parameters()
-        if name.endswith("o_proj.weight") and weight.data_ptr() not in shared
+        if name.endswith(("eh_proj.weight", "o_proj.weight")) and weight.data_ptr() not in shared
     )
     propose, worker.drafter_work = getattr(drafter, name), []
 

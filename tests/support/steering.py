@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 
-from ascend_spec.policy.draft_policy import Choice
+from ascend_spec.policy.choice import Choice
 from tests.support import probes
 
 
@@ -17,7 +17,7 @@ def controller_of(llm):
 
 
 def force(llm, choices):
-    """Each is (length, sampled); they repeat."""
+    """Each has the fields of a `Choice`; they repeat."""
     coming = itertools.cycle(choices)
     controller_of(llm)._policy.choose = lambda batch_size: Choice(*next(coming))
 
@@ -27,12 +27,38 @@ def force_by_what_was_accepted(llm):
     controller, draw = controller_of(llm), random.Random(0)
     policy, longest = controller._policy, controller.num_spec_tokens
     policy.observe = lambda choice, accepted, seconds: draw.seed(draw.random() + sum(accepted))
+    plan, policy.has_faded = controller.plan, controller.plan.rescues
     lengths = [*range(longest + 1), longest, longest]  # A last draft is seldom reached.
-    policy.choose = lambda batch_size: Choice(draw.choice(lengths), draw.choice(controller._kinds))
+    shapes = [*map(plan.shape_of, lengths), *plan.further_shapes]
+
+    def choose(batch_size):
+        replaces = plan.rescues and draw.random() < 0.3
+        return Choice(0, draw.choice(controller._kinds), 0, replaces).shaped(draw.choice(shapes))
+
+    policy.choose = choose
+
+
+def rescue_in_turns(llm):
+    """Long matches replace the drafts in some steps, and in some no context is followed."""
+    policy, draw = controller_of(llm)._policy, random.Random(0)
+    choose = type(policy).choose
+
+    def in_turns(batch_size):
+        choice = choose(policy, batch_size)
+        policy.has_faded = draw.random() < 0.85
+        return choice._replace(replaces=policy.has_faded and draw.random() < 0.7)
+
+    if controller_of(llm).plan.rescues:
+        policy.choose = in_turns
+
+
+def never_rescue(llm):
+    policy = controller_of(llm)._policy
+    policy.choose = lambda size: type(policy).choose(policy, size)._replace(replaces=False)
 
 
 def settled(llm):
-    return tuple(controller_of(llm)._policy.settled)
+    return tuple(controller_of(llm)._policy.settled[:2])
 
 
 def wait_for_grammars(llm):

@@ -23,7 +23,7 @@ SPECULATIVE = {"method": "mtp", "num_speculative_tokens": 3, "draft_sample_metho
 class Simulated:
     """A step is bound by compute from 16 tokens on. An order takes hold two steps later."""
 
-    steps_to_take_hold = 2
+    steps_to_take_hold, a_pass = 2, 0.02
 
     def __init__(self, rates, seed):
         self.rates, self.draw, self.now = rates, random.Random(seed), 0.0
@@ -42,11 +42,12 @@ class Simulated:
         self.running.clear()
 
     def step(self):
-        (length, kind), self.orders = self.orders[0], [*self.orders[1:], self.orders[-1]]
-        cost = max(1, len(self.running) * (length + 1) / 16) + 0.02 * length
+        (length, kind, lookups), self.orders = self.orders[0], [*self.orders[1:], self.orders[-1]]
+        cost = max(1, len(self.running) * (length + 1) / 16) + self.a_pass * (length - lookups)
         self.now += cost * self.draw.lognormvariate(0, 0.05) + 9 * (0 in self.running.values())
         for request_id, tokens in self.running.items():
-            passed = (self.draw.random() < self.rates[kind] for _ in range(length * bool(tokens)))
+            rates = [self.rates[kind]] * (length - lookups) + [self.rates.get("lookup")] * lookups
+            passed = (self.draw.random() < rate for rate in (rates if tokens else ()))
             self.running[request_id] += 1 + len(list(itertools.takewhile(bool, passed)))
         progress = [(name, tokens, tokens > 300) for name, tokens in self.running.items()]
         self.running = {name: tokens for name, tokens, finished in progress if not finished}
@@ -82,6 +83,32 @@ def test_the_flags_name_the_best_setting_and_keep_the_users_own(rates, speculati
     text = render.render(results, advice)
     for said in ("No batch above 8", "No K above 3", "Skipped 1 of the prompts", "'too long'"):
         assert said in text
+
+
+@pytest.mark.parametrize(
+    ("rate", "given", "length", "options"),
+    [
+        (0.9, {}, 7, {"lookup_drafts": 6}),
+        (0.9, {"lookup_drafts": 4}, 7, {"lookup_drafts": 6}),
+        (0.0, {}, 3, {}),
+        (0.0, {"lookup_drafts": 4}, 3, {}),
+    ],
+)
+def test_it_recommends_lookup_where_that_is_faster(rate, given, length, options, tmp_path):
+    engine = Simulated({"argmax": 0.8, "lookup": rate}, seed=0)
+    engine.a_pass = 0.3
+    shapes = [(0, 0), (3, 0), (7, 4), (7, 6), *([] if given else [(7, 0)])]
+    results = Results(tried=[Setting(length, "argmax", lookups) for length, lookups in shapes])
+    Trials(engine, PROMPTS, results, lambda: engine.now).run([3], 6000)
+    advice = advise(results, {"num_speculative_tokens": 7}, {"ascend_spec": given})
+    expected = [
+        {"num_speculative_tokens": length},
+        *([{"ascend_spec": options}] if options else []),
+    ]
+    assert configs_in(advice.flags) == expected
+    assert " 1+6 " in render.render(results, advice)
+    render.save_plot(results, tmp_path / "plot.svg")
+    assert "3+lookup" in (tmp_path / "plot.svg").read_text()
 
 
 def test_intervals_cover_the_truth():

@@ -14,8 +14,9 @@ from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.scheduler.traffic_tally import cut_by_grammar
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
+from ascend_spec.policy.choice import Choice
 from ascend_spec.policy.collapse import CollapseAlarm
-from ascend_spec.policy.draft_policy import Choice, DraftPolicy
+from ascend_spec.policy.draft_policy import DraftPolicy
 from ascend_spec.policy.schedule import Shape
 
 _REMEDY = (

@@ -1,5 +1,6 @@
 """Infers likely causes of low acceptance from the counts, each with what to run next."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ascend_spec.tools.acceptance.counts import Counts
@@ -7,6 +8,10 @@ from ascend_spec.tools.acceptance.report import Report
 
 CHANCE = 0.1  # A drafter whose first draft is accepted less often knows next to nothing.
 _WEAK_SHARE = 0.6
+_OFTEN = (
+    0.3  # Where the last draft is accepted so often, lookup adds a tenth to the length or more.
+)
+_LOOKUPS, _MOST_DRAFTS = 4, 15  # The attention operator takes no more drafts.
 _IF_ARGMAX = 'Check that the gauge ascend_spec:sampled_drafts is 1, which "greedy" drafts rule out.'
 _BY_KIND = {
     "greedy": "Their prompts may be unlike what the drafter was trained on.",
@@ -30,6 +35,22 @@ def likely_causes(report: Report, others: Sequence[Report] = ()) -> list[str]:
         return by_grammar
     shapes = *_cliff(counts), *_outliers(report), *_temperature(report, others)
     return [*by_grammar, *_weak_traffic(counts), *shapes]
+
+
+def room_for_lookup(report: Report) -> list[str]:
+    """Returns a hint if steps often accept all of their drafts, and none are looked up."""
+    counts, length = report.counts, len(report.counts.per_position)
+    has_no_model = re.search('"(ngram|suffix)', str(report.settings.get("speculative_config")))
+    if counts.looked_up or has_no_model or not 0 < length <= _MOST_DRAFTS - _LOOKUPS:
+        return []
+    if (last := counts.cumulative[-1]).low < _OFTEN:
+        return []
+    return [
+        f"The last draft is accepted in {last.value:.0%} of the steps. If replies copy from their "
+        f"context, further drafts can be looked up there, with no pass of the drafter. Next: "
+        f'"num_speculative_tokens": {length + _LOOKUPS} with the option "lookup_drafts": '
+        f"{_LOOKUPS}, or ascend-spec tune with that K."
+    ]
 
 
 def _grammar(counts: Counts) -> Iterator[str]:
@@ -70,7 +91,8 @@ def _weak_traffic(counts: Counts) -> Iterator[str]:
 
 
 def _cliff(counts: Counts) -> Iterator[str]:
-    if len(rates := counts.conditional) > 1 and rates[1].high < 0.4 * rates[0].low:
+    rates = counts.conditional
+    if not counts.looked_up and len(rates) > 1 and rates[1].high < 0.4 * rates[0].low:
         yield (
             f"Acceptance falls from {rates[0].value:.2f} to {rates[1].value:.2f} after the first "
             "draft. The drafter may be trained for one step alone, as many MTP layers are; or a "
@@ -107,6 +129,7 @@ def _temperature(report: Report, others: Sequence[Report]) -> Iterator[str]:
     if not report.settings.get("temperature"):
         return
     ours = report.counts.mean_length
+    own_share = 1 - report.counts.looked_up / max(report.counts.draft_tokens, 1)
     greedy = [run.counts.mean_length for run in others if run.settings.get("temperature") == 0]
     if greedy and ours.high - 1 < 0.7 * (greedy[0].low - 1):
         yield (
@@ -114,7 +137,7 @@ def _temperature(report: Report, others: Sequence[Report]) -> Iterator[str]:
             'The drafts may be argmax: with the plugin off, or draft_sample_method "greedy". '
             "Next: ascend-spec tune --temperature, which compares both kinds."
         )
-    elif not greedy and ours.high < 1 + 0.25 * len(report.counts.per_position):
+    elif not greedy and ours.high < 1 + 0.25 * len(report.counts.per_position) * own_share:
         yield (
             "Acceptance is low, and the temperature may be why. Next: this command with "
             "--temperature 0 --json > greedy.json, and then this one with --compare greedy.json."

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
-from ascend_spec.policy.traffic import CONTEXTS, KINDS, UNVERIFIED
+from ascend_spec.policy.traffic import CONTEXTS, DRAFTER, KINDS, LOOKUP, UNVERIFIED
 
 Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -55,6 +55,8 @@ class Counts:
     per_position: tuple[int, ...] = ()  # Drafts that were accepted at least this far.
     output_tokens: int | None = 0  # None where the source does not say.
     traffic: Mapping[Drafts, int] = field(default_factory=dict)  # Empty without the plugin.
+    looked_up: int = 0  # Of the draft tokens,
+    looked_up_accepted: int = 0  # and of those accepted.
 
     def __add__(self, other: "Counts") -> "Counts":
         return self._combine(other, 1)
@@ -101,6 +103,18 @@ class Counts:
     @property
     def by_context(self) -> dict[str, "Counts"]:
         return self._parts("context", CONTEXTS)
+
+    @property
+    def by_source(self) -> dict[str, tuple[int, int]]:
+        """Returns the draft tokens and those accepted, by what made them, if any were looked up."""
+        if not self.looked_up:
+            return {}
+        # The plugin's counters can be a second ahead of vLLM's, or behind.
+        own = self.draft_tokens - self.looked_up, self.accepted - self.looked_up_accepted
+        return {
+            DRAFTER: (max(own[0], 0), max(own[1], 0)),
+            LOOKUP: (self.looked_up, self.looked_up_accepted),
+        }
 
     def _parts(self, label: str, order: tuple[str, ...]) -> dict[str, "Counts"]:
         parts = dict.fromkeys(order, Counts())
@@ -154,4 +168,6 @@ class Counts:
             tuple(ours + sign * theirs for ours, theirs in positions),
             outputs,
             +traffic,
+            max(self.looked_up + sign * other.looked_up, 0),
+            max(self.looked_up_accepted + sign * other.looked_up_accepted, 0),
         )

@@ -1,6 +1,6 @@
 """Parses the counters in Prometheus text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -19,7 +19,9 @@ RESET_NOTE = "The counters were reset during the run; what came just before that
 
 _STARTED = "process_start_time_seconds"
 _BY_TRAFFIC = f"{traffic.METRIC}_total"
-NAMES = (DRAFTS, DRAFT_TOKENS, ACCEPTED, PER_POSITION, OUTPUT_TOKENS, PLUGIN, _BY_TRAFFIC, _STARTED)
+_BY_SOURCE = traffic.DRAFTED_METRIC, traffic.ACCEPTED_METRIC
+NAMES: tuple[str, ...] = DRAFTS, DRAFT_TOKENS, ACCEPTED, PER_POSITION, OUTPUT_TOKENS, _STARTED
+NAMES += PLUGIN, _BY_TRAFFIC, *(f"{name}_total" for name in _BY_SOURCE)
 _Labels = tuple[tuple[str, str], ...]
 
 
@@ -41,6 +43,7 @@ class Snapshot:
         values: dict[_Labels, dict[str, int]] = defaultdict(dict)
         positions: dict[_Labels, dict[int, int]] = defaultdict(dict)
         by_traffic: dict[_Labels, dict[Drafts, int]] = defaultdict(dict)
+        looked_up = Counter[tuple[_Labels, str]]()
         created, settings, started = {}, {}, None
         for number, line in lines:
             if not line.startswith(NAMES):
@@ -54,6 +57,9 @@ class Snapshot:
                     kind, context, accepted = (labels.pop(label) for label in Drafts._fields)
                     ours = by_traffic[tuple(sorted(labels.items()))]
                     ours[Drafts(kind, context, min(int(accepted), 255))] = int(sample.value)
+                elif name in _BY_SOURCE:
+                    if labels.pop("source") == traffic.LOOKUP:
+                        looked_up[tuple(sorted(labels.items())), name] = int(sample.value)
                 elif name == PER_POSITION:
                     positions[engine][int(position)] = int(sample.value)
                 elif name == _STARTED:
@@ -79,7 +85,8 @@ class Snapshot:
                 totals.get(ACCEPTED, sum(positions[engine].values())),
                 tuple(count for _, count in sorted(positions[engine].items())),
                 totals.get(OUTPUT_TOKENS),
-                by_traffic[tuple(pair for pair in engine if pair[0] != "model_name")],
+                by_traffic[_without_model(engine)],
+                *(looked_up[_without_model(engine), name] for name in _BY_SOURCE),
             )
             for engine, totals in values.items()
         }
@@ -106,13 +113,16 @@ class Snapshot:
             if change is None or earlier.created.get(engine, born) != born:
                 change, reset = counts, True
             # A federating Prometheus adds labels such as `instance`, which tell replicas apart.
-            changes[", ".join(" ".join(pair) for pair in engine if pair[0] != "model_name")] += (
-                change
-            )
+            changes[", ".join(map(" ".join, _without_model(engine)))] += change
         return changes, reset
 
 
 NOTHING = Snapshot({}, {}, speculates=False)
+
+
+def _without_model(labels: _Labels) -> _Labels:
+    """Returns an engine's labels as the plugin's own series have them."""
+    return tuple(pair for pair in labels if pair[0] != "model_name")
 
 
 def _check_complete(found: set[str]) -> None:

@@ -16,6 +16,8 @@ def render(report: Report) -> str:
     parts = []
     if report.counts.drafts:
         parts += [_familiar_lines(report.counts), _positions(report.counts)]
+    if report.counts.drafts and report.counts.by_source:
+        parts.append(_sources(report.counts))
     if report.counts.drafts and len(report.categories) > 1:
         parts.append(_breakdown("category", report.categories))
     by_traffic = {"kind of request": report.counts.by_kind, "context": report.counts.by_context}
@@ -109,6 +111,14 @@ def _positions(counts: Counts) -> str:
     rows = [[str(position), *map(with_interval, pair)] for position, pair in rates]
     header = ["token", "cumulative [95%]", "conditional [95%]"]
     return table([header, *rows, ["length", with_interval(counts.mean_length), ""]])
+
+
+def _sources(counts: Counts) -> str:
+    rows = [
+        [name, str(drafted), str(accepted), f"{accepted / counts.drafts:.2f}"]
+        for name, (drafted, accepted) in counts.by_source.items()
+    ]
+    return table([["source", "draft tokens", "accepted", "accepted a step"], *rows])
 
 
 def _breakdown(kind: str, parts: dict[str, Counts]) -> str:

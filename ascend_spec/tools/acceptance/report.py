@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascend_spec.policy.traffic import LOOKUP
 from ascend_spec.tools.acceptance.counts import Counts, Drafts
 
 FORMAT_VERSION = 1
@@ -117,6 +118,10 @@ class Report:
 
 def _counts_to_json(counts: Counts) -> dict[str, Any]:
     traffic = [{**drafts._asdict(), "drafts": count} for drafts, count in counts.traffic.items()]
+    sources = {
+        name: {"num_draft_tokens": drafted, "num_accepted_tokens": accepted}
+        for name, (drafted, accepted) in counts.by_source.items()
+    }
     return {
         "total_num_output_tokens": counts.output_tokens,
         "num_drafts": counts.drafts,
@@ -130,11 +135,12 @@ def _counts_to_json(counts: Counts) -> dict[str, Any]:
         "conditional_acceptance_per_position": [rate.value for rate in counts.conditional],
         "conditional_acceptance_intervals": [list(rate[1:]) for rate in counts.conditional],
         **({"traffic": traffic} if traffic else {}),
+        **({"sources": sources} if sources else {}),
     }
 
 
 def _counts_from_json(data: dict[str, Any]) -> Counts:
-    outputs = data["total_num_output_tokens"]
+    outputs, lookup = data["total_num_output_tokens"], data.get("sources", {}).get(LOOKUP, {})
     return Counts(
         int(data["num_drafts"]),
         int(data["num_draft_tokens"]),
@@ -147,4 +153,6 @@ def _counts_from_json(data: dict[str, Any]) -> Counts:
             )
             for row in data.get("traffic", ())
         },
+        int(lookup.get("num_draft_tokens", 0)),
+        int(lookup.get("num_accepted_tokens", 0)),
     )

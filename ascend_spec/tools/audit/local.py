@@ -12,6 +12,8 @@ from typing import Any
 from tqdm import tqdm
 from vllm import LLM, SamplingParams
 
+from ascend_spec.ops import reference
+from ascend_spec.policy.schedule import AUTO
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.audit import chain
 from ascend_spec.tools.audit.evidence import FALSE_ALARM_RATE, Evidence
@@ -25,7 +27,9 @@ _DISTRIBUTIONS: dict[str, tuple[dict[str, Any], float]] = {
     "mask": ({"allowed_token_ids": list(chain.TOKEN_IDS[1:])}, 0.15),
 }
 _CONTEXT_LENGTHS = (1, 2, 3)
-_NUM_EVENTS = sum(len(chain.NAMES) ** (length + 1) for length in _CONTEXT_LENGTHS)
+_LOOKED_UP = "the token that a lookup gives"
+_NUM_EVENTS = 1 + sum(len(chain.NAMES) ** (length + 1) for length in _CONTEXT_LENGTHS)
+_PASSES, _LOOKUPS = 3, 2  # Where the command leaves them open.
 _MAX_REQUESTS, _MAX_TOKENS = 32, 192
 _MIN_TOKENS = 1500  # However long they take: fewer would pass nearly any sampler.
 # What of a speculative config bears on sampling. The rest describes the user's own drafter.
@@ -53,18 +57,23 @@ def _engine(speculative: dict[str, Any], additional: dict[str, Any]) -> Iterator
     # These need the user's own models and devices, and choose no sampler.
     kept.pop("num_speculative_tokens_per_batch_size", None)
     additional = {name: value for name, value in additional.items() if name != "enable_flashcomm1"}
+    num_spec_tokens = kept.get("num_speculative_tokens", _PASSES)
     if isinstance(options := additional.get("ascend_spec"), dict):
         unrelated = ("drafter_sp", "draft_len_schedule", "on_nan")
-        additional["ascend_spec"] = {
+        additional["ascend_spec"] = ours = {
             name: value for name, value in options.items() if name not in unrelated
         }
+        if options.get("draft_len_schedule") == AUTO and num_spec_tokens > _LOOKUPS:
+            ours.setdefault("lookup_drafts", _LOOKUPS)  # It may choose such a shape.
+        elif isinstance(count := ours.get("lookup_drafts"), int):
+            kept.setdefault("num_speculative_tokens", _PASSES + count)
     with tempfile.TemporaryDirectory() as folder:
         drafter = chain.save_model(Path(folder, "drafter"), chain.DRAFTER, poisoned=False)
         try:
             llm = LLM(
                 chain.save_model(Path(folder, "target"), chain.TARGET, poisoned=True),
                 speculative_config={
-                    "num_speculative_tokens": 3,
+                    "num_speculative_tokens": _PASSES,
                     **kept,
                     "method": "draft_model",
                     "model": drafter,
@@ -90,7 +99,10 @@ def _describe(llm: LLM) -> str:
         sampler = worker.model_runner.rejection_sampler
         verifier = getattr(sampler, "verifier", None)
         backend = f", {verifier.backend.name} back end" if verifier else ""
-        return f"Sampler: {type(sampler).__name__}{backend}, on {worker.device.type}."
+        state = getattr(worker, "spec_state", None)
+        count = state.plan.lookup_drafts if state else 0
+        lookups = f", with {count} looked-up drafts" if count else ""
+        return f"Sampler: {type(sampler).__name__}{backend}, on {worker.device.type}{lookups}."
 
     return str(llm.collective_rpc(names)[0])
 
@@ -131,6 +143,10 @@ def _record(evidence: Evidence, intended: list[list[float]], token_ids: list[int
     text = "".join(chain.NAMES[chain.TOKEN_IDS.index(token_id)] for token_id in token_ids)
     for end in range(1, len(text)):
         probabilities = intended[chain.NAMES.index(text[end - 1])]
+        # A bias towards a looked-up draft could cancel within the short contexts below.
+        (looked_up,) = reference.look_up(token_ids[:end], [], 1, window=end)
+        its_probability = probabilities[chain.TOKEN_IDS.index(looked_up)]
+        evidence.events[_LOOKED_UP].record(its_probability, looked_up == token_ids[end])
         for length in _CONTEXT_LENGTHS[:end]:
             for name, p in zip(chain.NAMES, probabilities, strict=True):
                 evidence.events[f"{name} after {text[end - length : end]}"].record(

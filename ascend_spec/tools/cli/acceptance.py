@@ -11,7 +11,7 @@ from typing import Any
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.acceptance import judge
-from ascend_spec.tools.acceptance.causes import likely_causes
+from ascend_spec.tools.acceptance.causes import likely_causes, room_for_lookup
 from ascend_spec.tools.acceptance.judge import Gate
 from ascend_spec.tools.acceptance.prompts import Prompt
 from ascend_spec.tools.acceptance.render import EMULATED, render, render_comparison, render_payoffs
@@ -201,7 +201,7 @@ def _present(
             parts.append("\n".join(f"{kind}: {printable(text)}" for text in remarks))
 
     try:
-        remark("hint", likely_causes(report, others))
+        remark("hint", [*likely_causes(report, others), *room_for_lookup(report)])
         references = [*others, *([baseline] if baseline else [])]
         remark("warning", [text for run in references for text in judge.differences(report, run)])
         for other in others:

@@ -1,4 +1,4 @@
-"""Defines `ascend-spec tune`, which finds the fastest K, kind of draft and rule for the traffic."""
+"""Defines `ascend-spec tune`, which finds the fastest K, lookup, kind of draft and rule."""
 
 import argparse
 import json

@@ -4,7 +4,7 @@ import itertools
 import json
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ascend_spec.options import KEY
 from ascend_spec.tools.acceptance.render import unmeasured_note, with_interval
@@ -13,6 +13,7 @@ from ascend_spec.tools.tune.results import ARGMAX, Results, Row
 # What `tune` chooses. Of each config, the rest is the user's.
 TUNED_OPTIONS = ("verification", "draft_len_schedule")
 TUNED_SPECULATION = ("draft_sample_method", "num_speculative_tokens_per_batch_size")
+Option = TypeVar("Option")
 
 
 @dataclass
@@ -38,9 +39,23 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
             )
     if not tables:
         return advice
-    drafts = _best_drafts(list(tables.values()), advice.reasons)
-    given = max(setting.length for setting in results.tried)
-    lengths = _best_lengths(tables, drafts, given, advice.reasons)
+    given, given_passes = max(setting.shape for setting in results.tried)
+    drafts = _best_drafts(
+        [_with_passes(rows, given_passes) for rows in tables.values()], advice.reasons
+    )
+    passes = _best_passes(list(tables.values()), given_passes, advice.reasons)
+    # Fewer passes were measured under the default kind of draft alone.
+    by_length = {
+        concurrency: [
+            row
+            for row in _with_passes(rows, passes)
+            if row.setting.drafts == drafts
+            or not row.setting.length
+            or (row.setting.lookups and passes < given_passes)
+        ]
+        for concurrency, rows in tables.items()
+    }
+    lengths = _best_lengths(by_length, given, advice.reasons)
     for concurrency, speedup in results.speedups().items():
         advice.reasons.append(
             f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
@@ -57,6 +72,10 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
         "num_speculative_tokens": num_spec_tokens
     }
     options = without(additional.get(KEY), TUNED_OPTIONS)
+    if num_spec_tokens > passes:
+        options["lookup_drafts"] = num_spec_tokens - passes
+    elif options.get("lookup_drafts"):
+        del options["lookup_drafts"]
     if drafts in ("block", "coupled"):
         options["verification"] = drafts
     elif drafts == ARGMAX and len({setting.drafts for setting in results.tried}) > 1:
@@ -79,43 +98,56 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
     return advice
 
 
-def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
-    """Returns the one kind of draft or rule to recommend, since a server has one rule.
+def _with_passes(rows: list[Row], passes: int) -> list[Row]:
+    """Returns the rows that one server can mix in a schedule, if its drafter has so many passes."""
+    return [row for row in rows if row.setting.shape.passes == min(row.setting.length, passes)]
 
-    Another than the default must win somewhere, and lose nowhere.
-    """
+
+def _best_drafts(tables: list[list[Row]], reasons: list[str]) -> str:
+    """Returns the one kind of draft or rule to recommend, since a server has one rule."""
     bests = [
         {row.setting.drafts: row for row in reversed(rows) if row.setting.length} for rows in tables
     ]
-    kinds = sorted(bests[0], key=lambda kind: (kind != "standard", kind == ARGMAX))
-    default, *others = kinds
-    winners = [
-        kind
-        for kind in others
-        if any(best[kind].surely_beats(best[default]) for best in bests)
-        and not any(best[default].surely_beats(best[kind]) for best in bests)
-    ]
-    if others and not winners:
+    default = min(bests[0], key=lambda kind: (kind != "standard", kind == ARGMAX))
+    if (best := _winner(bests, default)) == default and len(bests[0]) > 1:
         reasons.append("No other kind of draft or rule surely beats the default, so that stands.")
+    return best
+
+
+def _best_passes(tables: list[list[Row]], given: int, reasons: list[str]) -> int:
+    """Returns the most passes that the drafter is to make. Drafts past them are looked up."""
+    tried = {given, *(row.setting.shape.passes for row in tables[0] if row.setting.lookups)}
+    bests = [{passes: _with_passes(rows, passes)[0] for passes in tried} for rows in tables]
+    if (best := _winner(bests, given)) == given and len(tried) > 1:
+        reasons.append("Looking up drafts in the place of passes is not surely faster.")
+    return best
+
+
+def _winner(bests: list[dict[Option, Row]], default: Option) -> Option:
+    """Returns the default, unless another option's best row wins somewhere and loses nowhere."""
+    winners = [
+        option
+        for option in bests[0]
+        if any(best[option].surely_beats(best[default]) for best in bests)
+        and not any(best[default].surely_beats(best[option]) for best in bests)
+    ]
     return max(
         winners or [default],
-        key=lambda kind: sum(
-            b[kind].tokens_per_second.value / b[default].tokens_per_second.value for b in bests
+        key=lambda option: sum(
+            best[option].tokens_per_second.value / best[default].tokens_per_second.value
+            for best in bests
         ),
     )
 
 
-def _best_lengths(
-    tables: dict[int, list[Row]], drafts: str, given: int, reasons: list[str]
-) -> dict[int, int]:
+def _best_lengths(tables: dict[int, list[Row]], given: int, reasons: list[str]) -> dict[int, int]:
     """Returns the draft length to recommend for each concurrency, in rising order of concurrency.
 
     The `given` length stands if it is near the best at every concurrency. The lengths differ only
     if no one length is.
     """
     near: dict[int, dict[int, float]] = {}  # The share of the best speed, by length, falling.
-    for concurrency, table in sorted(tables.items()):
-        rows = [row for row in table if row.setting.drafts == drafts or not row.setting.length]
+    for concurrency, rows in sorted(tables.items()):
         near[concurrency] = {
             row.setting.length: row.tokens_per_second.value / rows[0].tokens_per_second.value
             for row in rows

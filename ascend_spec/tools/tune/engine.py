@@ -7,8 +7,8 @@ from typing import Any
 
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.options import KEY
+from ascend_spec.policy.choice import Choice
 from ascend_spec.policy.draft_mode import DraftMode
-from ascend_spec.policy.draft_policy import Choice
 from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.acceptance.engine import EngineSource
 from ascend_spec.tools.launch.serve_command import ServeCommand
@@ -57,16 +57,21 @@ class TunableEngine(EngineSource):
             results.notes.append(
                 "`coupled` is not measured: a captured drafter cannot switch to it."
             )
+        shapes = plan.shapes or [plan.shape_of()]
+        # Lookup does the same under every kind of draft, so fewer passes are tried under one.
+        usual = kinds[:2][-1:]
         results.tried = [
-            Setting(length, kind)
-            for length in plan.lengths or [config.num_speculative_tokens]
-            for kind in (kinds if length else [ARGMAX])
+            Setting(shape.length, kind, shape.lookups)
+            for shape in shapes
+            for kind in (usual if shape in plan.further_shapes else kinds)
+            if shape.length or kind == ARGMAX
         ]
 
     def force(self, setting: Setting) -> None:
         sampled = setting.drafts != ARGMAX
         rule = (setting.drafts if sampled else "standard") if self._has_rules else None
-        self._scheduler.draft_controller.force_drafts(Choice(setting.length, sampled), rule)
+        choice = Choice(setting.length, sampled, setting.lookups)
+        self._scheduler.draft_controller.force_drafts(choice, rule)
 
     def abort(self, request_ids: list[str]) -> None:
         self.engine.abort_request(request_ids)

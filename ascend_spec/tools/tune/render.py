@@ -8,13 +8,13 @@ from ascend_spec.tools.acceptance.counts import Estimate
 from ascend_spec.tools.acceptance.render import EMULATED, settings_line, with_interval
 from ascend_spec.tools.text import printable, table
 from ascend_spec.tools.tune.advice import Advice
-from ascend_spec.tools.tune.results import Results, Row
+from ascend_spec.tools.tune.results import Results, Row, Setting
 
 FORMAT_VERSION = 1
 _LEGEND = """\
 Intervals are at 95%. = cannot be told apart from the fastest. A rule's name means sampled drafts.
 The time to the first token is by K, and needs three sets of requests.
-At K=0 the drafter still runs once a step."""
+K=3+4 is 3 passes of the drafter and 4 looked-up drafts. At K=0 the drafter still runs once a step."""
 
 
 def render(results: Results, advice: Advice) -> str:
@@ -60,8 +60,8 @@ def save_plot(results: Results, path: Path) -> None:
         for place, rows in enumerate(tables, start=1):
             axes, rows = figure.add_subplot(1, len(tables), place), sorted(rows, key=_by_setting)
             base = rows[0]
-            for drafts in dict.fromkeys(setting.drafts for setting in results.tried):
-                ours = [row for row in rows if row.setting.drafts == drafts]
+            for drafts in dict.fromkeys(map(_curve_of, results.tried)):
+                ours = [row for row in rows if _curve_of(row.setting) == drafts]
                 gains = [
                     _scaled(row.tokens_per_second, 1 / base.tokens_per_second.value) for row in ours
                 ]
@@ -75,7 +75,12 @@ def save_plot(results: Results, path: Path) -> None:
             axes.legend()
 
 
-def _by_setting(row: Row) -> tuple[int, str]:
+def _curve_of(setting: Setting) -> str:
+    passes = f"{setting.shape.passes}+lookup, " if setting.lookups else ""
+    return passes + setting.drafts
+
+
+def _by_setting(row: Row) -> Setting:
     return row.setting
 
 
@@ -84,7 +89,7 @@ def _cells(row: Row, rank: int, best: Row) -> list[str]:
     return [
         str(row.concurrency),
         str(rank) if row is best or best.surely_beats(row) else f"={rank}",
-        str(row.setting.length),
+        str(row.setting.shape),
         row.setting.drafts if row.setting.length else "none",
         with_interval(row.mean_length, 2),
         with_interval(row.tokens_per_second, 1),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ascend_spec.policy.schedule import Shape
 from ascend_spec.tools.acceptance.counts import Estimate, students_t
 
 FEWEST_TURNS = 2
@@ -16,6 +17,11 @@ ARGMAX = "argmax"
 class Setting(NamedTuple):
     length: int
     drafts: str  # `ARGMAX`, under which the rules are alike, or the rule for sampled drafts.
+    lookups: int = 0  # So many of the last drafts are looked up.
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.length, self.length - self.lookups)
 
 
 class Step(NamedTuple):
