@@ -197,5 +197,6 @@ class Backend(Protocol):
         """Appends a step's tokens to the contexts, and returns [B, P + num_lookups] drafts.
 
         The drafter's come first, and those that are looked up follow. Where `may_replace` is 1, a
-        long match gives all of them instead. The second result is 1 for those requests.
+        long match gives all of them instead. The second result is 1 for those requests. Requests
+        may share a slot only if nothing that is looked up for them is used.
         """

@@ -43,6 +43,7 @@ def test_a_malformed_schedule(given):
         ({"verificaton": "block"}, "Did you mean 'verification'"),
         ({"drafter_sp": True}, 'drafter_sp must be one of "auto", "on", "off", got True'),
         ({"sharded_sampling": "on"}, "sharded_sampling must be true or false, got 'on'"),
+        *(({"lookup_drafts": bad}, "a whole number from 0") for bad in (-1, 2.0, "4", True, None)),
         ({"on_nan": ["raise"]}, "on_nan must be one of"),
     ],
 )

@@ -52,7 +52,7 @@ class Lookup:
         self, backend: Backend, max_num_reqs: int, max_model_len: int, device: torch.device
     ) -> None:
         self._backend, self._device = backend, device
-        # It takes the rows of requests in the middle of a prefill, whose drafts are dropped.
+        # For requests whose drafts are dropped, in a prefill, or must all stay the drafter's.
         self.spare_slot = max_num_reqs
         self.contexts = empty_contexts(max_num_reqs + 1, ring_size_for(max_model_len), device)
         self._uploads: dict[type, tuple[Sequence[int], Tensor]] = {}

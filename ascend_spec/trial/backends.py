@@ -28,6 +28,7 @@ class Choice:
     warning: str | None = None
     time_ratios: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """A step's time over that of the host's sampler, by case and batch size."""
+    lookup_failure: str | None = None  # Of a lookup that was optional.
 
 
 class NoBackend(CannotServe):
@@ -85,7 +86,7 @@ def choose_backend(
         else:
             log(f"the kernels were compiled and checked in {time.monotonic() - start:.1f} s.")
             because = "its kernels passed their check on this device" + _notes_on(outcomes)
-            return Choice(backend, because, time_ratios=_value(outcomes, "host"))
+            return _choice(backend, because, None, outcomes)
         if wanted == "triton":
             raise ConfigError(f'{problem} Set backend to "auto" or "torch".')
     try:
@@ -97,7 +98,12 @@ def choose_backend(
         ) from None
     because = "the Triton kernels failed their check" if problem else "Triton is not installed"
     warning = problem and f"{problem} The torch back end serves: as exact, but slower."
-    return Choice(backend, asked or because, warning, _value(outcomes, "host"))
+    return _choice(backend, asked or because, warning, outcomes)
+
+
+def _choice(backend: Backend, because: str, warning: str | None, outcomes: Outcomes) -> Choice:
+    lookup_failure = outcomes["lookup"]["failure"] if "lookup" in outcomes else None
+    return Choice(backend, because, warning, _value(outcomes, "host"), lookup_failure)
 
 
 def make_backend(name: str, device: torch.device, outcomes: Outcomes, **settings: Any) -> Backend:
@@ -141,14 +147,29 @@ def _checked(name: str, spec: TrialSpec, of_all_ranks: OfAllRanks) -> tuple[Back
     try:  # This loads the kernels into this process, so that no request waits for that.
         backend = make_backend(name, spec.device, outcomes)
         calls, on_cpu = (
-            Calls(spec.vocab, spec.dtype, on, spec.has_nan, spec.warmup).warmup()
+            Calls(spec.vocab, spec.dtype, on, spec.has_nan, spec.warmup)
             for on in (spec.device, torch.device("cpu"))
         )
-        failure = first_difference(backend, calls, on_cpu)
+        failure = first_difference(backend, calls.warmup(), on_cpu.warmup())
     except Exception as error:  # A compiler or a device can fail in any way.
         failure = describe(error)
     _raise_first(of_all_ranks(failure))
+    if spec.warmup.lookup == "optional":
+        try:
+            _raise_first(
+                of_all_ranks(outcomes["lookup"]["failure"] if "lookup" in outcomes else None)
+            )
+            _raise_first(of_all_ranks(_lookup_failure(backend, calls, on_cpu)))
+        except _Failed as cause:
+            outcomes["lookup"] = Outcome(failure=str(cause), value=None, is_verdict=False)
     return backend, outcomes
+
+
+def _lookup_failure(backend: Backend, calls: Calls, on_cpu: Calls) -> str | None:
+    try:
+        return first_difference(backend, calls.lookup(), on_cpu.lookup())
+    except Exception as error:
+        return describe(error)
 
 
 def _raise_first(failures: list[str | None]) -> None:

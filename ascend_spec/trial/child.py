@@ -43,15 +43,20 @@ class Trial:
             return contests.native_wins(make, self._spec, self._calls.jobs(), self._progress)
         if stage == "host":
             return contests.time_ratios(make(), self._spec, self._progress)
-        on_device = self._calls.check(partial(_captured, self._spec.device))
-        calls = {name: partial(self._with_progress, call) for name, call in on_device.items()}
-        if stage == "direct launch":
-            backends = [make(direct_launch=True)] * 2  # A binary's first launch is Triton's.
+        if stage == "lookup":
+            on_device, on_cpu = self._calls.lookup(), self._on_cpu.lookup()
         else:
-            backends = [make(), *([make(programs=_FEW_PROGRAMS)] if self._name == "triton" else [])]
+            on_device = self._calls.check(partial(_captured, self._spec.device))
+            on_cpu = self._on_cpu.check()
+        calls = {name: partial(self._with_progress, call) for name, call in on_device.items()}
+        backends = [make(direct_launch=True) if stage == "direct launch" else make()]
+        if self._name == "triton" and stage != "check":
+            backends *= 2  # A binary's first launch is Triton's, and only later ones are direct.
+        if self._name == "triton" and stage != "direct launch":
+            backends.append(make(programs=_FEW_PROGRAMS))
         with _before_each_launch(self._progress) if self._name == "triton" else nullcontext():
             for backend in backends:
-                if difference := first_difference(backend, calls, self._on_cpu.check()):
+                if difference := first_difference(backend, calls, on_cpu):
                     raise WrongTokens(difference)
         return None
 

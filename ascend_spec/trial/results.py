@@ -19,7 +19,7 @@ from ascend_spec.options import KEY
 
 _PACKAGES = ("torch", "triton", "vllm")  # With all whose names start so, such as torch_npu.
 
-Stage = Literal["check", "direct launch", "native", "host"]
+Stage = Literal["check", "direct launch", "lookup", "native", "host"]
 
 
 class Outcome(TypedDict):

@@ -70,7 +70,11 @@ class _NotStarted(Exception):
 def _with_missing_stages(backend: str, spec: TrialSpec, known: Outcomes) -> Outcomes:
     stages: list[Stage] = ["check"]
     if backend == "triton":
-        stages += ["direct launch", "native"] if spec.times_native else ["direct launch"]
+        stages.append("direct launch")
+    if spec.warmup.lookup == "optional":
+        stages.append("lookup")
+    if backend == "triton" and spec.times_native:
+        stages.append("native")
     if spec.samplers:
         stages.append("host")
     start_limit = max(time_limit(), _DEFAULT_LIMIT_S)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -51,7 +51,8 @@ class WarmupSpec:
     draft_dtype: torch.dtype | None = None  # None means that of the target's logits.
     drafts_in_graphs: bool = False
     grammar_masks: bool = True
-    looks_up: bool = True
+    # An optional lookup has a stage of its own, so that its failure costs nothing else.
+    lookup: Literal["required", "optional", "never"] = "required"
     token_dtype: torch.dtype = torch.int64
 
 
@@ -98,9 +99,10 @@ class Calls:
         if self._spec.draft_mode is DraftMode.ADAPTIVE:
             calls["mixed rules"] = partial(self._run, coupled=self._batch.positions % 2)
             calls["no q"] = partial(self._run, has_q=False)
-        if self._spec.looks_up:
-            calls["lookup"] = self._look_up
-        return calls
+        return calls | self.lookup() if self._spec.lookup == "required" else calls
+
+    def lookup(self) -> dict[str, Call]:
+        return {"lookup": self._look_up}
 
     def check(self, capture: Capture = lambda work: work) -> dict[str, Call]:
         """Returns those and further calls, for all the paths that serving takes in the kernels."""
@@ -169,7 +171,9 @@ class Calls:
             step = token_ids.to(self._spec.token_dtype), drafts, 3
             flags = may_replace if count > 1 else None
             results.append(backend.look_up(contexts, slots, *step, flags)[0])
-        return torch.cat(results)
+        shared = upload([1, 1, 1], device), step[0], drafts, 0, 0 * may_replace
+        kept = backend.look_up(contexts, *shared)[0]
+        return torch.cat([*results, kept], dim=1)
 
     def _draft_twice(self, capture: Capture, backend: Backend) -> Tensor:
         """Draws at a step that is a tensor, and again after the same inputs have changed."""

@@ -113,6 +113,9 @@ def copy_kernel(
     ring_size: tl.tensor,
     slots: tl.tensor,
     num_reqs: tl.tensor,
+    drafts: tl.tensor,
+    request_stride: tl.tensor,
+    draft_stride: tl.tensor,
     num_own: tl.tensor,
     num_lookups: tl.tensor,
     first_search: tl.tensor,
@@ -134,8 +137,12 @@ def copy_kernel(
             if (score >= LONG_MATCH * ring_size) & (tl.load(may_replace + request) != 0):
                 num_kept, age = 0, ring_size - score % ring_size
         for step in range(num_drafts):
-            source = num_kept - age + tl.maximum(step - num_kept, 0) % age
-            position = length + tl.where(step < num_kept, step, source)
-            token = tl.load(ring + (position + ring_size) % ring_size).to(tl.int32)
-            tl.store(found + request * num_drafts + step, tl.maximum(token, 0).to(tl.int64))
+            # A kept draft does not come from the ring, which requests without a slot share.
+            if step < num_kept:
+                token = tl.load(drafts + request * request_stride + step * draft_stride)
+            else:
+                position = length + num_kept + ring_size - age + (step - num_kept) % age
+                copied = tl.load(ring + position % ring_size).to(tl.int32)
+                token = tl.maximum(copied, 0).to(tl.int64)
+            tl.store(found + request * num_drafts + step, token)
         tl.store(replaced + request, (num_kept < num_own).to(tl.int32))

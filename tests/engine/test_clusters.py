@@ -185,6 +185,61 @@ def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs, method):
     assert sum(counts[step] for step in counts if mode in step) > 0.8 * counts.total(), counts
 
 
+def looked_up_and_accepted(server):
+    found = re.findall(
+        r'ascend_spec:accepted_tokens_total{.*"lookup"} (.*)',
+        requests.get(f"{server.url}/metrics").text,
+    )
+    return sum(map(float, found))
+
+
+@EXTENDED
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param(MODEL, {"lookup_drafts": 3}, id="MLA"),
+        pytest.param(MODEL, {"draft_len_schedule": "auto"}, id="MLA, auto"),
+        pytest.param("moe_target", {"lookup_drafts": 3}, id="GQA", marks=on_v1),
+    ],
+)
+def test_moe_ranks_make_the_same_passes_before_their_lookups(tmp_path, model, options):
+    speculation = drafting("mtp", 5, False)
+    if model != MODEL:
+        speculation = {"speculative_config": speculating("eagle", 5)["speculative_config"]}
+    with Engine(**model_args(model)) as engine:
+        (expected,) = engine.tokens(["abc"], temperature=0, max_tokens=200, ignore_eos=True)
+    meeting = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
+    graphs = with_graphs("FULL_DECODE_ONLY", [6, 12])
+    nodes = [DP2 | meeting | graphs | {"data_parallel_rank": rank} for rank in (0, 1)]
+    with cluster(tmp_path, nodes, "coupled", speculation, model, **options) as servers:
+        for ranks in ([0], [0, 1, 1], [1], [0, 1]):
+            deployment = OverHttp([servers[rank].url for rank in ranks], servers)
+            params = [{"max_tokens": 200 - 30 * index} for index in range(len(ranks))]
+            replies = deployment.complete(["abc"] * len(ranks), params, temperature=0)
+            assert [each.tokens for each in replies] == [
+                expected[: p["max_tokens"]] for p in params
+            ]
+        assert all(map(looked_up_and_accepted, servers))
+
+
+@EXTENDED
+def test_lookup_on_a_decode_node_reads_the_prompt_that_another_node_prefilled(tmp_path):
+    speculation = drafting("deepseek_mtp", 7)
+    decode_side = connector(tmp_path, "kv_consumer") | RECOMPUTE | FULL
+    nodes = [connector(tmp_path, "kv_producer"), decode_side]
+    with (
+        cluster(tmp_path, nodes, "coupled", speculation, lookup_drafts=4) as servers,
+        proxy(*(server.url for server in servers)) as url,
+    ):
+        deployment, tolerance = OverHttp([url], servers[1:]), shapes.MLA_PREFILL
+        (long,) = deployment.complete(["abc"], [{"max_tokens": 100}], temperature=0)
+        before = looked_up_and_accepted(servers[1])
+        # Too short to repeat itself, so only the prompt has its tokens.
+        deployment.complete([[*b"abc", *long.tokens]], [{"max_tokens": 10}], temperature=0)
+        assert looked_up_and_accepted(servers[1]) >= before + 4
+        shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
+
+
 @EXTENDED
 def test_a_schedule_on_a_decode_node(tmp_path):
     speculation, schedule = drafting("deepseek_mtp"), {"1": 2, "4": 1}

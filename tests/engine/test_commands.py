@@ -41,7 +41,9 @@ def test_audit_passes_the_plugin():
     sampled = json.dumps(
         {"method": "eagle3", "model": "unused", "draft_sample_method": "probabilistic"}
     )
-    code, report, _ = command("audit", "--speculative-config", sampled, "--seconds", "4")
+    flags = ["--additional-config", json.dumps({"ascend_spec": {"lookup_drafts": 2}})]
+    code, report, _ = command("audit", "--speculative-config", sampled, *flags, "--seconds", "4")
+    assert "with 2 looked-up drafts" in report["subject"]
     assert (code, set(outcomes(report).values())) == (0, {"ok"})
     assert "SpecRejectionSampler" in report["subject"]
     assert report["emulated"] == emulator.is_active()

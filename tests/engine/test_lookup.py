@@ -172,6 +172,17 @@ def test_a_drafter_that_knows_nothing_is_rescued(oracle):
     greedy, _ = texts
     assert texts[greedy][3:27] == oracle.greedy("abc")
     # An offline engine's sampled texts must repeat, so the policy leaves their drafts alone.
-    assert {entry["request"] for entry in entries} == {greedy}
+    assert {entry["request"] for entry in entries if entry["may_replace"]} == {greedy}
     lookups.assert_as_the_reference(texts, entries)
     assert accepted > drafts / 3
+
+
+@EXTENDED
+def test_under_sharded_sampling_a_request_joins_beside_one_that_drafts():
+    sharded = {} if IS_V1 else {"enable_batch_sharded_sampling": True}
+    options = TAIL | ({"sharded_sampling": True} if IS_V1 else {})
+    args = speculating("eagle3", 7) | {"tensor_parallel_size": 2, "max_num_batched_tokens": 64}
+    with Engine(**args, **sharded, options=options, max_num_seqs=4) as engine:
+        engine.on_workers(probes.record_lookups)
+        params = [{"temperature": 0, "max_tokens": 30}] * 2
+        lookups.assert_as_the_reference(*lookups.drafted_for(engine, PROMPTS[:2], params))

@@ -13,6 +13,7 @@ AUTO = {"draft_len_schedule": "auto"}
 MOE_RANKS = {"model": "moe_target", "data_parallel_size": 2}
 LM_HEAD_TP = {"additional_config": {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}}
 O_PROJ_TP = {"additional_config": {"finegrained_tp_config": {"oproj_tensor_parallel_size": 2}}}
+LOOKUP = {"lookup_drafts": 1}
 SHARDED = {"sharded_sampling": True}
 ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 BLOCK = {"rejection_sampler_config": {"enable_block_verify": True}}
@@ -85,6 +86,11 @@ def only_v2(*case):
             *(SCHEDULE, BY_BATCH, {}),
             marks=[on_v1, only_with(traits.HAS_LENGTH_BY_BATCH_SIZE)],
         ),
+        ("For 3 passes .* set num_speculative_tokens to 7", {"lookup_drafts": 4}, {}, {}),
+        ("lookup_drafts cannot work with the host's ngram", LOOKUP, {"method": "ngram"}, {}),
+        ("lookup_drafts needs the plugin's sampler", LOOKUP, {}, {"additional_config": ENTROPY}),
+        only_v1("lookup_drafts .* parallel_drafting", LOOKUP, {"parallel_drafting": True}, {}),
+        only_v1("lookup_drafts .* FULL", LOOKUP, {"method": "dflash"}, with_graphs("FULL", [4])),
         only_v2("does its own sequence parallelism", {"drafter_sp": "on"}, {}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -205,6 +205,7 @@ def test_a_context_is_sent_once_into_a_slot_that_no_live_request_has(plan_with):
     requests["b"].is_prefill_chunk = False
     assert [*contexts.order_for(step_of(a=1, b=1), requests, False).new_contexts] == [1]
     assert not contexts.order_for(step_of(b=1), requests, False).new_contexts
+    assert [*contexts.order_for(step_of(b=2), requests, False).new_contexts] == [1]  # Recomputed.
     requests["b"].status = RequestStatus.PREEMPTED
     last = contexts.order_for(step_of(c=2), requests, False)
     assert (last.slots, [*last.new_contexts]) == ({"a": 0, "c": 1}, [1])

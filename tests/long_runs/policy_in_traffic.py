@@ -1,4 +1,4 @@
-"""Prints the shares of the best fixed shape, and of the best K without lookup, that "auto" reaches."""
+"""Prints what "auto" reaches of the best fixed shape and of the best K, over so many seeds."""
 
 import itertools
 import sys
@@ -12,7 +12,7 @@ WITH_ROWS = MACHINES | {"costly rows": Machine(ridge=256, drafter=0.05, row=0.04
 
 
 def shares(machine, longest, seed):
-    """Returns, for each phase: both shares after it has settled, and how often the shape changed."""
+    """Returns, for each phase once it has settled: both shares, and the changes of shape."""
     grid = itertools.product((1, 8, 64), (0.3, 0.6, 0.8), (0, 0.15, 0.5))
     phases = [Phase(size, rate, copying=copying) for size, rate, copying in grid]
     np.random.default_rng(seed).shuffle(phases)

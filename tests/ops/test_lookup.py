@@ -68,6 +68,14 @@ def test_a_slot_keeps_nothing_of_its_last_request(backend):
     assert backend.look_up(contexts, *step, 2)[0].tolist() == [[2, 2, 2]]
 
 
+def test_requests_that_share_a_slot_keep_their_own_drafts(backend):
+    contexts, drafts = empty_contexts(2, RING_UNIT, CPU), torch.arange(9).view(3, 3) + 10
+    write_contexts(contexts, {0: [1, 2, 3, 4, 5, 6, 7, 1, 2, 3]})
+    step = torch.tensor([0, 1, 1]), torch.full((3, 1), 4), drafts, 0, torch.tensor([1, 0, 0]).int()
+    found, replaced = backend.look_up(contexts, *step)
+    assert (found.tolist(), replaced.tolist()) == ([[5, 6, 7], *drafts[1:].tolist()], [1, 0, 0])
+
+
 def follow(backend, steps, most_tokens, around=lambda work: work()):
     """Runs drawn steps of three requests, whose contexts wrap their rings more than once."""
     draw, contexts = np.random.default_rng(0), empty_contexts(4, RING_UNIT, CPU)

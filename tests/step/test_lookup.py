@@ -1,4 +1,4 @@
-"""The joint distribution is the target's with looked-up drafts, and two tempting variants' is not."""
+"""With looked-up drafts the joint distribution is the target's. Two tempting variants fail."""
 
 import numpy as np
 import pytest

@@ -77,6 +77,9 @@ def _plant(faults):
                 logits = fail(place, logits)
             return self._inner.verify(logits, *args, **kwargs)
 
+        def look_up(self, contexts, slots, token_ids, *args):
+            return self._inner.look_up(contexts, slots, fail("lookup", token_ids), *args)
+
     def make_backend(name, device, outcomes, **settings):
         real = stock(name, device, outcomes, **settings)
         if name == "torch":

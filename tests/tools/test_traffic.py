@@ -132,3 +132,30 @@ def test_a_file_past_the_limit_is_refused_by_name(cli, tmp_path, monkeypatch, pa
 def test_json_that_is_nested_too_deeply(cli):
     with pytest.raises(SystemExit, match="2"):
         cli("doctor", "--additional-config", '{"a":' * 1500 + "1" + "}" * 1500)
+
+
+def test_the_drafters_tokens_and_those_looked_up_are_shown_apart(cli, save):
+    by_source = {"draft_tokens": (500, 500), "accepted_tokens": (400, 300)}
+    text = metrics(("greedy", "0-1k", GOOD)) + "".join(
+        f'ascend_spec:{name}_total{{engine="0",source="{source}"}} {count}.0\n'
+        for name, counts in by_source.items()
+        for source, count in zip(("drafter", "lookup"), counts, strict=True)
+    )
+    assert re.search(
+        r"drafter +500 +400 +0.80\nlookup +500 +300 +0.60",
+        cli("acceptance", "--from", save(text)).out,
+    )
+    found = cli("acceptance", "--from", save(text), "--json")
+    assert found.json["sources"]["lookup"] == {"num_draft_tokens": 500, "num_accepted_tokens": 300}
+    assert "hints" not in found.json
+    assert (
+        cli("acceptance", "--from", save(found.out), "--json").json["sources"]
+        == found.json["sources"]
+    )
+
+
+@pytest.mark.parametrize(("drafts", "hints"), [(GOOD, 1), ({0: 200, 1: 200, 2: 100}, 0)])
+def test_a_hint_names_lookup_where_the_last_draft_is_often_accepted(cli, save, drafts, hints):
+    found = cli("acceptance", "--from", save(metrics(("greedy", "0-1k", drafts))), "--json").json
+    said = '"num_speculative_tokens": 6 with the option "lookup_drafts": 4'
+    assert [said in hint for hint in found.get("hints", ())] == [True] * hints

@@ -116,7 +116,8 @@ def test_kernels_that_were_asked_for_are_refused_by_name(choose):
 
 @EXTENDED
 def test_the_real_kernels_pass_with_a_graph_and_a_direct_launch(choose):
-    choice = choose(wanted="triton", warmup=WarmupSpec(drafts_in_graphs=True))
+    choice = choose(wanted="triton", warmup=WarmupSpec(drafts_in_graphs=True, lookup="optional"))
+    assert choice.lookup_failure is None
     assert choice.because == "its kernels passed their check on this device"
     assert choice.backend._launcher._direct
 
@@ -126,6 +127,18 @@ def test_a_direct_launch_that_fails_leaves_the_rest_of_the_trial(choose, monkeyp
     assert choice.backend._places == ["triton", "native"]
     assert re.search(f"Triton launches them.*{CAUSES['crash']}", choice.because)
     assert "torch is faster for the argmax near 4, 64, 512 rows" in choice.because
+
+
+@pytest.mark.parametrize("fault", ["wrong token", pytest.param("crash", marks=EXTENDED)])
+def test_a_lookup_that_nobody_asked_for_fails_alone(choose, fault):
+    choice = choose(f"lookup={fault}", wanted="torch", warmup=WarmupSpec(lookup="optional"))
+    assert re.search("lookup gave the tokens|ended with code -6", choice.lookup_failure)
+
+
+@EXTENDED
+def test_a_lookup_that_was_asked_for_is_part_of_the_check(choose):
+    with pytest.raises(NoBackend, match="lookup gave the tokens"):
+        choose("lookup=wrong token", wanted="torch")
 
 
 @EXTENDED

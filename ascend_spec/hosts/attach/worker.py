@@ -94,7 +94,7 @@ def _choose_backend(worker: Any, plan: Plan, runner_mixin: Any, has_nan: bool) -
         draft_dtype=model.dtype,
         drafts_in_graphs=compilation.cudagraph_mode.has_full_cudagraphs(),
         grammar_masks=runner_mixin.MASKS_GRAMMARS,
-        looks_up=plan.has_lookup_shapes or plan.rescues,
+        lookup="required" if plan.lookup_drafts else "optional" if plan.rescues else "never",
         token_dtype=runner_mixin.TOKEN_DTYPE,
     )
     try:
@@ -122,6 +122,9 @@ def _with_choice(plan: Plan, choice: Choice | str) -> Plan:
     assert isinstance(choice, Choice)
     plan = replace(plan, backend=choice.backend.name, backend_because=choice.because)
     plan = replace(plan, time_ratios=choice.time_ratios)
+    if cause := first_among_ranks(choice.lookup_failure, all_stages=True):
+        plan = replace(plan, further_shapes=(), rescues=False)
+        plan = plan.warning(f"no drafts are looked up, because that failed its check ({cause}).")
     return plan.warning(choice.warning) if choice.warning else plan
 
 

@@ -31,11 +31,14 @@ class ContextSlots:
         self, step: SchedulerOutput, requests: Mapping[str, Request], replaces: bool
     ) -> LookupOrder | None:
         """Returns the step's order. Call it once the step's tokens count as computed."""
-        # These may come with other tokens than the workers have.
-        arrivals = [request.req_id for request in step.scheduled_new_reqs]
-        if traits.V1_RUNNER.holds():  # Later, a resumed request is an arrival.
-            arrivals += step.scheduled_cached_reqs.resumed_req_ids
-        for name in arrivals:
+        # These may have other tokens than the workers hold. The last are computed again, as after
+        # a failure to load their KV.
+        changed = [request.req_id for request in step.scheduled_new_reqs]
+        if traits.V1_RUNNER.holds():  # Later, a resumed request counts as new.
+            changed += step.scheduled_cached_reqs.resumed_req_ids
+        drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens.items()
+        changed += [name for name, count in scheduled if count > 1 + len(drafts.get(name, ()))]
+        for name in changed:
             self._release(name)
         joining = [
             request

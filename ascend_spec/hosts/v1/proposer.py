@@ -17,7 +17,7 @@ from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBasePropos
 
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Mixin, override, set_existing_attrs
+from ascend_spec.hosts.patching import Mixin, Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v1.drafter_graphs import DrafterGraphs
 from ascend_spec.hosts.v1.drafter_sp import DrafterSp
 from ascend_spec.hosts.v1.dspark import drawing_for_dspark
@@ -36,6 +36,8 @@ class SpecProposer(Mixin):
         self._spec, plan = state, state.plan
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
+        if traits.KEEPS_GQA_TASKS_IN_THEIR_GRAPH.holds():
+            _TasksOfThePasses(self).attach()
         if self.parallel_drafting and plan.lookup_drafts:
             shorten_the_block(self, plan.shape_of())
         self.second_graphs = DrafterGraphs()
@@ -145,9 +147,12 @@ class SpecProposer(Mixin):
     def _update_full_graph_params(
         self, forward_context: ForwardContext, num_tokens: int, draft_attn_metadatas: Any = None
     ) -> None:
-        """Leaves out what a dummy run has built for passes that the graph lacks."""
-        by_pass = draft_attn_metadatas and draft_attn_metadatas[: max(self._made.passes, 1)]
+        by_pass = draft_attn_metadatas and self.of_its_passes(draft_attn_metadatas)
         super()._update_full_graph_params(forward_context, num_tokens, by_pass)
+
+    def of_its_passes(self, attn_metadatas: list[Any]) -> list[Any]:
+        """Leaves out what a dummy run has built for passes that the graph lacks."""
+        return attn_metadatas[: max(self._made.passes, 1)]
 
     @override
     def compute_draft_token_ids(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -188,6 +193,16 @@ class SpecProposer(Mixin):
             yield
         finally:
             set_existing_attrs(self.model, compute_logits=compute_logits)
+
+
+class _TasksOfThePasses(Wrapper):
+    HOST, RELEASES = AscendSpecDecodeBaseProposer, traits.KEEPS_GQA_TASKS_IN_THEIR_GRAPH
+
+    @override
+    def _maybe_update_metadata(
+        self, stock: Stock, att_backend: Any, multi_steps_attn_metadata: list[Any]
+    ) -> None:
+        stock(att_backend, self.host.of_its_passes(multi_steps_attn_metadata))
 
 
 def _eager_copy(config: VllmConfig) -> VllmConfig:

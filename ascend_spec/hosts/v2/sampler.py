@@ -21,6 +21,7 @@ from ascend_spec.hosts.v2.edits import HostEditor
 from ascend_spec.hosts.worker.sampling_params import describe
 from ascend_spec.ops.interface import Method
 from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.ops.torch_backend.tiles import indices
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import DeviceRowLayout, RowLayout, layout_of
 from ascend_spec.step.requests import Request, RequestBatch
@@ -120,6 +121,10 @@ class SpecRejectionSampler(RejectionSampler):
             inputs_at = batch.positions[batch.logits_indices[batch.cu_num_logits[:-1]]]
             self.verifier.prepare_drafts(requests, inputs_at + 1, gathered.num_sampled - 1)
         parts = {field.name: getattr(gathered, field.name) for field in fields(gathered)}
+        if self._step_config().lookup:  # It reads the padding, and the host pads a share with 0.
+            tokens, counts = gathered.sampled_token_ids, gathered.num_sampled[:, None]
+            is_token = indices(tokens.shape[1], tokens.device, counts.dtype) < counts
+            parts["sampled_token_ids"] = torch.where(is_token, tokens, -1)
         return OutputWithFaults(**parts, faults=gathered.num_nans)
 
 

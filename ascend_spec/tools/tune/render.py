@@ -14,7 +14,8 @@ FORMAT_VERSION = 1
 _LEGEND = """\
 Intervals are at 95%. = cannot be told apart from the fastest. A rule's name means sampled drafts.
 The time to the first token is by K, and needs three sets of requests.
-K=3+4 is 3 passes of the drafter and 4 looked-up drafts. At K=0 the drafter still runs once a step."""
+K=3+4 is 3 passes of the drafter and 4 looked-up drafts.
+At K=0 the drafter still runs once a step."""
 
 
 def render(results: Results, advice: Advice) -> str:
