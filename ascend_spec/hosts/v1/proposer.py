@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -37,7 +37,7 @@ class SpecProposer(Mixin):
         if traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds() and self.method != "dspark":
             DrafterSp(self, plan.drafter_sp).attach()
         if traits.KEEPS_GQA_TASKS_IN_THEIR_GRAPH.holds():
-            _TasksOfThePasses(self).attach()
+            _TasksOfThePasses(self, self._of_its_passes).attach()
         if self.parallel_drafting and plan.lookup_drafts:
             shorten_the_block(self, plan.shape_of())
         self.second_graphs = DrafterGraphs()
@@ -147,10 +147,10 @@ class SpecProposer(Mixin):
     def _update_full_graph_params(
         self, forward_context: ForwardContext, num_tokens: int, draft_attn_metadatas: Any = None
     ) -> None:
-        by_pass = draft_attn_metadatas and self.of_its_passes(draft_attn_metadatas)
+        by_pass = draft_attn_metadatas and self._of_its_passes(draft_attn_metadatas)
         super()._update_full_graph_params(forward_context, num_tokens, by_pass)
 
-    def of_its_passes(self, attn_metadatas: list[Any]) -> list[Any]:
+    def _of_its_passes(self, attn_metadatas: list[Any]) -> list[Any]:
         """Leaves out what a dummy run has built for passes that the graph lacks."""
         return attn_metadatas[: max(self._made.passes, 1)]
 
@@ -198,11 +198,15 @@ class SpecProposer(Mixin):
 class _TasksOfThePasses(Wrapper):
     HOST, RELEASES = AscendSpecDecodeBaseProposer, traits.KEEPS_GQA_TASKS_IN_THEIR_GRAPH
 
+    def __init__(self, proposer: Any, of_its_passes: Callable[[list[Any]], list[Any]]) -> None:
+        super().__init__(proposer)
+        self._of_its_passes = of_its_passes
+
     @override
     def _maybe_update_metadata(
         self, stock: Stock, att_backend: Any, multi_steps_attn_metadata: list[Any]
     ) -> None:
-        stock(att_backend, self.host.of_its_passes(multi_steps_attn_metadata))
+        stock(att_backend, self._of_its_passes(multi_steps_attn_metadata))
 
 
 def _eager_copy(config: VllmConfig) -> VllmConfig:
