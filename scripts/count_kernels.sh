@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/count_kernels.sh [--cases NAMES] [--batch SIZES] [--vocab SIZE]
 # Counts the work in the compiler's output for the plugin's kernels and those of host 0.35.
+# The cases are those of `ascend-spec bench`, and `lookup` and `repetitive-lookup`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh 0.35

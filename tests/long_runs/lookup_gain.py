@@ -26,7 +26,7 @@ PROMPTS = {
 MAX_TOKENS, BATCH = 128, 16
 
 
-def start(contender):
+def start(contender, batch):
     counts = [int(count) for count in contender.removeprefix("stock:").split("+")]
     drafter = {"method": "draft_model", "model": DRAFTER, "num_speculative_tokens": sum(counts)}
     return Engine(
@@ -34,9 +34,9 @@ def start(contender):
         speculative_config=drafter,
         options={"lookup_drafts": counts[1]} if len(counts) > 1 else None,
         env={OFF_SWITCH: "0"} if contender.startswith("stock:") else None,
-        max_num_seqs=BATCH,
+        max_num_seqs=batch,
         max_num_batched_tokens=4096,
-        kv_cache_memory_bytes=900 << 20,
+        kv_cache_memory_bytes=(batch + 1) * (56 << 20),
         max_model_len=384,
     )
 
@@ -88,8 +88,9 @@ def main():
     parser.add_argument("--temperatures", default="0,1")
     parser.add_argument("--random-drafter", action="store_true")
     args = parser.parse_args()
+    batch = BATCH if args.measure == "length" else 1
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(start(name)) for name in args.contenders}
+        engines = {name: stack.enter_context(start(name, batch)) for name in args.contenders}
         for engine in engines.values():
             engine.call(count_steps)
             if args.random_drafter:
