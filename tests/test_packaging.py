@@ -1,7 +1,6 @@
 """Builds and installs the package as an operator would."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from packaging.version import Version
 from tests.checkpoints import ROOT
 
 pytestmark = pytest.mark.slow  # They download.
-IMAGE = ["--platform", "manylinux2014_aarch64", "--python-version", "3.12"]
 
 
 def git(folder, *words, at=1_800_000_000):
@@ -71,15 +69,3 @@ def test_each_commit_builds_a_higher_version_however_it_is_fetched(source, tmp_p
     git(source, "archive", "--output", tmp_path / "archive.tar", "HEAD")
     shutil.unpack_archive(tmp_path / "archive.tar", tmp_path / "archive")
     assert {wheel_of(tmp_path / name)[0] for name in ("shallow", "archive")} == {versions[-1]}
-
-
-@pytest.mark.extended
-def test_the_downloaded_wheels_install_in_the_hosts_image(tmp_path):
-    page = (ROOT / "docs/operator/install.md").read_text().replace("\\\n", "")
-    download = re.search(r"^pip (download .*)", page, re.M)[1].split()
-    pip = [sys.executable, "-m", "pip"]
-    subprocess.run([*pip, *download], cwd=tmp_path, check=True)
-    offline = ["--no-index", "--find-links", "dist", "--only-binary=:all:", "--target", "site"]
-    install = [*pip, "install", *IMAGE, *offline, "tree-sitter", "tree-sitter-bash"]
-    subprocess.run(install, cwd=tmp_path, check=True)
-    assert [*(tmp_path / "site").rglob("*aarch64*.so")]

@@ -140,6 +140,8 @@ class EngineStatus(TypedDict):
     sampled_drafts: bool
     replaces_drafts: bool
     time_ratios: Mapping[str, Mapping[str, float]]  # As in the plan.
+    setup: Mapping[str, str]  # By the names in `traffic.SETUP`.
+    fallbacks: Sequence[str]
 
 
 DraftCount = tuple[str, str, int, int]  # Kind of request, context, tokens accepted, drafts.
@@ -156,6 +158,7 @@ class FrontendReport:
     drafts: Sequence[DraftCount] = field(default_factory=list)
     engine: str = ""  # That made those drafts.
     by_source: Sequence[SourceCount] = field(default_factory=list)
+    timed: Mapping[str, Sequence[float]] = field(default_factory=dict)  # By shape, under "auto".
 
     def post_in(self, carrier: EngineCoreOutput) -> None:
         headers = {**(carrier.trace_headers or {}), _HEADER: json.dumps(vars(self))}

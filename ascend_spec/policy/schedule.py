@@ -17,6 +17,11 @@ class Shape(NamedTuple):
     length: int
     passes: int
 
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        passes, _, lookups = text.partition("+")
+        return cls(int(passes) + int(lookups or 0), int(passes))
+
     @property
     def lookups(self) -> int:
         return self.length - self.passes

@@ -1,10 +1,14 @@
-"""Names the kinds of request and the context lengths by which acceptance is reported."""
+"""Names the series and labels that engines export and the tools read."""
 
 import bisect
 
 METRIC = "ascend_spec:drafts"
 # Counters of draft tokens, and of those accepted, by what made them.
 DRAFTED_METRIC, ACCEPTED_METRIC = "ascend_spec:draft_tokens", "ascend_spec:accepted_tokens"
+# The labels of a gauge that says how an engine was started.
+SETUP_METRIC, SETUP = "ascend_spec:setup", ("build", "host", "method", "passes", "schedule")
+# Counters by shape, of the steps that "auto" has timed.
+TIMED_METRICS = tuple(f"ascend_spec:timed_{n}" for n in ("steps", "requests", "tokens", "seconds"))
 DRAFTER, LOOKUP = "drafter", "lookup"
 KINDS = ("greedy", "sampled", "seeded", "grammar")
 CONTEXTS = ("0-1k", "1k-4k", "4k-16k", "16k-64k", "64k+")

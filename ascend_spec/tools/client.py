@@ -1,5 +1,6 @@
 """Talks to a running vLLM server. Every failure becomes a `ToolError`."""
 
+import hashlib
 import ipaddress
 import json
 import os
@@ -13,9 +14,16 @@ from urllib.parse import urlsplit
 import requests
 
 from ascend_spec.tools import ToolError
+from ascend_spec.tools.secrecy import Secrets
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _TOO_LONG = re.compile(r"context length|max_model_len|maximum model length")
+_NAN = re.compile("logits held NaN|not JSON compliant: nan")
+_UNCLEAR = "--url is not a clear address. In a password, write / as %2F, and so for ? # , and @."
+
+
+class TargetGaveNan(ToolError):
+    """Signals that a request failed, because the served model's logits held NaN."""
 
 
 class PromptTooLong(ToolError):
@@ -23,34 +31,55 @@ class PromptTooLong(ToolError):
 
 
 class Client:
-    def __init__(
-        self, url: str, timeout: float, model: str | None = None, behind: "Client | None" = None
-    ) -> None:
-        """`behind` is the server whose metrics count, if `url` is that of a proxy."""
-        self._behind = behind
-        url = url if "://" in url else f"http://{url}"
-        self._url = url.rstrip("/").removesuffix("/v1").removesuffix("/metrics")
+    def __init__(self, urls: str, timeout: float, model: str | None = None) -> None:
+        """`urls` is a server's address, or a proxy's and those of the decode nodes behind it."""
+        url, *others = urls.split(",")
+        if any("@" in other and "://" not in other for other in others):
+            raise ToolError(_UNCLEAR)  # The comma may be a password's.
+        self.behind = [Client(other.strip(), timeout) for other in others]
         try:
-            parts = urlsplit(self._url)
-        except ValueError as error:
-            raise ToolError(f"--url is not an address: {error}.") from error
-        # Messages and reports leave out a password in the address.
-        self.address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            is_clear = "@" not in parts.path + parts.query + parts.fragment and parts.port != 0
+        except ValueError:
+            is_clear = False
+        if not is_clear:
+            raise ToolError(_UNCLEAR)
+        path = parts.path.rstrip("/").removesuffix("/v1").removesuffix("/metrics")
+        self._url, self._query = f"{parts.scheme}://{parts.netloc}{path}", parts.query
+        # For messages and reports. Any other part of an address can hold a secret.
+        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        if path:  # Servers behind one gateway still need names of their own.
+            self.address += f"/<path {hashlib.sha256(path.encode()).hexdigest()[:3]}>"
         self._timeout, self._model = timeout, model
         # A proxy would get the API key, and could not reach this machine's loopback anyway.
         self._proxies = {"no_proxy": parts.hostname} if _is_local(parts.hostname or "") else None
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
+    @property
+    def servers(self) -> list["Client"]:
+        """Returns those whose counters count."""
+        return self.behind or [self]
+
     @cached_property
     def model(self) -> str:
-        if self._model is not None:
-            return self._model
-        with (self._behind or self)._request("/v1/models") as response:
-            return str(response.json()["data"][0]["id"])
+        return self._model or str(self.model_card["id"])
+
+    @cached_property
+    def model_card(self) -> dict[str, Any]:
+        with self.servers[0]._request("/v1/models") as response:
+            return dict(response.json()["data"][0], program=response.headers.get("Server"))
+
+    @property
+    def may_hide_the_plugin(self) -> bool:
+        """Returns whether a frontend may be vLLM's Rust one, which exports none of our series."""
+        return any("uvicorn" not in str(each.model_card["program"]) for each in self.servers)
 
     def metrics(self) -> str:
-        with (self._behind or self)._request("/metrics") as response:
+        return "\n".join(server._get("/metrics") for server in self.servers)
+
+    def _get(self, path: str) -> str:
+        with self._request(path) as response:
             return response.text
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
@@ -65,7 +94,8 @@ class Client:
                 if line.startswith(b"data:"):
                     event = json.loads(line.removeprefix(b"data:"))
                     if "error" in event:
-                        raise ToolError(f"{self.address} failed a request: {_reason(event)}")
+                        message = f"{self.address} failed a request: {_reason(event)}"
+                        raise TargetGaveNan(message) if _NAN.search(message) else ToolError(message)
                     yield event
         raise ToolError(f"{self.address} ended a reply early.")
 
@@ -76,6 +106,7 @@ class Client:
             with requests.request(
                 "GET" if body is None else "POST",
                 self._url + path,
+                params=self._query,
                 json=body,
                 headers=self._headers,
                 timeout=self._timeout,
@@ -84,6 +115,8 @@ class Client:
             ) as response:
                 if not response.ok:
                     message = f"{where} answered {response.status_code}: {_advice(response)}"
+                    if _NAN.search(message):
+                        raise TargetGaveNan(message)
                     too_long = response.status_code == 400 and _TOO_LONG.search(message)
                     raise PromptTooLong(message) if too_long else ToolError(message)
                 yield response
@@ -113,6 +146,8 @@ def _advice(response: requests.Response) -> str:
         return f"set {KEY_VARIABLES[0]} to the server's API key."
     if response.status_code == 429:
         return "too many requests. Lower --concurrency, or try later."
+    if response.status_code == 404 and response.request.method == "GET":
+        return "if this is a proxy, give PROXY_URL,DECODE_NODE_URL."
     try:
         return _reason(response.json())
     except ValueError:
@@ -123,4 +158,4 @@ def _reason(body: Any) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(body, dict) and key in body:
             body = body[key]
-    return " ".join(str(body).split())[:300]
+    return Secrets().hide(" ".join(str(body).split()))[:300]

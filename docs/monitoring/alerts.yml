@@ -40,6 +40,17 @@ groups:
         annotations:
           summary: Requests on {{ $labels.instance }} failed for {{ $labels.cause }}. Its log names them.
 
+      # Where other engines of the same model have it.
+      - alert: SpecEngineWithoutPlugin
+        expr: >
+          (vllm:spec_decode_num_drafts_total unless on (instance, engine) ascend_spec:info)
+          and on (model_name)
+          (vllm:spec_decode_num_drafts_total and on (instance, engine) ascend_spec:info)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Engine {{ $labels.engine }} of {{ $labels.instance }} runs without the plugin. Run ascend-spec doctor --url.
+
       # Leave this one out on 310P, and where an option of yours keeps the host's sampler.
       - alert: SpecFellBackToTorch
         expr: ascend_spec:info{backend=~"torch|host"}

@@ -11,10 +11,14 @@ import pytest
 import requests
 
 from ascend_spec.tools.acceptance.metrics import Snapshot
+from ascend_spec.tools.cli import main
+from ascend_spec.tools.client import Client
+from ascend_spec.tools.qualify.examination import deployment_at
+from ascend_spec.tools.qualify.results import ROLES
 from tests.checkpoints import LETTERS
 from tests.support.engine import engine_args, speculating
 from tests.support.host import on_v1
-from tests.support.server import as_flags, serve_together
+from tests.support.server import as_flags, serve, serve_together
 
 pytestmark = [on_v1, pytest.mark.extended]
 PLANTED = {"worker_cls": "tests.support.workers.PlantedWorker"}
@@ -58,7 +62,7 @@ def servers(folder):
     [
         ("biased", "sampling is biased"),
         ("wrong token", "greedy replies have a wrong token"),
-        ("slow", "it is slower at concurrency 4"),
+        ("slow", "is the fastest"),
         ("", None),
     ],
 )
@@ -75,8 +79,38 @@ def test_running_servers(servers, folder, fault, said):
         assert said in report["reason"]
     else:  # The speeds are this machine's, and decide nothing here.
         assert report["audit"]["verdict"] != "biased"
-        assert report["greedy_agreement"]["plugin"] == {"replies": 12, "tokens": 288, "gaps": []}
+        assert (
+            report["greedy_agreement"]["plugin"].items() >= {"replies": 12, "tokens": 288}.items()
+        )
+        assert not report["greedy_agreement"]["plugin"]["gaps"]
         assert report["ratios"][0]["mean acceptance length"][0] > 1.1
+
+
+def test_each_server_shows_its_role_and_doctor_reads_it(servers, capsys):
+    roles = [deployment_at(Client(server.url, 30)).role for server in servers]
+    assert roles == list(ROLES)
+    assert [main(["doctor", "--url", server.url]) for server in servers[1:]] == [1, 0]
+    assert "eagle3, at most 3 passes, schedule none" in capsys.readouterr().out
+
+
+def test_a_client_sees_the_steps_that_the_counters_count(servers, folder, capsys):
+    (folder / "fault").write_text("")
+    flags = ["--prompts", str(folder / "prompts"), "--max-tokens", "32", "--concurrency", "2"]
+    assert main(["acceptance", "--url", servers[2].url, *flags]) == 0
+    assert "from the spread of 12 prompts" in capsys.readouterr().out
+
+
+def test_tune_reads_a_running_server(folder, capsys):
+    options = {"ascend_spec": {"draft_len_schedule": "auto"}}
+    model, *flags = words_of(**speculating("eagle3"), additional_config=options)
+    with serve(model, *flags, log_file=folder / "auto.log") as server:
+        flags = ["--prompts", str(folder / "prompts"), "--concurrency", "2", "--seconds", "30"]
+        main(["tune", "--json", "--url", server.url, *flags])
+        steps, tokens = (server.metric(f"ascend_spec:timed_{n}_total") for n in ("steps", "tokens"))
+        assert 0 < steps <= tokens <= server.metric("vllm:generation_tokens_total")
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert rows
+    assert all(1 <= row["mean_length"][0] <= row["setting"]["length"] + 1 for row in rows)
 
 
 def test_metrics_tell_the_kinds_of_request_apart(servers):
@@ -99,7 +133,7 @@ def test_it_starts_a_script_itself_and_leaves_no_process(folder, ending):
     command = shlex.join(["vllm", "serve", *words_of(**speculating("eagle3"), **PLANTED)])
     script = f"export PLANTED={folder}/fault\nnohup {command} --api-key hush-hush --port $1 &\n"
     (folder / "launch.sh").write_text(script)
-    flags = ["--prompts", folder / "prompts", "--concurrency", "2", "--minutes", "6"]
+    flags = ["--prompts", folder / "prompts", "--concurrency", "2", "--minutes", "8"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     seen = set()
     with subprocess.Popen([*QUALIFY, *flags, folder / "launch.sh"], **pipes) as process:
@@ -112,7 +146,7 @@ def test_it_starts_a_script_itself_and_leaves_no_process(folder, ending):
     assert len(seen) > 1
     assert not [child for child in seen if child.is_running()]
     assert "hush-hush" not in output
-    assert report["servers"]["no speculation"]["started"]
+    assert report["servers"]["plugin"]["started"]
     if ending == "dies":
         assert (process.returncode, report["verdict"]) == (1, "no-go (emulated)")
         assert "the plugin's server died" in report["reason"]

@@ -26,6 +26,7 @@ def metrics_text(drafts, per_position, tokens=0, engine=0, drafted=None):
                 for place, count in enumerate(per_position)
             ),
             f"vllm:generation_tokens_total{{{labels}}} {tokens}\n",
+            f'vllm:request_success_total{{{labels},finished_reason="stop"}} {drafts // 10}\n',
         ]
     )
 

@@ -18,7 +18,7 @@ def replica(name, accepted, drafts="0+1000x90", model="m"):
 
 
 def info(name, backend):
-    return {f'ascend_spec:info{{instance="{name}", backend="{backend}"}}': "1+0x90"}
+    return {f'ascend_spec:info{{instance="{name}", engine="0", backend="{backend}"}}': "1+0x90"}
 
 
 def failures(name, values):
@@ -31,8 +31,10 @@ CUT = {
 DEAD, FALLEN = (round(1000 * collapsed_below(usual)) for usual in (0, 1.5))  # Of 1,000 drafts.
 FEW = FEWEST_DRAFTS // 5  # A minute, in the rule's five.
 COLLAPSED, APART = "SpecAcceptanceCollapsed", "SpecReplicaApartFromItsFleet"
+PAIR = replica("a", STEADY) | replica("b", "0+1300x90")
 CASES = {
-    "healthy": (replica("a", STEADY) | replica("b", "0+1300x90") | info("a", "triton"), []),
+    "healthy": (PAIR | info("a", "triton") | info("b", "triton"), []),
+    "one lacks the plugin": (PAIR | info("a", "triton"), ["SpecEngineWithoutPlugin"]),
     "broken from its start": (replica("b", f"0+{DEAD - 1}x90"), [COLLAPSED]),
     "barely alive": (replica("b", f"0+{DEAD + 1}x90"), []),
     "just enough drafts": (replica("b", "0+0x90", drafts=f"0+{FEW + 1}x90"), [COLLAPSED]),

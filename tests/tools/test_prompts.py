@@ -138,7 +138,10 @@ def test_a_real_chat_log(tmp_path):
 
 def test_a_sample_is_seeded_and_takes_each_category():
     prompts = [Prompt([{"content": str(i)}], "ab"[i < 3]) for i in range(60)]
-    first, again, other = (mixed(prompts, seed)[:6] for seed in (1, 1, 2))
+    first, again, other = (
+        [prompts[place] for place in mixed([p.category for p in prompts], seed)[:6]]
+        for seed in (1, 1, 2)
+    )
     assert sorted(prompt.category for prompt in first) == list("aaabbb")
     assert first == again != other
     assert digest(first) == digest(first[::-1]) != digest(other)

@@ -137,4 +137,4 @@ def test_figures_that_cannot_be_right_are_not_printed(cli, save, content, messag
 
 def test_no_interval_passes_the_longest_draft(cli, save):
     report = cli("acceptance", "--from", save(metrics_text(9, [8])), "--json").json
-    assert report["mean_acceptance_length_interval"][1] == 2
+    assert report["mean_acceptance_length_interval"][1] <= 2

@@ -1,6 +1,8 @@
 """A command is read as a shell would read it, and nothing in it is executed."""
 
 import json
+import os
+import random
 import subprocess
 
 import pytest
@@ -10,22 +12,55 @@ from ascend_spec.tools.launch.serve_command import ServeCommand
 
 SCRIPTS = {
     "quotes": r"""M=/m; N='a  b'
-vllm serve "$M"/x --a "$N" $N a\ b "q\"\$\\" '$M' $'t\tu' "${M}y $N" --b='{"p": "'"$M"'"}' ''""",
-    "defaults": 'E=\nvllm serve m --a "${U:-c d}" ${E:-1} "${E-2}" "${U:+x}" "${1:+$1:}z" ${2:-9}',
-    "arithmetic": 'R=3\nvllm serve m --a $((R * 2 + $1)) "$(( (R + 1) / 2 )),$((R % 2))"',
-    "arrays": 'A=(--x "b c")\nA+=(--y)\nB=()\nvllm serve m "${A[@]}" "${B[@]}" ${A[0]} "$@"',
-    "if": """R=$1; A=()
-if [ "$R" -gt 9 ]; then A=(--a); elif (( R > 1 )); then A=(--b); else A=(--c); fi
-if [[ -z "${U:-}" && $R == 7 ]]; then T=1; else T=2; fi
-[ "$T" = 2 ] && T=3
-[ -n "$T" ] || T=4
-vllm serve m "${A[@]}" -tp $T""",
-    "case": 'case "$1" in 0) A=x;; 6|7) A=y;; *) A=z;; esac\nvllm serve m --a $A',
-    "printf": """C="$(printf '{"k": %d, "m": "%s"}' 3 "a b")"\nvllm serve m -sc "$C" $(echo --z)""",
-    "heredoc": 'K=3\nC=$(cat <<END\n{"k": $K}\nEND\n)\nvllm serve m -sc "$C"',
-    "plumbing": "set -eu\nf() {\n  exec vllm serve m --a 1 2>&1 --b 2\n}\nf | cat",
+vllm serve "$M"/x --a "$N" $N a\ b "q\"\$\\" '$M' "${M}y $N" --b='{"p": "'"$M"'"}' ''""",
+    "defaults": 'E=\nvllm serve m --a "${U:-c d}" ${E:-1} "$E" ${2:-9} "$@"',
+    "plumbing": "set -euo pipefail\nmkdir -p x && nohup vllm serve m --a 1 2>&1 --b 2 | cat",
     "non-ASCII": 'M=模型 # 注释\nvllm serve "/权重/$M" --a é',
+    "the home folder": "M=~/models\nvllm serve ~/m --a $M '~/n'",
+    "a tag that is no blank": """vllm serve m --a '{"reasoning_start_str": "<think>"}'""",
 }
+REFUSED = {
+    "if [[ $1 == *7* ]]; then Q=--q; fi": "if",
+    "set -a": "set -a",
+    "declare -x V=1": "declare",
+    "TP=$1; shift": "shift",
+    "while true; do break; done": "while",
+    "small() { TP=1; }": r"\(\)",
+    "E=false; $E && A=--enforce-eager": "may not take effect",
+    'echo ${Q:+--quantization "$Q"}': r"\$\{",
+    "A=(--x)": r"\(",
+    "cd /": "cd",
+    "echo $((1 + 1))": r"\$\(",
+}
+_VALUES = ["a", "'b  c'", '"$A"', "$B", '"x$1"', "${U:-d e}", r"f\ g", '""', "~/h", "$A$B", "'$A'"]
+_VALUES += ['"$@"', "{1,2}", "*", '"\\$"', "$(echo i)", "j#k", "${A}l", "$#", "A=~/m", "\\\n n"]
+_LINES = [
+    "A={}",
+    "B={}",
+    "export A={}",
+    "export B={} C={}",
+    "export A",
+    "unset A",
+    "# {}",
+    "A={} B={}",
+]
+_LINES += [
+    "echo {} >/dev/null",
+    "true && B={}",
+    "A={} true",
+    "A={} | cat",
+    "false || A={}",
+    "A+={}",
+]
+
+
+def generated(draw):
+    def filled(line):
+        return line.format(*draw.choices(_VALUES, k=line.count("{}")))
+
+    serve = draw.choice(["", "C={} ", "exec ", "env C={} "]) + "vllm serve m --a {} {} {}"
+    lines = ["A=0 B='1 2'", *draw.choices(_LINES, k=2), serve]
+    return draw.choice(["\n", "\n", " ;\n"]).join(map(filled, lines))
 
 
 @pytest.fixture
@@ -39,14 +74,54 @@ def script(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_the_words_are_those_that_bash_gives(script, tmp_path, name):
-    script('#!/bin/sh\nshift; printf "%s\\0" "$@"', "vllm")
+@pytest.fixture
+def by_bash(script, tmp_path):
+    """Returns what a stub `vllm` gets: its variables A, B and C, and its arguments."""
+    script('#!/bin/sh\nshift; printf "%s\\0" "${A-none}" "${B-none}" "${C-none}" "$@"', "vllm")
     (tmp_path / "vllm").chmod(0o755)
-    words = ["bash", script(SCRIPTS[name]), "7"]
-    env = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    by_bash = subprocess.run(words, env=env, capture_output=True, text=True, check=True).stdout
-    assert ServeCommand.parse(words).arguments == by_bash.split("\0")[:-1]
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": os.environ["HOME"]}
+
+    def run(words):
+        done = subprocess.run(["bash", *words], env=env, capture_output=True, text=True, check=True)
+        return done.stdout.split("\0")[:-1]
+
+    return run
+
+
+def by_us(words):
+    command = ServeCommand.parse(words)
+    return [*(command.variables.get(name, "none") for name in "ABC"), *command.arguments]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_words_are_those_that_bash_gives(script, by_bash, name):
+    words = [script(SCRIPTS[name]), "7"]
+    assert by_us(words) == by_bash(words)
+
+
+def test_a_generated_script_is_read_as_bash_runs_it_or_refused(script, by_bash):
+    draw, read = random.Random(0), 0
+    for _ in range(1500):
+        words = [script(text := generated(draw)), "7 8", "9"]
+        try:
+            command, ours = ServeCommand.parse(words), by_us(words)
+        except ToolError:
+            continue
+        if not command.notes:  # A note names a variable that is left out.
+            assert ours == by_bash(words), text
+            read += 1
+    assert read > 150
+
+
+@pytest.mark.parametrize("line", REFUSED)
+def test_the_rest_is_refused_with_its_line_and_the_way_out(script, line):
+    with pytest.raises(ToolError, match=f"line 2: .*{REFUSED[line]}.* before `vllm serve` in the"):
+        ServeCommand.parse([script(f"#!/bin/bash\n{line}\nvllm serve m\n"), "7"])
+
+
+def test_the_servers_module_is_a_server(script):
+    name = script("python3 -m vllm.entrypoints.openai.api_server -tp 2 --model m")
+    assert ServeCommand.parse([name]).arguments == ["m", "-tp", "2"]
 
 
 @pytest.mark.parametrize("how", [{}, {"newline": "\r\n", "encoding": "utf-8-sig"}])
@@ -65,7 +140,7 @@ nohup env A=1 vllm serve $MODEL --port $2 --host <YOUR_IP> \\
     assert command.arguments == ["/models/a", "--speculative-config", '{"method": "mtp"}']
     assert command.variables == {"FROM_FILE": "1", "MODEL": "/models/a", "A": "1"}
     assert command.unset == ["http_proxy"]
-    assert "/nowhere/set_env.sh" in command.notes[0]
+    assert "set_env.sh is not read" in command.notes[0]
     assert "LIBS" in command.notes[1]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["env.sh", "launch.sh"]
 
@@ -78,16 +153,16 @@ def test_what_the_verdict_needs_is_named_and_can_be_given(script):
     assert arguments == ["m", "--port", "80", "-tp", "2", "-sc", json.dumps({"model": "h"})]
 
 
-def test_a_value_that_depends_on_a_command_is_not_guessed(script):
-    name = script("T=1\nif grep -q x y; then T=2; fi\nvllm serve m -tp $T")
-    with pytest.raises(ToolError, match=r"needs \$T"):
-        ServeCommand.parse([name])
+@pytest.mark.parametrize("flag", ["--max-lora-rank $(cat rank)", """--kv '{"kv_port": '$P}"""])
+def test_a_value_that_is_not_known_is_not_guessed(script, flag):
+    with pytest.raises(ToolError, match=r"needs \$"):
+        ServeCommand.parse([script(f"vllm serve m {flag}")])
 
 
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("A=1\nvllm serve m -sc '{\n", "not valid shell syntax"),
+        ("A=1\nvllm serve m -sc '{\n", "line 2: .* a quote that is left open"),
         ("vllm serve m \\\n  # --a \\\n  --b 1\n", "line 3: --b is not part of the command"),
         ("echo vllm serve m\n", "has no `vllm serve` command"),
     ],

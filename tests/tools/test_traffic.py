@@ -8,11 +8,11 @@ import pytest
 from ascend_spec.tools import files
 from ascend_spec.tools.acceptance.causes import likely_causes
 from ascend_spec.tools.acceptance.counts import Counts
-from ascend_spec.tools.acceptance.prompts import Prompt, mixed
+from ascend_spec.tools.acceptance.prompts import mixed
 from ascend_spec.tools.acceptance.report import Report, Timing
 from tests.support.canned_server import metrics_text
 
-GOOD, BAD, CUT = {0: 100, 1: 100, 2: 300}, {0: 450, 1: 50}, {-1: 4500}
+GOOD, BAD, CUT = {0: 1000, 1: 1000, 2: 3000}, {0: 4500, 1: 500}, {-1: 45000}
 
 
 def metrics(*parts):
@@ -45,7 +45,7 @@ def test_a_hint_names_the_weak_traffic(cli, save, weak, said):
     found = cli("acceptance", "--from", save(metrics(("greedy", "0-1k", GOOD), weak)), "--json")
     (hint,) = found.json["hints"]
     assert re.match(said, hint)
-    assert sum(part["num_drafts"] for part in found.json["kinds"].values()) == 1000
+    assert sum(part["num_drafts"] for part in found.json["kinds"].values()) == 10_000
     again = cli("acceptance", "--from", save(found.out), "--json").json
     assert [again[key] for key in ("kinds", "contexts")] == [
         found.json[key] for key in ("kinds", "contexts")
@@ -63,13 +63,13 @@ def test_drafts_that_a_grammar_cut_do_not_count_against_the_drafter(cli, save, c
     assert "mean length of 2.40" in hint
 
     collapsed = form(
-        metrics(("greedy", "0-1k", {**GOOD, 0: 5000}), ("grammar", "0-1k", GOOD | CUT))
+        metrics(("greedy", "0-1k", {**GOOD, 0: 50_000}), ("grammar", "0-1k", GOOD | CUT))
     )
     texts = iter([served(0), served(0), served(1), collapsed])
     canned.on_metrics = lambda state: next(texts)
     watched = cli("acceptance", "--url", canned.url, "--watch", "--interval", 0.01)
     assert "cut before they were verified" in watched.err
-    assert "over the last 4900 drafts" in watched.complaint
+    assert "over the last 49000 drafts" in watched.complaint
 
 
 def log_line(minute, accepted, drafted=100):
@@ -83,7 +83,11 @@ def log_line(minute, accepted, drafted=100):
 
 @pytest.mark.parametrize(
     ("later", "said"),
-    [([1] * 5, "It had not risen"), ([1] * 5 + [80], "It rose again at line 26"), ([70] * 5, None)],
+    [
+        ([1] * 15, "It had not risen"),
+        ([1] * 15 + [80], "It rose again at line 36"),
+        ([70] * 15, None),
+    ],
 )
 def test_a_log_says_when_acceptance_fell(cli, save, later, said):
     log = "".join(log_line(minute, accepted) for minute, accepted in enumerate([80] * 20 + later))
@@ -116,8 +120,7 @@ def test_the_work_grows_in_a_straight_line_with_replicas(monkeypatch):
 
 
 def test_categories_of_unlike_sizes_take_turns():
-    prompts = [Prompt([], name) for name in "aaaabcc"]
-    order = [prompt.category for prompt in mixed(prompts, 0)]
+    order = ["aaaabcc"[place] for place in mixed("aaaabcc", 0)]
     assert [sorted(order[:3]), sorted(order[3:5]), order[5:]] == [[*"abc"], [*"ac"], [*"aa"]]
 
 
@@ -135,18 +138,21 @@ def test_json_that_is_nested_too_deeply(cli):
 
 
 def test_the_drafters_tokens_and_those_looked_up_are_shown_apart(cli, save):
-    by_source = {"draft_tokens": (500, 500), "accepted_tokens": (400, 300)}
+    by_source = {"draft_tokens": (5000, 5000), "accepted_tokens": (4000, 3000)}
     text = metrics(("greedy", "0-1k", GOOD)) + "".join(
         f'ascend_spec:{name}_total{{engine="0",source="{source}"}} {count}.0\n'
         for name, counts in by_source.items()
         for source, count in zip(("drafter", "lookup"), counts, strict=True)
     )
     assert re.search(
-        r"drafter +500 +400 +0.80\nlookup +500 +300 +0.60",
+        r"drafter +5000 +4000 +0.80\nlookup +5000 +3000 +0.60",
         cli("acceptance", "--from", save(text)).out,
     )
     found = cli("acceptance", "--from", save(text), "--json")
-    assert found.json["sources"]["lookup"] == {"num_draft_tokens": 500, "num_accepted_tokens": 300}
+    assert found.json["sources"]["lookup"] == {
+        "num_draft_tokens": 5000,
+        "num_accepted_tokens": 3000,
+    }
     assert "hints" not in found.json
     assert (
         cli("acceptance", "--from", save(found.out), "--json").json["sources"]

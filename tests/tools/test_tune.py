@@ -61,6 +61,21 @@ def tuned(rates, concurrencies=(2, 8), seconds=8000, seed=0, prompts=PROMPTS):
     return results, advise(results, SPECULATIVE, {"other": 1, "ascend_spec": {"on_nan": "raise"}})
 
 
+def test_equal_settings_seldom_beat_the_default():
+    flags = [tuned([0.6] * 4, [2], 1200, seed)[1].flags or "" for seed in range(40)]
+    assert sum("verification" in each or "greedy" in each for each in flags) <= 2
+
+
+def test_a_loss_against_no_speculation_gets_no_flags():
+    results, _ = tuned([0.6] * 4, [2], 2000)
+    results.without_speculation = {2: 0.1}
+    advice = advise(results, SPECULATIVE, {})
+    assert (advice.flags, "without speculation is the fastest" in advice.reasons[-1]) == (
+        None,
+        True,
+    )
+
+
 def configs_in(flags):
     return [json.loads(config) for config in shlex.split(flags)[1::2]]
 
@@ -118,7 +133,7 @@ def test_intervals_cover_the_truth():
         row.mean_length.low <= truth <= row.mean_length.high
         for row, truth in zip(rows, truths, strict=True)
     ]
-    assert 0.88 < sum(hits) / len(hits) < 1
+    assert sum(hits) / len(hits) >= 0.92
 
 
 def test_it_recommends_nothing_past_its_evidence(tmp_path):

@@ -17,7 +17,11 @@ def undated(text):
 
 
 def report_of(per_position, **settings):
-    return Report("", Counts(1000, 3000, sum(per_position), tuple(per_position)), settings=settings)
+    return Report(
+        "",
+        Counts(1000, 3000, sum(per_position), tuple(per_position), requests=500),
+        settings=settings,
+    )
 
 
 @pytest.mark.parametrize("gate", [GATE, ["--at-least", 0.4], ["--at-least", 1.5]])

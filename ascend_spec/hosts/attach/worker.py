@@ -47,6 +47,7 @@ def start(stock: Stock, wrapper: Any) -> None:
         settled = replace(_with_choice(plan, choice), guards_nan=has_nan)
         if not has_nan:
             settled = settled.warning("the NaN guard is off, because this device produces no NaN.")
+            settled = settled.falling_back("nan_guard")
         from ascend_spec.hosts.worker.worker import SpecWorker
 
         backend = choice.backend if isinstance(choice, Choice) else TorchBackend()
@@ -123,9 +124,9 @@ def _with_choice(plan: Plan, choice: Choice | str) -> Plan:
     plan = replace(plan, backend=choice.backend.name, backend_because=choice.because)
     plan = replace(plan, time_ratios=choice.time_ratios)
     if cause := first_among_ranks(choice.lookup_failure, all_stages=True):
-        plan = replace(plan, further_shapes=(), rescues=False)
+        plan = replace(plan, further_shapes=(), rescues=False).falling_back("lookup")
         plan = plan.warning(f"no drafts are looked up, because that failed its check ({cause}).")
-    return plan.warning(choice.warning) if choice.warning else plan
+    return plan.falling_back("kernels").warning(choice.warning) if choice.warning else plan
 
 
 def _log_once_a_replica(message: str) -> None:

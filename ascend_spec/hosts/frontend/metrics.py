@@ -22,6 +22,12 @@ class Metrics:
         by_source = ["engine", "source"]
         self._drafted = Counter(traffic.DRAFTED_METRIC, "Draft tokens, by source.", by_source)
         self._accepted = Counter(traffic.ACCEPTED_METRIC, "Those that were accepted.", by_source)
+        self._timed = [
+            Counter(name, 'Of the steps that "auto" has timed.', ["engine", "shape"])
+            for name in traffic.TIMED_METRICS
+        ]
+        self._setup = _gauge("setup", "How an engine was started.", *traffic.SETUP)
+        self._fallback = _gauge("fallback", "1 for a part that an engine does without.", "part")
         self._info = _gauge("info", "What serves.", "version", "rule", "backend")
         self._draft_len = _gauge("draft_len", "Drafts for each request and step.")
         self._lookups = _gauge("lookup_drafts", "How many of those are looked up.")
@@ -39,6 +45,9 @@ class Metrics:
         for source, drafted, accepted in report.by_source:
             self._drafted.labels(report.engine, source).inc(drafted)
             self._accepted.labels(report.engine, source).inc(accepted)
+        for shape, amounts in report.timed.items():
+            for counter, amount in zip(self._timed, amounts, strict=True):
+                counter.labels(report.engine, shape).inc(amount)
         if report.fault:
             self._failed[Fault(report.fault)].inc()
         if report.status:
@@ -51,8 +60,14 @@ class Metrics:
         engine = status["engine"]
         self._info.labels(engine, VERSION, status["rule"], status["backend"]).set(1)
         self._draft_len.labels(engine).set(status["draft_len"])
-        self._lookups.labels(engine).set(status["lookup_drafts"])
-        self._replaces.labels(engine).set(status["replaces_drafts"])
+        # During an upgrade, an engine of an earlier build may say less.
+        self._lookups.labels(engine).set(status.get("lookup_drafts", 0))
+        self._replaces.labels(engine).set(status.get("replaces_drafts", False))
+        self._setup.labels(
+            engine, *(status.get("setup", {}).get(n, "") for n in traffic.SETUP)
+        ).set(1)
+        for part in status.get("fallbacks", ()):
+            self._fallback.labels(engine, part).set(1)
         self._sampled.labels(engine).set(status["sampled_drafts"])
         for case, ratios in status["time_ratios"].items():
             for batch_size, ratio in ratios.items():

@@ -9,6 +9,7 @@ from ascend_spec.hosts.planning.storage import OFF_BECAUSE, PLAN, recall, store
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import ConfigError
 from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.policy.fallbacks import Fallback
 from ascend_spec.policy.schedule import DraftLenSchedule, Shape
 
 
@@ -43,6 +44,7 @@ class Plan:
     # A step's time over that of the host's sampler, by case and batch size.
     time_ratios: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
 
     @staticmethod
     def of(vllm_config: VllmConfig) -> "Plan | None":
@@ -93,6 +95,9 @@ class Plan:
     def warning(self, message: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, message))
 
+    def falling_back(self, fallback: Fallback) -> "Plan":
+        return replace(self, fallbacks=tuple(dict.fromkeys((*self.fallbacks, fallback))))
+
     def keeping_host_sampler(self, feature: str) -> "Plan":
         if self.sampler_option:
             raise ConfigError(
@@ -103,5 +108,5 @@ class Plan:
 
     def without_our_sampler(self, cause: str) -> "Plan":
         plan = replace(self, serves_sampling=False, draft_mode=DraftMode.ARGMAX)
-        plan = replace(plan, further_shapes=(), rescues=False)
+        plan = replace(plan, further_shapes=(), rescues=False).falling_back("sampler")
         return plan.warning(f"keeping the host's sampler, because {cause}.")

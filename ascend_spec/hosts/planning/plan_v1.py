@@ -72,7 +72,8 @@ def make_plan(vllm_config: VllmConfig) -> Plan:
         and has_graphs
         and not speculative.enforce_eager
     ):
-        plan = replace(plan, eager_drafter=True).warning(
+        plan = replace(plan, eager_drafter=True).falling_back("graphs")
+        plan = plan.warning(
             "the drafter runs without graphs, which the host rules out for a dense one under SP."
         )
     if plan.sharded:

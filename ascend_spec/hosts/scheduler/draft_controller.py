@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -11,13 +12,15 @@ from ascend_spec.build import build_id
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import EngineStatus, configure_step, report_in
 from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.hosts.releases import installed
 from ascend_spec.hosts.scheduler.traffic_tally import cut_by_grammar
 from ascend_spec.ops.interface import Method
 from ascend_spec.options import KEY
 from ascend_spec.policy.choice import Choice
 from ascend_spec.policy.collapse import CollapseAlarm
 from ascend_spec.policy.draft_policy import DraftPolicy
-from ascend_spec.policy.schedule import Shape
+from ascend_spec.policy.schedule import AUTO, Shape
+from ascend_spec.policy.traffic import TIMED_METRICS
 
 _REMEDY = (
     "Replies are exact, but probably slower than without speculation. Check the pair with "
@@ -39,9 +42,18 @@ class DraftController:
         host_lengths: Sequence[int] | None = None,  # By batch size, if the host varies them.
         engine: str = "0",
         clock: Callable[[], float] = time.perf_counter,
+        method: str = "none",
     ) -> None:
         self.plan, self.num_spec_tokens, self._host_lengths = plan, num_spec_tokens, host_lengths
         self._engine, self._clock = engine, clock
+        self._setup = {
+            "build": build_id(),
+            "host": installed("vllm-ascend") or "",
+            "method": method,
+            "passes": str(plan.num_passes),
+            "schedule": AUTO if plan.auto_length else "table" if plan.schedule else "none",
+        }
+        self._timed = defaultdict[Shape, np.ndarray](lambda: np.zeros(len(TIMED_METRICS)))
         self._kinds = plan.kinds_of_draft
         self._policy = DraftPolicy(self._shapes_at, plan.shape_of(), self._kinds, plan.rescues)
         self._alarms = defaultdict[Shape, CollapseAlarm](CollapseAlarm)  # Shorter ones gain less.
@@ -106,7 +118,15 @@ class DraftController:
             sampled_drafts=settled.sampled,
             replaces_drafts=settled.replaces,
             time_ratios=plan.time_ratios if plan.serves_sampling else {},
+            setup=self._setup,
+            fallbacks=[*plan.fallbacks],
         )
+
+    def take_timed(self) -> dict[str, list[float]]:
+        """Returns the sums over the steps that "auto" has timed since the last call, by shape."""
+        timed = {str(shape): sums.tolist() for shape, sums in self._timed.items()}
+        self._timed.clear()
+        return timed
 
     def _shapes_at(self, batch_size: int) -> Sequence[Shape]:
         """Returns the shapes among which the policy may choose at this batch size."""
@@ -138,6 +158,9 @@ class DraftController:
         # Steps overlap, so a step's time is its own only if those around it draft alike.
         is_timed = len(accepted) == len(scheduled) and self._changed_at <= number - 2
         self._policy.observe(verified, [*accepted.values()], seconds if is_timed else None)
+        if is_timed and self.plan.auto_length:
+            tokens = len(accepted) + sum(accepted.values())
+            self._timed[verified.shape] += 1, len(accepted), tokens, seconds
         if not (self.plan.auto_length or self._forced):
             # A draft that a grammar has cut says nothing against the drafter.
             cut = cut_by_grammar(step)

@@ -1,5 +1,7 @@
 """Holds what the engine core has for the frontend until a step's outputs can carry it."""
 
+from collections.abc import Callable
+
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
 from ascend_spec.hosts.log import RateLimit, logger
@@ -9,7 +11,8 @@ from ascend_spec.options import KEY
 
 
 class Outbox:
-    def __init__(self) -> None:
+    def __init__(self, take_timed: Callable[[], dict[str, list[float]]] = dict) -> None:
+        self._take_timed = take_timed
         self._errors: list[tuple[int, EngineCoreOutput]] = []  # With each one's client.
         self._nan_drafts, self.tally = 0, TrafficTally()
         self._status: EngineStatus | None = None
@@ -32,10 +35,11 @@ class Outbox:
         # A client that reads the counters after its reply must find all of that reply's drafts.
         is_last = any(output.finished for output in carriers)
         drafts, by_source = self.tally.take(is_last) if carriers else ([], [])
-        if carriers and (count or drafts or status != self._sent_status):
+        timed = self._take_timed() if drafts or is_last else {}
+        if carriers and (count or drafts or timed or status != self._sent_status):
             news = None if status == self._sent_status else status
-            engine = status["engine"] if status and drafts else ""
-            FrontendReport(0, count, news, drafts, engine, by_source).post_in(carriers[0])
+            engine = status["engine"] if status and (drafts or timed) else ""
+            FrontendReport(0, count, news, drafts, engine, by_source, timed).post_in(carriers[0])
             self._nan_drafts, self._sent_status = 0, status
             if count:
                 self._log(f"{KEY}: {count} drafts held NaN. Output is exact, but slower.")

@@ -35,6 +35,7 @@ class SpecScheduler(Mixin):
         parallel, host_lengths = self.vllm_config.parallel_config, None
         if traits.HAS_LENGTH_BY_BATCH_SIZE.holds():
             host_lengths = self.dynamic_sd_lookup
+        speculative = self.vllm_config.speculative_config
         has_peers = parallel.distributed_executor_backend == "external_launcher"
         self.draft_controller = DraftController(
             plan,
@@ -42,10 +43,11 @@ class SpecScheduler(Mixin):
             host_lengths,
             engine=str(parallel.data_parallel_index),
             clock=_first_ranks_time if has_peers and plan.auto_length else time.perf_counter,
+            method=speculative.method if speculative else "none",
         )
         self._contexts = ContextSlots(plan, self.scheduler_config.max_num_seqs)
         self._seeds = SeedSource(self.vllm_config, plan.is_offline)
-        self._outbox = Outbox()
+        self._outbox = Outbox(self.draft_controller.take_timed)
         if traits.V1_RUNNER.holds():
             self._tallies = self.log_stats
         if traits.V2_RUNNER.holds():

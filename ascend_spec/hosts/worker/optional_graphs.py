@@ -12,6 +12,7 @@ from vllm_ascend.device_allocator.sleep_mem_optimized import AclGraphSleepWakeup
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.hosts.planning.common import ranks_draft_in_step
+from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import end_failed_capture, first_among_ranks
 from ascend_spec.options import KEY
 from ascend_spec.trial.stages import describe
@@ -54,6 +55,8 @@ def try_capture(
         failure = first_failure(describe(error))
     else:
         failure = first_failure(None)
+    if failure and (plan := Plan.of(config)):
+        plan.falling_back("graphs").store_in(config)
     if failure and get_tp_group().is_first_rank:
         logger.warning(
             "%s: the device did not capture the graphs for %s, so those steps are slower (%s). "

@@ -131,7 +131,9 @@ class SpecState:
             return
         cause = "too little free device memory"
         plan = replace(self.plan, draft_mode=DraftMode.ARGMAX, argmax_because=cause)
-        self.plan = plan.warning(f"drafts are argmax, because of {cause}.")
+        self.plan = plan.falling_back("sampled_drafts").warning(
+            f"drafts are argmax, because of {cause}."
+        )
 
     def start_lookup(self, free_bytes: int) -> None:
         """Makes room for the contexts. If only a rescue could use them, that must cost little."""
@@ -139,7 +141,7 @@ class SpecState:
         if self.plan.has_lookup_shapes or Lookup.num_bytes(*sizes) <= free_bytes // 8:
             self._lookup = Lookup(self.verifier.backend, *sizes, self._device)
         else:
-            self.plan = replace(self.plan, rescues=False)
+            self.plan = replace(self.plan, rescues=False).falling_back("lookup")
 
 
 class WorkerWrapper(Wrapper):

@@ -26,7 +26,7 @@ def likely_causes(report: Report, others: Sequence[Report] = ()) -> list[str]:
     if not counts.drafts:
         return []
     by_grammar = list(_grammar(counts))
-    if counts.per_position and verified.cumulative[0].high < CHANCE and not by_grammar:
+    if _is_at_chance(verified) and not by_grammar:
         return [
             "Almost nothing is accepted. The drafter may be for another model or tokenizer, or its "
             "weights missing or badly quantised. Next: ascend-spec doctor --weights vllm serve ..."
@@ -53,6 +53,10 @@ def room_for_lookup(report: Report) -> list[str]:
     ]
 
 
+def _is_at_chance(counts: Counts) -> bool:
+    return any(rate.value < CHANCE and rate.high < 3 * CHANCE for rate in counts.cumulative[:1])
+
+
 def _grammar(counts: Counts) -> Iterator[str]:
     """Names a grammar that cuts drafts, or under which few are accepted."""
     cut, ours = counts.drafts - counts.verified.drafts, counts.by_kind.get("grammar")
@@ -65,7 +69,7 @@ def _grammar(counts: Counts) -> Iterator[str]:
         )
     elif ours and (
         any(name == "grammar" for name, *_ in _weak(counts.by_kind))
-        or (ours.drafts > 0.9 * counts.drafts and ours.cumulative[0].high < CHANCE)
+        or (ours.drafts > 0.9 * counts.drafts and _is_at_chance(ours))
     ):
         yield (
             f"Requests with a grammar have a mean length of {ours.mean_length.value:.2f}. The "
@@ -120,7 +124,7 @@ def _weak(parts: Mapping[str, Counts]) -> Iterator[tuple[str, float, float]]:
     total = sum(parts.values(), Counts())
     for name, counts in parts.items():
         rest = total - counts
-        ours, others = counts.mean_length, rest.mean_length
+        ours, others = counts.one_of(len(parts)).mean_length, rest.mean_length
         if counts.drafts >= 20 and ours.high - 1 < _WEAK_SHARE * (others.low - 1):
             yield name, ours.value, others.value
 

@@ -1,6 +1,7 @@
 """Holds vLLM's acceptance counters, and computes the estimates that follow from them.
 
-Intervals are at 95% and treat drafts as independent.
+The drafts of one request go together, and so do the replies to one prompt. So the independent unit
+is the prompt. Where their spread is unknown, an interval allows for the widest that there can be.
 """
 
 import itertools
@@ -8,18 +9,22 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from statistics import NormalDist
+from functools import cached_property
 from typing import NamedTuple
 
 from ascend_spec.policy.traffic import CONTEXTS, DRAFTER, KINDS, LOOKUP, UNVERIFIED
+from ascend_spec.tools.acceptance.intervals import (
+    Estimate,
+    jackknife_error,
+    normal_point,
+    proportion,
+    ratios_without_each,
+    students_t,
+)
 
-Z_95 = NormalDist().inv_cdf(0.975)
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
+DRAFTS_A_REQUEST = 100  # Assumed where the source does not count requests.
+_FEWEST_PROMPTS = 5  # To show their spread.
+_NEAR_THE_COUNTERS = 0.25  # A client sees a stream's steps only roughly.
 
 
 class Drafts(NamedTuple):
@@ -28,23 +33,6 @@ class Drafts(NamedTuple):
     kind: str
     context: str
     accepted: int  # Of each, or `UNVERIFIED`.
-
-
-def students_t(freedom: int) -> float:
-    """Returns the 97.5% point of Student's t."""
-    from scipy import stats  # It takes a second to import, which `--help` must not.
-
-    return float(stats.t.ppf(0.975, freedom))
-
-
-def proportion(hits: int, trials: int) -> Estimate:
-    """Returns the rate with Wilson's interval, which stays sound at rates near 0 and 1."""
-    from scipy import stats
-
-    if trials <= 0:
-        return Estimate(0.0, 0.0, 1.0)
-    test = stats.binomtest(min(hits, trials), trials)
-    return Estimate(*map(float, (test.statistic, *test.proportion_ci(method="wilson"))))
 
 
 @dataclass(frozen=True)
@@ -57,6 +45,14 @@ class Counts:
     traffic: Mapping[Drafts, int] = field(default_factory=dict)  # Empty without the plugin.
     looked_up: int = 0  # Of the draft tokens,
     looked_up_accepted: int = 0  # and of those accepted.
+    requests: int = 0  # Those that finished, or 0 where the source does not say.
+    # Drafts and accepted tokens by a hash of the prompt, where this program sent the requests.
+    by_prompt: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    among: int = field(default=1, compare=False)  # So many intervals must hold together.
+
+    def one_of(self, count: int) -> "Counts":
+        """Returns it with wider intervals, for a search among `count` parts for one that is off."""
+        return replace(self, among=max(count, 1))
 
     def __add__(self, other: "Counts") -> "Counts":
         return self._combine(other, 1)
@@ -124,26 +120,62 @@ class Counts:
             reached = tuple(count if place < accepted else 0 for place in places)
             part = Counts(count, count * len(places), sum(reached), reached, None, {drafts: count})
             parts[name] = parts.get(name, Counts()) + part
-        return {name: counts for name, counts in parts.items() if counts.drafts}
+        return {
+            name: replace(part, requests=self._requests_behind(part))
+            for name, part in parts.items()
+            if part.drafts
+        }
+
+    def _requests_behind(self, part: "Counts") -> int:
+        """Returns a low guess, as nothing counts the requests of one kind or context."""
+        return math.ceil(min(part._units, self._units * part.drafts / max(self.drafts, 1)))
 
     @property
     def cumulative(self) -> list[Estimate]:
-        return [proportion(count, self.drafts) for count in self.per_position]
+        return [self._rate(count, self.drafts) for count in self.per_position]
 
     @property
     def conditional(self) -> list[Estimate]:
         """Returns the rate at each position among the drafts that were accepted up to it."""
-        return list(map(proportion, self.per_position, (self.drafts, *self.per_position)))
+        return list(map(self._rate, self.per_position, (self.drafts, *self.per_position)))
 
     @property
     def mean_length(self) -> Estimate:
-        mean, margin = 1 + self.accepted / max(self.drafts, 1), Z_95 * self.mean_length_error
-        longest = 1.0 + len(self.per_position) if self.per_position else math.inf
-        return Estimate(mean, max(1.0, mean - margin), min(mean + margin, longest))
+        mean, most = self.accepted / max(self.drafts, 1), self._draft_length
+        trials = self.drafts if self.knows_its_spread else self._units
+        _, low, high = (most * part for part in proportion(mean / most, trials, self.among))
+        if self.knows_its_spread:
+            margin = students_t(self._units - 1, self.among) * self.mean_length_error
+            low, high = max(min(low, mean - margin), 0), min(max(high, mean + margin), most)
+        return Estimate(1 + mean, 1 + min(low, mean), 1 + max(high, mean))
+
+    @cached_property
+    def knows_its_spread(self) -> bool:
+        seen = sum(drafts for drafts, _ in self.by_prompt.values())
+        is_whole = abs(seen - self.drafts) < _NEAR_THE_COUNTERS * self.drafts
+        return is_whole and len(self.by_prompt) >= _FEWEST_PROMPTS
+
+    @cached_property
+    def mean_length_error(self) -> float:
+        if self.knows_its_spread:
+            error = jackknife_error(ratios_without_each([*self.by_prompt.values()]))
+            return max(error, self.least_error)
+        _, low, high = self.one_of(1).mean_length
+        return (high - low) / 2 / normal_point()
+
+    @cached_property
+    def effective_drafts(self) -> float:
+        """Returns how many independent drafts would tell as much as these."""
+        if not self.knows_its_spread:
+            return self._units
+        if not self.least_error:  # All drafts fared alike.
+            return self.drafts
+        error = self.mean_length_error * students_t(self._units - 1, self.among)
+        return self.drafts * (self.least_error * normal_point(self.among) / error) ** 2
 
     @property
-    def mean_length_error(self) -> float:
-        """Returns the standard error of the mean length.
+    def least_error(self) -> float:
+        """Returns the standard error that the mean length would have with independent drafts.
 
         It uses that a square n^2 is the sum of the first n odd numbers.
         """
@@ -154,6 +186,20 @@ class Counts:
         variance = squares / drafts - (sum(self.per_position) / drafts) ** 2
         return math.sqrt(max(variance, 0.0) / drafts)
 
+    @property
+    def _units(self) -> float:
+        counted = len(self.by_prompt) or self.requests
+        return min(counted or max(self.drafts / DRAFTS_A_REQUEST, 1), self.drafts)
+
+    @property
+    def _draft_length(self) -> int:
+        return len(self.per_position) or max(math.ceil(self.draft_tokens / max(self.drafts, 1)), 1)
+
+    def _rate(self, hits: int, trials: int) -> Estimate:
+        # Of a request's drafts, the few that get far are less alike than all of them.
+        effective = self.effective_drafts * math.sqrt(trials / max(self.drafts, 1))
+        return proportion(hits / max(trials, 1), min(effective, trials), self.among)
+
     def _combine(self, other: "Counts", sign: int) -> "Counts":
         positions = itertools.zip_longest(self.per_position, other.per_position, fillvalue=0)
         outputs = None
@@ -161,6 +207,10 @@ class Counts:
             outputs = self.output_tokens + sign * other.output_tokens
         traffic = Counter(self.traffic)
         traffic.update({drafts: sign * count for drafts, count in other.traffic.items()})
+        by_prompt = dict(self.by_prompt)
+        for name, (drafts, accepted) in other.by_prompt.items():
+            ours = by_prompt.get(name, (0, 0))
+            by_prompt[name] = ours[0] + sign * drafts, ours[1] + sign * accepted
         return Counts(
             self.drafts + sign * other.drafts,
             self.draft_tokens + sign * other.draft_tokens,
@@ -170,4 +220,6 @@ class Counts:
             +traffic,
             max(self.looked_up + sign * other.looked_up, 0),
             max(self.looked_up_accepted + sign * other.looked_up_accepted, 0),
+            max(self.requests + sign * other.requests, 0),
+            {name: pair for name, pair in by_prompt.items() if pair[0] > 0},
         )

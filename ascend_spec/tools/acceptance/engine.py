@@ -3,6 +3,7 @@
 import copy
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.acceptance.measure import Reply
 from ascend_spec.tools.acceptance.metrics import Snapshot
 from ascend_spec.tools.acceptance.prompts import Prompt
+from ascend_spec.tools.secrecy import shown_model
 
 
 def parse_flags(flags: Sequence[str]) -> Any:
@@ -25,7 +27,7 @@ def parse_flags(flags: Sequence[str]) -> Any:
 class EngineSource:
     def __init__(self, args: Any) -> None:
         """Starts the engine from `args`, which are vLLM's `EngineArgs`."""
-        self.name, args = args.model, copy.copy(args)
+        self.name, args = shown_model(args.model), copy.copy(args)
         args.disable_log_stats = False
         args.speculative_config = copy.copy(args.speculative_config)  # vLLM adds to it.
         try:
@@ -41,21 +43,21 @@ class EngineSource:
         return Snapshot.parse(generate_latest().decode())
 
     def generate(self, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Reply]:
-        waiting, running = iter(prompts), 0
-        first_token_at: dict[str, float] = {}
+        waiting, running = iter(prompts), dict[str, Prompt]()
+        first_token_at, steps = dict[str, float](), Counter[str]()
         while True:
-            while running < concurrency and (prompt := next(waiting, None)):
-                if self.submit(prompt) is None:
-                    yield Reply(too_long=prompt)
+            while len(running) < concurrency and (prompt := next(waiting, None)):
+                if (request_id := self.submit(prompt)) is None:
+                    yield Reply(prompt, is_too_long=True)
                 else:
-                    running += 1
+                    running[request_id] = prompt
             if not running:
                 return
             for request_id, tokens, finished in self.step():
                 started = first_token_at.setdefault(request_id, now := time.perf_counter())
+                steps[request_id] += 1
                 if finished:
-                    running -= 1
-                    yield Reply(tokens, now - started)
+                    yield Reply(running.pop(request_id), tokens, steps[request_id], now - started)
 
     def step(self) -> list[tuple[str, int, bool]]:
         """Runs a step, and returns (id, tokens so far, done) for each request that got tokens."""

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.acceptance.counts import Counts, Estimate
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.intervals import Estimate, jackknife_error, ratios_without_each
 from ascend_spec.tools.acceptance.report import Report, Timing
 
 
@@ -35,13 +35,13 @@ def compare(report: Report, other: Report) -> Comparison:
     if not theirs.drafts:
         raise ToolError(f"{other.source} holds no drafts to compare with.")
     lengths = ours.mean_length.value, theirs.mean_length.value
-    gaps = [(lengths[0] - lengths[1], math.hypot(ours.mean_length_error, theirs.mean_length_error))]
+    chances = [_chance_of(lengths[0] - lengths[1], *_error_of_the_gap(ours, theirs))]
     for mine, others in zip(ours.per_position, theirs.per_position, strict=False):
         pooled = (mine + others) / (ours.drafts + theirs.drafts)
-        error = math.sqrt(max(0, pooled * (1 - pooled)) * (1 / ours.drafts + 1 / theirs.drafts))
-        gaps.append((mine / ours.drafts - others / theirs.drafts, error))
-    z = max(abs(gap) / max(error, 1e-12) for gap, error in gaps)
-    p_value = min(1.0, len(gaps) * 2 * NormalDist().cdf(-z))
+        weight = 1 / ours.effective_drafts + 1 / theirs.effective_drafts
+        error = math.sqrt(max(0, pooled * (1 - pooled)) * weight)
+        chances.append(_chance_of(mine / ours.drafts - others / theirs.drafts, error, math.inf))
+    p_value = min(1.0, len(chances) * min(chances))
     paces = {timing.batch_size: timing.seconds_per_token for timing in other.timings}
     times = {
         timing.batch_size: timing.seconds_per_token / paces[timing.batch_size]
@@ -50,6 +50,24 @@ def compare(report: Report, other: Report) -> Comparison:
     }
     ratio = lengths[0] / lengths[1]
     return Comparison(other.source, lengths[1], ratio, p_value, p_value < 0.05, times)
+
+
+def _error_of_the_gap(ours: Counts, theirs: Counts) -> tuple[float, float]:
+    """Returns the standard error of the gap in mean length, and its degrees of freedom."""
+    known = [counts for counts in (ours, theirs) if counts.knows_its_spread]
+    freedom = min((len(counts.by_prompt) - 1 for counts in known), default=math.inf)
+    if len(known) < 2 or ours.by_prompt.keys() != theirs.by_prompt.keys():
+        return math.hypot(ours.mean_length_error, theirs.mean_length_error), freedom
+    # With the same prompts, what makes one easy in both runs is no noise.
+    lengths = (ratios_without_each([c.by_prompt[name] for name in ours.by_prompt]) for c in known)
+    error = jackknife_error([mine - others for mine, others in zip(*lengths, strict=True)])
+    return max(error, math.hypot(ours.least_error, theirs.least_error)), freedom
+
+
+def _chance_of(gap: float, error: float, freedom: float) -> float:
+    from scipy import special
+
+    return 2 * float(special.stdtr(min(freedom, 1e6), -abs(gap) / max(error, 1e-12)))
 
 
 def differences(report: Report, other: Report) -> list[str]:
@@ -113,8 +131,10 @@ class Gate:
 
     def misses(self, report: Report) -> list[str]:
         found = list(self._misses_of(report.counts, beyond_noise=False))
+        checks = len(report.fleet) * (len(self.expected) + len(self.at_least))
         for name, counts in report.fleet.items():
-            misses = self._misses_of(counts, True) if counts.drafts else ["it made no drafts"]
+            own = counts.one_of(checks)
+            misses = self._misses_of(own, True) if own.drafts else ["it made no drafts"]
             found += [f"{name}: {miss}" for miss in misses]
         return found
 

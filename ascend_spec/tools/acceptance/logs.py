@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 from ascend_spec.policy.collapse import FEWEST_DRAFTS, collapsed_below
 from ascend_spec.tools.acceptance.counts import Counts
@@ -23,6 +24,7 @@ _SUMMARY_NAMES = {
     **dict.fromkeys(("num_draft_tokens", "Draft tokens"), "draft tokens"),
     **dict.fromkeys(("num_accepted_tokens", "Accepted tokens"), "accepted tokens"),
     **dict.fromkeys(("total_num_output_tokens", "Total generated tokens"), "output"),
+    "Successful requests": "requests",
     "Maximum request concurrency": "batch size",
     "Mean TPOT (ms)": "ms",
 }
@@ -111,9 +113,8 @@ class LogReader:
                 raise ValueError(f"a summary lacks its number of {missing[0]}")
             drafts, drafted, accepted = (int(summary[name][0]) for name in names)
             outputs = next(map(int, summary["output"]), None)
-            self._summed.add(
-                counts := _counts(drafts, drafted, accepted, summary["rates"], outputs)
-            )
+            counts = _counts(drafts, drafted, accepted, summary["rates"], outputs)
+            self._summed.add(counts := replace(counts, requests=int(sum(summary["requests"]))))
             self._summed.note("The counts by position come from a summary's rounded rates.")
         if summary["batch size"] and summary["ms"]:
             timing = Timing(int(summary["batch size"][0]), summary["ms"][0] / 1000, counts)

@@ -18,10 +18,13 @@ from ascend_spec.tools.acceptance.report import Report, Timing
 
 @dataclass(frozen=True)
 class Reply:
+    prompt: Prompt
     tokens: int = 0
+    steps: int = 0  # That gave it tokens. A slow client may see several as one.
     decode_seconds: float = 0.0  # From the first token to the last.
-    too_long: Prompt | None = None  # If set, nothing was generated for it.
     seconds: float = 0.0  # From the request to its last token, where a server is asked.
+    is_too_long: bool = False  # Then nothing was generated for it.
+    gave_nan: bool = False
 
 
 class Source(Protocol):
@@ -30,6 +33,15 @@ class Source(Protocol):
     def snapshot(self) -> Snapshot: ...
 
     def generate(self, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Reply]: ...
+
+
+def _by_prompt(replies: Sequence[Reply]) -> dict[str, tuple[int, int]]:
+    sums: dict[str, tuple[int, int]] = {}
+    for reply in replies:
+        if reply.steps > 1:  # The first token comes from the prefill.
+            drafts, accepted = sums.get(name := reply.prompt.name, (0, 0))
+            sums[name] = drafts + reply.steps - 1, accepted + reply.tokens - reply.steps
+    return sums
 
 
 def skipped_note(prompts: Sequence[Prompt]) -> str:
@@ -69,6 +81,7 @@ class Measurement:
                     self._time(size, count)
         finally:
             self.report.describe({"plugin": "off", **self._last.settings})
+            self.report.note_plugins(self.source.name, self._last.has_the_plugin)
             if self._too_long:
                 self.report.note(skipped_note(self._too_long))
 
@@ -78,7 +91,14 @@ class Measurement:
         except (KeyboardInterrupt, ToolError):
             self._keep_what_is_counted(category)
             raise
-        self.report.add_engines(self.source.name, self._changes(replies), category)
+        changes, by_prompt = self._changes(replies), _by_prompt(replies)
+        if len(changes) == 1:
+            changes = {"": replace(changes[""], by_prompt=by_prompt)}
+        else:  # Nothing says which engine had which prompt, and a repeated one adds nothing.
+            most = -(-len(by_prompt) // len(changes))
+            changes = {n: replace(c, requests=min(c.requests, most)) for n, c in changes.items()}
+            self.report.add(Counts(by_prompt=by_prompt), category)
+        self.report.add_engines(self.source.name, changes, category)
 
     def _keep_what_is_counted(self, category: str) -> None:
         try:
@@ -105,7 +125,11 @@ class Measurement:
     def _replies(self, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Reply]:
         for reply in self.source.generate(prompts, concurrency):
             self._progress.update()
-            self._too_long += [reply.too_long] if reply.too_long else []
+            self._too_long += [reply.prompt] if reply.is_too_long else []
+            if reply.gave_nan:
+                self.report.note(
+                    "The target model's logits held NaN in some requests, which ended."
+                )
             yield reply
 
     def _changes(self, replies: list[Reply]) -> dict[str, Counts]:

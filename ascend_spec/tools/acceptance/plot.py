@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.acceptance.counts import Counts, Estimate
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.intervals import Estimate
 from ascend_spec.tools.acceptance.render import settings_line
 from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.text import printable

@@ -1,10 +1,14 @@
 """Reads prompt files: benchmarks, chat logs, OpenAI batches, Alpaca, CSV and plain text."""
 
 import hashlib
+import itertools
 import json
 import math
+import pickle
 import random
 import re
+import sys
+import tempfile
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from ascend_spec.tools import ToolError
-from ascend_spec.tools.acceptance.records import BadLine, csv_records, folded, json_records
-from ascend_spec.tools.files import read_text
+from ascend_spec.tools.acceptance.records import (
+    FENCE,
+    BadLine,
+    csv_records,
+    folded,
+    json_records,
+    lines_in,
+)
+from ascend_spec.tools.files import text_pieces
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 NO_CATEGORY = "(none)"
@@ -43,44 +54,74 @@ class Prompt:
         """Returns the start of the last message, quoted, to name the prompt by."""
         return repr(self.messages[-1]["content"][:40])
 
+    @property
+    def digest(self) -> bytes:
+        """Returns a hash of its text, which is the same whatever it is sampled with."""
+        return hashlib.sha256(json.dumps([self.messages, self.tools]).encode()).digest()
+
+    @property
+    def name(self) -> str:
+        """Returns a name for reports, from which neither its text nor `digest` follows."""
+        return hashlib.sha256(self.digest).hexdigest()[:12]
+
 
 def read_prompts(
-    path: Path, encoding: str | None = None, note: Callable[[str], None] = lambda text: None
+    path: Path,
+    encoding: str | None = None,
+    note: Callable[[str], None] = lambda text: None,
+    choose: Callable[[list[str]], Sequence[int]] = lambda categories: range(len(categories)),
 ) -> list[Prompt]:
-    text, read_as = read_text(path, encoding)
-    prompts, unusable, not_sent = [], [], set[str]()
-    try:
-        for line, found in _records(path, text):
-            record = _flattened(found)
-            not_sent.update(name for name in _NOT_SENT if record.get(name))
-            try:
-                prompts.append(_prompt(line, record))
-            except BadLine as error:
-                unusable.append(error)
-    except BadLine as error:
-        raise ToolError(f"{path}, {error}.") from error
-    if not prompts:
-        raise ToolError(f"{path}, {unusable[0]}." if unusable else f"{path} holds no prompts.")
-    if unusable:
-        total = len(unusable) + len(prompts)
-        note(f"Skipped {len(unusable)} of {total} records as unusable. The first is {unusable[0]}.")
+    """Returns those whose places `choose` gives, from all their categories.
+
+    They wait in a temporary file until then, so that a small sample takes little memory.
+    """
+    with tempfile.TemporaryFile() as spool:
+        offsets, categories = [], []
+        for prompt in _prompts_in(path, encoding, note):
+            offsets.append(spool.tell())
+            categories.append(sys.intern(prompt.category))
+            pickle.dump(prompt, spool)
+
+        def load(place: int) -> Prompt:
+            spool.seek(offsets[place])
+            return pickle.load(spool)
+
+        return [*map(load, choose(categories))]
+
+
+def _prompts_in(path: Path, encoding: str | None, note: Callable[[str], None]) -> Iterator[Prompt]:
+    total, skipped, first_fault, not_sent = 0, 0, "", set[str]()
+    with text_pieces(path, encoding) as (pieces, read_as):
+        try:
+            for line, found in _records(path, pieces):
+                total, record = total + 1, _flattened(found)
+                not_sent.update(name for name in _NOT_SENT if record.get(name))
+                try:
+                    yield _prompt(line, record)
+                except BadLine as error:
+                    skipped, first_fault = skipped + 1, first_fault or str(error)
+        except BadLine as error:
+            raise ToolError(f"{path}, {error}.") from error
+    if total == skipped:
+        raise ToolError(f"{path}, {first_fault}." if skipped else f"{path} holds no prompts.")
+    if skipped:
+        note(f"Skipped {skipped} of {total} records as unusable. The first is {first_fault}.")
     if not_sent:
         note(f"These fields of the records are not sent: {', '.join(sorted(not_sent))}.")
     if read_as in _GUESSES and not encoding:
         note(f"{path} was read as {_GUESSES[read_as]}. If it is not, give --encoding.")
-    return prompts
 
 
-def mixed(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
-    """Returns the prompts in a seeded order in which categories take turns.
+def mixed(categories: Sequence[str], seed: int) -> list[int]:
+    """Returns the prompts' places in a seeded order in which categories take turns.
 
     Any first part is then a fair sample.
     """
     groups, draw = defaultdict(list), random.Random(seed)
-    for prompt in draw.sample(prompts, len(prompts)):
-        groups[prompt.category].append(prompt)
+    for place in draw.sample(range(len(categories)), len(categories)):
+        groups[categories[place]].append(place)
     turns = (turn for group in groups.values() for turn in enumerate(group))
-    return [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
+    return [place for _, place in sorted(turns, key=lambda turn: turn[0])]
 
 
 def digest(prompts: Sequence[Prompt]) -> str:
@@ -89,17 +130,24 @@ def digest(prompts: Sequence[Prompt]) -> str:
     return f"{len(distinct)}, sha256 {hashlib.sha256(str(distinct).encode()).hexdigest()[:12]}"
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    suffix, first_line = path.suffix.lower(), text.lstrip().partition("\n")[0]
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
-        return json_records(text)
-    # A spreadsheet saves its "Unicode text" with tabs, as .txt.
-    tabbed = "\t" in first_line and any(cell in _FIELDS for cell in first_line.lower().split("\t"))
-    if suffix in (".csv", ".tsv") or tabbed:
-        return csv_records(text, _FIELDS)
-    return (
-        (line, content) for line, content in enumerate(text.split("\n"), start=1) if content.strip()
+def _records(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    first = next(pieces, "")
+    start, pieces = (
+        re.sub(rf"^\s*({FENCE})?\s*", "", first[:100_000]),
+        itertools.chain([first], pieces),
     )
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"|\[\s*[{"]', start):
+        return json_records(pieces)
+    # A spreadsheet saves its "Unicode text" with tabs, as .txt. A pipe has no name at all.
+    cells = re.split("[\t,;]", start.partition("\n")[0].lower().replace('"', ""))
+    is_a_header = (
+        cells[1:] and any(cell in _FIELDS for cell in cells) and all(len(c) < 32 for c in cells)
+    )
+    if suffix in (".csv", ".tsv") or is_a_header:
+        return csv_records(lines_in(pieces), _FIELDS)
+    lines = enumerate(lines_in(pieces), start=1)
+    return ((line, text) for line, text in lines if not re.fullmatch(f"({FENCE})?", text.strip()))
 
 
 def _flattened(record: Any) -> dict[str, Any]:
@@ -116,7 +164,7 @@ def _prompt(line: int, record: dict[str, Any]) -> Prompt:
     value = record[name]
     if isinstance(value, str) and name in _FIELDS[:3] and re.match(r'\s*\[\s*[{"]', value):
         try:
-            value = [turn for _, turn in json_records(value)]  # A list in a CSV cell.
+            value = [turn for _, turn in json_records([value])]  # A list in a CSV cell.
         except BadLine as error:
             raise BadLine(line, f"{name} is not a JSON list") from error
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -162,7 +210,7 @@ def _sampling(line: int, record: dict[str, Any]) -> dict[str, Any]:
 def _tools(line: int, record: dict[str, Any]) -> list[Any] | None:
     tools = record.get("tools") or []
     try:  # ShareGPT and CSV hold them as text.
-        tools = [tool for _, tool in json_records(tools)] if isinstance(tools, str) else tools
+        tools = [tool for _, tool in json_records([tools])] if isinstance(tools, str) else tools
     except BadLine:
         tools = None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from ascend_spec.tools.acceptance.counts import Counts, Estimate
+from ascend_spec.tools.acceptance.counts import DRAFTS_A_REQUEST, Counts
+from ascend_spec.tools.acceptance.intervals import Estimate
 from ascend_spec.tools.acceptance.judge import Comparison, Payoff, schedule
 from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.text import printable, table
@@ -110,7 +111,12 @@ def _positions(counts: Counts) -> str:
     rates = enumerate(zip(counts.cumulative, counts.conditional, strict=True))
     rows = [[str(position), *map(with_interval, pair)] for position, pair in rates]
     header = ["token", "cumulative [95%]", "conditional [95%]"]
-    return table([header, *rows, ["length", with_interval(counts.mean_length), ""]])
+    text = table([header, *rows, ["length", with_interval(counts.mean_length), ""]])
+    if counts.knows_its_spread:
+        return f"{text}\nThe intervals come from the spread of {len(counts.by_prompt)} prompts."
+    is_counted = counts.requests or counts.by_prompt
+    guess = "" if is_counted else f" They take {DRAFTS_A_REQUEST} drafts for one request."
+    return f"{text}\nThe intervals are wide, as the spread of the requests is not known.{guess}"
 
 
 def _sources(counts: Counts) -> str:

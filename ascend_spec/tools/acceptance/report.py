@@ -28,6 +28,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     replicas: dict[str, Counts] = field(default_factory=dict)  # They add up to `counts`.
     settings: dict[str, Any] = field(default_factory=dict)  # What was run, as far as is known.
+    _has_the_plugin: dict[str, bool] = field(default_factory=dict, compare=False)  # By engine.
 
     @property
     def fleet(self) -> dict[str, Counts]:
@@ -42,6 +43,14 @@ class Report:
             name = f"{process}, {engine}" if len(engines) > 1 else process
             self.replicas[name] = self.replicas.get(name, Counts()) + counts
             self.add(counts, category)
+
+    def note_plugins(self, process: str, engines: Mapping[str, bool]) -> None:
+        """Takes whether each engine has the plugin, and names those without it among others."""
+        for engine, has_it in engines.items():
+            self._has_the_plugin[f"{process}, {engine}" if len(engines) > 1 else process] = has_it
+        for name, has_it in self._has_the_plugin.items():
+            if not has_it and any(self._has_the_plugin.values()):
+                self.note(f"{name} runs without the plugin. See `ascend-spec doctor --url`.")
 
     def describe(self, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
@@ -136,6 +145,8 @@ def _counts_to_json(counts: Counts) -> dict[str, Any]:
         "conditional_acceptance_intervals": [list(rate[1:]) for rate in counts.conditional],
         **({"traffic": traffic} if traffic else {}),
         **({"sources": sources} if sources else {}),
+        **({"num_requests": counts.requests} if counts.requests else {}),
+        **({"by_prompt": dict(counts.by_prompt)} if counts.by_prompt else {}),
     }
 
 
@@ -155,4 +166,6 @@ def _counts_from_json(data: dict[str, Any]) -> Counts:
         },
         int(lookup.get("num_draft_tokens", 0)),
         int(lookup.get("num_accepted_tokens", 0)),
+        int(data.get("num_requests", 0)),
+        {name: (int(a), int(b)) for name, (a, b) in data.get("by_prompt", {}).items()},
     )

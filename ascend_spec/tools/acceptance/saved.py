@@ -15,6 +15,7 @@ from ascend_spec.tools.acceptance.metrics import Snapshot
 from ascend_spec.tools.acceptance.records import folded, json_records
 from ascend_spec.tools.acceptance.report import Report, Timing
 from ascend_spec.tools.files import decoded, read_lines
+from ascend_spec.tools.secrecy import shown_model
 
 
 def read_saved(paths: Sequence[Path], encoding: str | None = None, apart: bool = False) -> Report:
@@ -58,7 +59,7 @@ def _read(path: Path, encoding: str | None) -> Report | Snapshot:
         return _checked(logged)
     if may_be_json and start.startswith(("[", "{")):
         whole = Report(str(path))
-        for _, record in json_records(decoded(path, b"".join(as_json), encoding)[0]):
+        for _, record in json_records([decoded(path, b"".join(as_json), encoding)]):
             _merge(whole, _checked(_from_json(folded(record))), str(path), among_others=False)
         return whole
     if not (snapshot := Snapshot.of_lines(counters)).speculates:
@@ -92,6 +93,7 @@ def _add_process(report: Report, found: list[tuple[Path, Snapshot]]) -> None:
         if reset:
             report.note(metrics.RESET_NOTE)
     report.describe(in_order[-1].settings)
+    report.note_plugins(name, in_order[-1].has_the_plugin)
     if found[1:] and not in_order[-1].created:
         report.note(
             f"{name} do not say when their process began, and are taken for snapshots of one. If "
@@ -114,6 +116,8 @@ def _merge(report: Report, part: Report, source: str, among_others: bool) -> Non
     replicas = {prefix + name: counts for name, counts in part.fleet.items()}
     for name, counts in (replicas or {source: part.counts}).items():
         report.add_engines(name, {"": counts})
+    if not any(counts.by_prompt for counts in replicas.values()) and replicas:
+        report.add(Counts(by_prompt=part.counts.by_prompt))  # No engine knows its own prompts.
     report.describe(part.settings)
     for name, counts in part.categories.items():
         report.categories[name] = report.categories.get(name, Counts()) + counts
@@ -135,9 +139,10 @@ def _from_json(data: dict[str, Any]) -> Report:
         int(data.get("spec_decode_accepted_tokens", 0)),
         tuple(round(float(rate) * drafts) for rate in rates),
         int(data["total_output_tokens"]),
+        requests=int(data.get("completed", 0)),
     )
     report = Report("vllm bench serve", counts)
-    report.describe({"model": data["model_id"]} if "model_id" in data else {})
+    report.describe({"model": shown_model(str(data["model_id"]))} if "model_id" in data else {})
     batch_size = data.get("max_concurrency") or data.get("max_concurrent_requests")
     if batch_size and data.get("mean_tpot_ms"):
         report.timings.append(Timing(int(batch_size), float(data["mean_tpot_ms"]) / 1000, counts))

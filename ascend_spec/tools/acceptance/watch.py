@@ -13,6 +13,8 @@ from ascend_spec.tools.acceptance.render import with_interval
 from ascend_spec.tools.acceptance.report import Report
 from ascend_spec.tools.text import printable
 
+_LOOKS = 10  # A watch looks again and again, so each look must be surer than a single one.
+
 
 def watch(
     sources: Sequence[Source], report: Report, interval: float, expected: float | None
@@ -25,6 +27,10 @@ def watch(
                 f"{source.name} does not speculate. Start it with --speculative-config."
             )
         past.add_engines(source.name, snapshot.since(NOTHING)[0])
+        report.note_plugins(source.name, snapshot.has_the_plugin)
+    for note in report.notes:
+        _say(note)
+    _say(f"watching {report.source}. A line follows each {FEWEST_DRAFTS} drafts. Ctrl-C ends it.")
     recent = Report("")
     while True:
         time.sleep(interval)
@@ -41,7 +47,10 @@ def watch(
                 total.add_engines(source.name, changes)
         usual = expected
         if usual is None:
-            usual = max(counts.mean_length.low for counts in past.replicas.values()) - 1
+            usual = (
+                max(c.one_of(len(past.replicas)).mean_length.low for c in past.replicas.values())
+                - 1
+            )
         for name, window in recent.replicas.items():
             if window.drafts < FEWEST_DRAFTS:
                 continue
@@ -51,14 +60,17 @@ def watch(
             )
             # Drafts that a grammar cut were never verified, and do not count against the drafter.
             floor = collapsed_below(usual)
-            if window.verified.drafts and window.verified.mean_length.high - 1 < floor:
+            verified = window.verified.one_of(_LOOKS * len(recent.replicas)).mean_length
+            if window.verified.drafts and verified.high - 1 < floor:
                 share = window.by_kind.get("grammar", Counts()).drafts / window.drafts
                 grammar = f". {share:.0%} were of requests with a grammar" if share > 0.5 else ""
                 return (
                     f"acceptance collapsed{where}: the mean length is {length.value:.2f} over the "
                     f"last {window.drafts} drafts, against {1 + usual:.2f}{grammar}"
                 )
-            if length.high - 1 < floor:
+            if window.verified.drafts and verified.value - 1 < floor:
+                continue  # A few hard requests look like this too, so more must follow.
+            if length.value - 1 < floor:
                 _say("Most of those were cut before they were verified, as a grammar does.")
             past.add_engines(name, {"": window})
             recent.replicas[name] = Counts()

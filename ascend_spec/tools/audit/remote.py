@@ -12,7 +12,8 @@ from ascend_spec import emulator
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.audit.evidence import Evidence
 from ascend_spec.tools.audit.findings import Check, Findings, Frequency
-from ascend_spec.tools.client import Client
+from ascend_spec.tools.client import Client, TargetGaveNan
+from ascend_spec.tools.secrecy import shown_model
 
 RANKS = ("the likeliest token", "the second likeliest")
 LIMITS = (
@@ -43,26 +44,31 @@ def audit_server(
     tokens: int,
     concurrency: int,
     is_enough: Callable[[], bool] = lambda: False,  # Ends it early. The test allows for that.
-) -> None:
+) -> int:
+    """Fills `findings`, and returns the number of requests that ended on NaN."""
     metrics = client.metrics()
     findings.emulated = emulator.METRIC in metrics
     if "vllm:spec_decode_num_drafts" not in metrics:
         raise ToolError(f"{client.address} does not speculate, so there is no verifier to audit.")
-    findings.subject = f"Server: {client.address}, model {client.model}."
+    findings.subject = f"Server: {client.address}, model {shown_model(client.model)}."
     findings.notes.append(LIMITS)
     prompts = list(itertools.islice(itertools.cycle(_PROMPTS), math.ceil(tokens / _LENGTH)))
-    evidence = Evidence(len(RANKS))
+    evidence, nan_requests = Evidence(len(RANKS)), 0
     try:
         with ThreadPool(concurrency) as pool:
             replies = pool.imap(lambda p: [] if is_enough() else _sample(client, p), prompts)
             for reply in tqdm(replies, total=len(prompts), desc="sampling", unit="request"):
-                for chosen, top in reply:
+                nan_requests += reply is None
+                for chosen, top in reply or ():
                     record(evidence, chosen, top)
     finally:
         _conclude(findings, evidence)
-    if not evidence.events:
+    if nan_requests:
+        findings.notes.append(f"The target model's logits held NaN in {nan_requests} requests.")
+    if not (evidence.events or nan_requests):
         raise ToolError(f"{client.address} returned no logprobs to test.")
     findings.complete = True
+    return nan_requests
 
 
 def record(evidence: Evidence, chosen: float, top: Iterable[float]) -> None:
@@ -78,8 +84,11 @@ def record(evidence: Evidence, chosen: float, top: Iterable[float]) -> None:
         evidence.events[name].record(probability, chosen == level)
 
 
-def _sample(client: Client, prompt: str) -> list[tuple[float, list[float]]]:
-    reply: Any = client.post("/v1/completions", {"prompt": prompt, **_PLAIN_SAMPLING})
+def _sample(client: Client, prompt: str) -> list[tuple[float, list[float]]] | None:
+    try:
+        reply: Any = client.post("/v1/completions", {"prompt": prompt, **_PLAIN_SAMPLING})
+    except TargetGaveNan:
+        return None
     try:
         logprobs = reply["choices"][0]["logprobs"]
         tops = [list(top.values()) for top in logprobs["top_logprobs"]]

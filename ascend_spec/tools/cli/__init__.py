@@ -13,6 +13,7 @@ from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.cli import acceptance, audit, bench, doctor, emulate, qualify, tune
 from ascend_spec.tools.cli.output import CANNOT_RUN, INTERRUPTED, complain
 from ascend_spec.tools.launch.serve_words import find_serve
+from ascend_spec.tools.secrecy import flag_name
 
 EXAMPLES = """\
 examples:
@@ -41,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     argv = list(sys.argv[1:] if argv is None else argv)
     # `tune` shares flags with vLLM, so it must not see those of a whole command.
-    place = find_serve(argv) if argv[:1] == ["tune"] else None
+    place = (find_serve(argv) or [None])[0] if argv[:1] == ["tune"] else None
     args, unknown = parser.parse_known_args(argv[:place])
     unknown += argv[place:] if place else []
     if unknown and "engine_flags" not in args:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(f"unrecognized arguments: {' '.join(map(flag_name, unknown))}")
     args.argv, args.engine_flags = argv, unknown
     # A job runner stops a command with SIGTERM, which must keep finished work as Ctrl-C does.
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -27,6 +27,8 @@ from ascend_spec.tools.cli.output import (
     stdout_to_stderr,
 )
 from ascend_spec.tools.cli.traffic import SAMPLING_FLAGS, add_traffic_flags, prompts_of, seed_flags
+from ascend_spec.tools.launch.serve_command import ServeCommand
+from ascend_spec.tools.secrecy import Secrets, flag_name, shown_model
 from ascend_spec.tools.text import printable
 
 EXAMPLES = """\
@@ -52,7 +54,7 @@ def add_parser(commands: Any) -> None:
 
     add = parser.add_argument_group("source").add_argument
     add("--model", help="start an engine here; with --url, the name of the served model")
-    add("--url", nargs="+", action="extend", help="a running server, or each of a fleet")
+    add("--url", nargs="+", action="extend", help="a server or PROXY,DECODE; or each of a fleet")
     add("--from", dest="saved", **files, help="/metrics text, logs, benchmark JSON or reports")
     add("--replicas", action="store_true", help="each --from file is of another process")
 
@@ -87,13 +89,18 @@ def run(args: argparse.Namespace) -> int:
         return _present(
             args, read_saved(args.saved, args.encoding, args.replicas), others, baseline
         )
-    report = Report(args.model)
+    report = Report(shown_model(args.model or ""))
+    secrets = Secrets(ServeCommand({}, [args.model, *args.engine_flags]) if args.model else None)
     try:
-        alarm = _measure(args, report)
-    except (KeyboardInterrupt, ToolError):
-        report.complete = False
+        with secrets.hiding_errors():
+            alarm = _measure(args, report, secrets)
+    except (KeyboardInterrupt, ToolError) as error:
+        report.complete = bool(args.watch) and isinstance(error, KeyboardInterrupt)
         if report.counts.drafts or report.timings:
             print_report(report.to_json() if args.json else render(report))
+        if report.complete:  # That is how a watch ends.
+            complain("the watch ended without an alarm.")
+            return 0
         raise
     if alarm:
         complain(f"ALARM: {alarm}.")
@@ -105,7 +112,9 @@ def _check(args: argparse.Namespace) -> None:
     if bool(args.saved) == bool(args.url or args.model):
         raise ToolError("give one source: --model, --url or --from. See --help.")
     if args.engine_flags and (args.saved or args.url):
-        raise ToolError(f"unknown flag {args.engine_flags[0]}; vLLM's own need --model alone.")
+        raise ToolError(
+            f"unknown flag {flag_name(args.engine_flags[0])}; vLLM's own need --model alone."
+        )
     if args.watch and not args.url:
         raise ToolError("--watch needs --url.")
     if args.replicas and not args.saved:
@@ -127,7 +136,7 @@ def _check(args: argparse.Namespace) -> None:
     check_plot(args.plot)
 
 
-def _measure(args: argparse.Namespace, report: Report) -> str | None:
+def _measure(args: argparse.Namespace, report: Report, secrets: Secrets) -> str | None:
     from ascend_spec.tools.acceptance.measure import Measurement
 
     prompts = [] if args.watch else _prompts(args, report)
@@ -155,7 +164,7 @@ def _measure(args: argparse.Namespace, report: Report) -> str | None:
 
         engine_args = parse_flags(["--model", args.model, *seed_flags(args), *args.engine_flags])
         if speculative := engine_args.speculative_config:
-            report.describe({"speculative_config": json.dumps(speculative)})
+            report.describe({"speculative_config": json.dumps(secrets.shown(speculative, ""))})
         with closing(EngineSource(engine_args)) as engine:
             Measurement(engine, report, prompts).run(*sizes)
     return None

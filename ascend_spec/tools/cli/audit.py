@@ -9,11 +9,11 @@ from ascend_spec.tools import ToolError, one_line
 from ascend_spec.tools.audit.findings import Findings
 from ascend_spec.tools.cli.arguments import add_command, json_object, number
 from ascend_spec.tools.cli.device import use_npu_or_emulator
-from ascend_spec.tools.cli.output import FAILED, print_report, stdout_to_stderr
+from ascend_spec.tools.cli.output import FAILED, UNDECIDED, print_report, stdout_to_stderr
 
 EXAMPLES = """\
 A server's API key is read from VLLM_API_KEY or OPENAI_API_KEY.
-Exit codes: 0 unbiased or inconclusive, 1 biased, 2 could not run.
+Exit codes: 0 unbiased, 1 biased, 3 inconclusive; 2 if it could not run.
 
 examples:
   ascend-spec audit
@@ -39,7 +39,7 @@ def add_parser(commands: Any) -> None:
     add("--additional-config", type=json_object, default={}, metavar="JSON")
     add("--seconds", type=number(float, 0), default=12, help="time to sample for; default: 12")
     add = parser.add_argument_group("a running server").add_argument
-    add("--url")
+    add("--url", help="its address, or PROXY_URL,DECODE_NODE_URL")
     add("--model", help="the name of the served model; default: the first")
     add("--tokens", type=number(int, 1), default=5000, metavar="N", help="default: 5000")
     add("--concurrency", type=number(int, 1), default=16, metavar="N", help="default: 16")
@@ -61,15 +61,18 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if findings.checks:
             print_report(findings.to_json() if args.json else findings.render())
-    return FAILED if findings.verdict == "biased" else 0
+    return {"unbiased": 0, "biased": FAILED}.get(findings.verdict, UNDECIDED)
 
 
 def _audit(args: argparse.Namespace, findings: Findings) -> None:
     if args.url:
+        from ascend_spec.tools.acceptance.server import ServerSource
         from ascend_spec.tools.audit.remote import audit_server
         from ascend_spec.tools.client import Client
 
         client = Client(args.url, args.timeout, args.model)
+        if lacking := ServerSource(client).snapshot().lacking_the_plugin:
+            findings.notes.append(f"These run without the plugin: {'; '.join(lacking)}.")
         audit_server(findings, client, args.tokens, args.concurrency)
         return
     use_npu_or_emulator(args)

@@ -5,7 +5,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,24 @@ from ascend_spec.tools.acceptance.prompts import BUILT_IN, read_prompts
 from ascend_spec.tools.cli.arguments import add_command, json_object
 from ascend_spec.tools.cli.device import missing_device, use_npu_or_emulator
 from ascend_spec.tools.cli.output import FAILED, print_report, stdout_to_stderr
+from ascend_spec.tools.client import Client
 from ascend_spec.tools.doctor import Finding, verdict_of
+from ascend_spec.tools.doctor.deployment import check_deployment
 from ascend_spec.tools.doctor.serve_command import check_command
 from ascend_spec.tools.launch.serve_command import ServeCommand
+from ascend_spec.tools.secrecy import Secrets
 from ascend_spec.tools.text import printable
 
 FORMAT_VERSION = 1
 DEFAULT_VOCAB = 32_000
+_TIMEOUT = 30
 EXAMPLES = """\
 Exit codes: 0; 1 if it found a problem; 2 if it could not run.
 
 examples:
   ascend-spec doctor
   ascend-spec doctor vllm serve MODEL --tensor-parallel-size 8 --speculative-config ...
+  ascend-spec doctor --json --url $PREFILL $DECODE    # for a bug report
   ascend-spec doctor launch.sh 0,1 8000    # a script, with its arguments
   ascend-spec doctor --model HuggingFaceTB/SmolLM2-360M-Instruct --speculative-config \\
       '{"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
@@ -39,6 +44,7 @@ def add_parser(commands: Any) -> None:
         commands, "doctor", "check the installation, a drafter or a command", EXAMPLES
     )
     parser.set_defaults(run=run)
+    parser.add_argument("--url", nargs="+", help="each server of a running deployment")
     parser.add_argument("--model", help="the target")
     parser.add_argument("--speculative-config", type=json_object, metavar="JSON")
     parser.add_argument("--additional-config", type=json_object, default={}, metavar="JSON")
@@ -53,6 +59,21 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.url:
+        if (
+            args.command
+            or args.model
+            or args.speculative_config
+            or args.additional_config
+            or args.weights
+            or args.prompts
+        ):
+            raise ToolError(
+                "--url checks a running deployment, and takes no other flag but --json."
+            )
+        clients = [Client(url, _TIMEOUT) for url in args.url]
+        emulated = any(emulator.METRIC in client.metrics() for client in clients)
+        return _report(args, check_deployment(clients), Secrets(), emulated)
     if (args.model is None) != (args.speculative_config is None):
         raise ToolError("--model and --speculative-config go together.")
     command = ServeCommand.parse(args.command) if args.command else None
@@ -66,15 +87,24 @@ def run(args: argparse.Namespace) -> int:
         # It must be read as on a device, and not with the emulator's defaults.
         command.enter_its_environment()
         os.environ["ASCEND_SPEC_HOST_DEFAULTS"] = "1"
-    findings: list[Finding] = []
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    secrets = Secrets(command)
+    secrets.shown({"model": args.model, "": [args.speculative_config, args.additional_config]}, "")
+    return _report(args, _examine(args, command), secrets, emulator.is_active())
+
+
+def _report(
+    args: argparse.Namespace, found: Iterator[Finding], secrets: Secrets, emulated: bool
+) -> int:
+    findings: list[Finding] = []
     try:
-        for finding in _examine(args, command):
-            findings.append(finding)  # One by one, so that an interruption keeps them.
+        with secrets.hiding_errors():
+            for finding in found:  # One by one, so that an interruption keeps them.
+                findings.append(replace(finding, detail=secrets.hide(finding.detail)))
         findings.append(verdict_of(findings))
     finally:
         if args.json and findings:
-            header = {"format_version": FORMAT_VERSION, "emulated": emulator.is_active()}
+            header = {"format_version": FORMAT_VERSION, "emulated": emulated}
             print_report({**header, "findings": list(map(asdict, findings))})
         else:
             for finding in findings:

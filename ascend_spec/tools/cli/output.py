@@ -15,6 +15,7 @@ from ascend_spec.tools.text import printable
 
 FAILED = 1
 CANNOT_RUN = 2
+UNDECIDED = 3
 INTERRUPTED = 130
 
 

@@ -31,8 +31,11 @@ def prompts_of(
     args: argparse.Namespace, temperature: float | None, note: Callable[[str], None]
 ) -> tuple[list[Prompt], dict[str, Any]]:
     """Returns the prompts, each with all its sampling parameters, and the settings to record."""
-    found = read_prompts(args.prompts or BUILT_IN, args.encoding, note)
-    sample = mixed(found, args.seed or 0)[: args.num_prompts]
+
+    def choose(categories: list[str]) -> list[int]:
+        return mixed(categories, args.seed or 0)[: args.num_prompts]
+
+    sample = read_prompts(args.prompts or BUILT_IN, args.encoding, note, choose)
     given = {name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     defaults = {} if temperature is None else {"temperature": temperature}
     defaults["max_tokens"] = _MAX_TOKENS

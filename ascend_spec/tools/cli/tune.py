@@ -23,9 +23,12 @@ from ascend_spec.tools.cli.output import (
     stdout_to_stderr,
 )
 from ascend_spec.tools.cli.traffic import add_traffic_flags, prompts_of, seed_flags
+from ascend_spec.tools.client import Client
 from ascend_spec.tools.launch.serve_command import ServeCommand
+from ascend_spec.tools.secrecy import Secrets, flag_name, shown_model
 from ascend_spec.tools.tune import render
-from ascend_spec.tools.tune.advice import advise
+from ascend_spec.tools.tune.advice import Advice, advise
+from ascend_spec.tools.tune.deployment import LiveTuning
 from ascend_spec.tools.tune.results import Results
 from ascend_spec.tools.tune.trials import Trials
 
@@ -35,6 +38,7 @@ num_speculative_tokens is the largest K that is tried.
 Exit codes: 0; 1 if the time was too short to compare the settings; 2 if it could not run.
 
 examples:
+  ascend-spec tune --url $PROXY,$DECODE --concurrency 4,32,128    # its schedule is "auto"
   ascend-spec tune --prompts question.jsonl vllm serve MODEL -tp 8 --speculative-config ...
   ascend-spec tune --model MODEL --prompts question.jsonl --concurrency 1,8,32 --plot tune.png \\
       --speculative-config '{"method": "mtp", "num_speculative_tokens": 5}' --tensor-parallel-size 8
@@ -46,6 +50,8 @@ def add_parser(commands: Any) -> None:
     parser = add_command(commands, "tune", "find the fastest way to draft", EXAMPLES)
     parser.set_defaults(run=run, engine_flags=[])
     add = parser.add_argument
+    add("--url", help='a running "auto" deployment; for a proxy, PROXY_URL,DECODE_NODE_URL')
+    add("--timeout", type=number(float, 0.001), default=300, metavar="S", help="default: 300")
     add("--model", help="in the place of a whole command")
     add("--speculative-config", type=json_object, metavar="JSON")
     add("--additional-config", type=json_object, default={}, metavar="JSON")
@@ -59,9 +65,41 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_plot(args.plot)
+    if args.url:
+        return _tune_a_deployment(args)
     command = _command_of(args)
     use_npu_or_emulator(args)
     command.enter_its_environment()
+    with Secrets(command).hiding_errors():
+        return _tune_an_engine(args, command)
+
+
+def _tune_a_deployment(args: argparse.Namespace) -> int:
+    if args.engine_flags:
+        raise ToolError(
+            f"--url takes no command and no flag of vLLM's: {flag_name(args.engine_flags[0])}"
+        )
+    client = Client(args.url, args.timeout, args.model)
+    results = Results(emulated=emulator.METRIC in client.metrics())
+    prompts, results.settings = prompts_of(args, _TEMPERATURE, complain)
+    tuning = LiveTuning(client, prompts, results)
+    try:
+        tuning.run(sorted(set(args.concurrency)), args.seconds)
+    finally:
+        if results.complete or any(map(results.ranked, results.turns)):
+            _present(
+                args, results, tuning.advise(args.speculative_config or {}, args.additional_config)
+            )
+    return 0 if tuning.has_enough else FAILED
+
+
+def _present(args: argparse.Namespace, results: Results, advice: Advice) -> None:
+    print_report((render.to_json if args.json else render.render)(results, advice))
+    if args.plot and any(map(results.ranked, results.turns)):
+        render.save_plot(results, args.plot)
+
+
+def _tune_an_engine(args: argparse.Namespace, command: ServeCommand) -> int:
     results = Results(notes=list(command.notes), emulated=emulator.is_active())
     prompts, settings = prompts_of(args, _TEMPERATURE, results.notes.append)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It gives orders to the scheduler.
@@ -72,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
             from ascend_spec.tools.tune import engine as tunable
 
             given, command = tunable.one_replica(command, results.notes)
-            results.settings = {"model": given.model, **settings}
+            results.settings = {"model": shown_model(given.model), **settings}
             if not args.no_baseline:  # First, while the device is free.
                 flags = ["--model", given.model, *tunable.flags_without_speculation(command)]
                 _time_without_speculation([*flags, "--no-enable-prefix-caching"], sizes, results)
@@ -86,10 +124,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if results.complete or any(map(results.ranked, results.turns)):
             advice = advise(results, given.speculative_config, given.additional_config or {})
-            shown = render.to_json if args.json else render.render
-            print_report(shown(results, advice))
-    if args.plot:
-        render.save_plot(results, args.plot)
+            _present(args, results, advice)
     if not results.has_a_table:
         complain(f"too little was measured. It needs about --seconds {results.seconds_needed:.0f}.")
     return 0 if results.has_a_table else FAILED
@@ -101,7 +136,9 @@ def _command_of(args: argparse.Namespace) -> ServeCommand:
     if args.model:
         return ServeCommand({}, [args.model, *seed_flags(args), *args.engine_flags, *flags])
     if flags or not args.engine_flags:
-        raise ToolError("give a whole `vllm serve` command, or --model and --speculative-config.")
+        raise ToolError(
+            "give a whole `vllm serve` command, --url, or --model and --speculative-config."
+        )
     return ServeCommand.parse(args.engine_flags)
 
 

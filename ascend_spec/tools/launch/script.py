@@ -1,199 +1,148 @@
-"""Follows a launch script to its `vllm serve`, with nothing in it executed."""
+"""Follows a launch script to its `vllm serve`, with nothing in it executed.
 
-import fnmatch
+It reads a flat list of commands, as the host's tutorials have. Anything else that could change the
+server's command is refused.
+"""
+
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
-
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.files import read_text
-from ascend_spec.tools.launch.gaps import GAP, gap, is_a_placeholder, placeholder, spelled_out
 from ascend_spec.tools.launch.serve_words import find_serve
-from ascend_spec.tools.launch.shell_words import Value, Words, text_of
+from ascend_spec.tools.launch.shell_words import (
+    ASSIGNMENT,
+    BLANK,
+    GAP,
+    Command,
+    Unsupported,
+    Words,
+    commands_in,
+)
 
-_PLACEHOLDER = re.compile(r"(?<![<\w])<(\w[\w.-]*)>")  # Tutorials write <MODEL_PATH>.
+_WAY_OUT = "Put `ascend-spec qualify`, or this tool, before `vllm serve` in the script itself."
+# Bash's own words that branch, repeat, stop or change its state. Other programs can do none of it.
+_UNSUPPORTED = re.compile(
+    r"if|for|while|until|case|select|function|coproc|time|[{}!]|\[\[|declare|typeset|local|readonly"
+    r"|read|readarray|mapfile|getopts|let|eval|shift|cd|pushd|popd|alias|shopt|trap|builtin|command"
+    r"|enable|exit|return|exec|\w+(\+|\[.*\]\+?)=.*|printf -v.*"
+)
+_SET = re.compile(r"( [-+](?:[eux]+|[eux]*o (?:pipefail|errexit|nounset|xtrace)))*")
+_LAUNCHERS = re.compile(r"((nohup|exec|setsid|env|\w+=\S*) )*((numactl|taskset) .*)?")
+_TOOLCHAINS = ("set_env.sh", "set_env.bash", "activate")  # Long scripts that set only paths.
 _MOST_NESTED_FILES = 4
 
 
 class Script:
-    def __init__(self, environment: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
-        self._variables: dict[str, Value] = {**environment, "@": list(arguments)}
-        self._variables |= {str(place): word for place, word in enumerate(arguments, start=1)}
-        self._words, self._inherited = Words(self._variables), environment
-        self._exported, self._folders = set(environment), list[Path]()
-        self._is_sure = True  # That the statement would run.
-        # Each command's words, after the variables that it changes; None for one that it unsets.
-        self.serves: list[tuple[dict[str, str | None], list[str]]] = []
+    def __init__(
+        self, environment: Mapping[str, str], arguments: Sequence[str], folder: Path
+    ) -> None:
+        self._variables, self._inherited = dict(environment), environment
+        self._words = Words(self._variables, arguments, str(folder))
+        self._exported = set(environment)
+        self.serve: list[str] = []  # Its words, after any of its own assignments.
+        self.changed: dict[str, str | None] = {}  # Its environment. None is a variable unset.
         self.notes: list[str] = []
 
-    def read(self, text: str, name: str, folder: Path) -> None:
+    def read(self, text: str, name: str, depth: int = 0) -> None:
         # People leave blanks after a line's backslash, and a backslash after the last line.
-        text = re.sub(r"\\[ \t\r]*(\n|$)", "\\\\\n", text.replace("\r\n", "\n"))
-        text = _PLACEHOLDER.sub(lambda found: placeholder(found[1]), text)
-        source = text.rstrip().removesuffix("\\").encode(errors="replace") + b"\n"
-        root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
-        if root.has_error and not self._folders:
-            line = _first_error(root).start_point[0] + 1
-            raise ToolError(f"{name}, line {line}: not valid shell syntax. Is a quote left open?")
-        self._name = name
-        self._folders.append(folder)
-        self._run(root)
-        self._folders.pop()
-
-    def _run(self, node: Node) -> None:
-        children = [child for child in node.named_children if child.type != "comment"]
-        match node.type:
-            case "variable_assignment":
-                self._assign(node)
-            case "declaration_command":
-                for child in children:
-                    self._run(child)
-                    if text_of(node).startswith("export"):
-                        self._exported.add(text_of(child.child_by_field_name("name") or child))
-            case "unset_command":
-                for child in children if self._is_sure else ():
-                    self._variables.pop(text_of(child), None)
-            case "command":
-                self._command(children, node.start_point[0] + 1)
-            case "redirected_statement" if children[0].type == "command":
-                # The parser gives a redirection the words that follow its file.
-                later = [
-                    w for r in children[1:] for w in r.children_by_field_name("destination")[1:]
-                ]
-                self._command([*children[0].named_children, *later], node.start_point[0] + 1)
-            case "if_statement" | "elif_clause":
-                self._choose(children)
-            case "case_statement":
-                self._match(self._words.text(children[0]), children[1:])
-            case (
-                "for_statement"
-            ):  # Its turns start ranks that are alike, so the first stands for all.
-                values = [
-                    w for v in node.children_by_field_name("value") for w in self._words.of(v)
-                ]
-                name = text_of(children[0])
-                self._variables[name] = values[0] if values else gap(f"${name}")
-                self._run(children[-1])
-            case "list":
-                holds = self._holds(children[0])
-                wanted = any(child.type == "&&" for child in node.children)
-                if children[0].type == "command" and wanted:
-                    holds = True  # A script expects its commands to succeed.
-                if holds in (None, wanted):
-                    self._run_all(children[1:], holds is not None)
-            case _:
-                for child in children:
-                    self._run(child)
-
-    def _run_all(self, statements: Sequence[Node], is_sure: bool) -> None:
-        before, self._is_sure = self._is_sure, self._is_sure and is_sure
-        for statement in statements:
-            self._run(statement)
-        self._is_sure = before
-
-    def _holds(self, condition: Node) -> bool | None:
-        if text_of(condition).startswith(("[", "((")) and condition.type != "list":
-            number = self._words.number(condition)
-            return None if number is None else bool(number)
-        self._run(condition)
-        return None
-
-    def _choose(self, parts: list[Node]) -> bool | None:
-        """Runs the branch of an `if` that is taken, or all that may be. Returns its condition."""
-        condition, *rest = parts
-        others = [part for part in rest if part.type in ("elif_clause", "else_clause")]
-        if (holds := self._holds(condition)) is not False:
-            self._run_all([part for part in rest if part not in others], holds is True)
-        before, self._is_sure = self._is_sure, self._is_sure and holds is False
-        for other in others if not holds else ():
-            if other.type == "else_clause":
-                self._run(other)
-            elif (taken := self._choose(other.named_children)) is True:
+        text = re.sub(r"\\[ \t\r]+\n", "\\\\\n", text.replace("\r\n", "\n"))
+        commands, is_sure = commands_in(text.rstrip().removesuffix("\\") + "\n"), True
+        for command in commands:
+            try:
+                succeeds = self._run(command, is_sure, depth)
+            except Unsupported as part:
+                raise ToolError(
+                    f"{name}, line {command.line}: cannot follow {part} without running the "
+                    f"script. {_WAY_OUT}"
+                ) from None
+            if self.serve:
                 break
-            elif taken is None:
-                self._is_sure = False
-        self._is_sure = before
-        return holds
-
-    def _match(self, subject: str, items: list[Node]) -> None:
-        for item in items:
-            patterns = item.children_by_field_name("value")
-            body = [child for child in item.named_children if child not in patterns]
-            if GAP.search(subject):
-                self._run_all(body, is_sure=False)
-            elif any(fnmatch.fnmatchcase(subject, self._words.text(p)) for p in patterns):
-                self._run_all(body, is_sure=True)
-                return
-
-    def _assign(self, node: Node) -> None:
-        name, given = text_of(node.child_by_field_name("name")), node.child_by_field_name("value")
-        value: Value = self._words.text(given) if given else ""
-        if given and given.type == "array":
-            items = (item for item in given.named_children if item.type != "comment")
-            value = [word for item in items for word in self._words.of(item)]
-        before = self._variables.get(name, "")
-        if any(child.type == "+=" for child in node.children):
-            is_text = isinstance(before, str) and isinstance(value, str)
-            value = f"{before}{value}" if is_text else [*_listed(before), *_listed(value)]
-        if not self._is_sure and isinstance(value, list):  # Further flags, for some ranks.
-            value = _listed(before)
-            self.notes.append(
-                f"The flags in ${name} depend on what is not known, and are left out."
+            is_sure = command.end not in ("&&", "|") or (
+                command.end == "&&" and is_sure and succeeds
             )
-        elif not self._is_sure and value != before:
-            value = gap(f"${name}")
-        # A placeholder is a blank to fill in, which the environment may do.
-        elif isinstance(value, str) and is_a_placeholder(value) and name in self._inherited:
-            value = self._inherited[name]
-        self._variables[name] = value
+        for command in commands:
+            if command.words[0].startswith("--"):
+                raise ToolError(
+                    f"{name}, line {command.line}: {command.words[0]} is not part of the command. "
+                    "The line before it must end with a backslash, with no comment between them."
+                )
+            if find_serve(command.words):
+                self.notes.append(f"{name} starts further servers. This is about the first.")
 
-    def _command(self, parts: list[Node], line: int) -> None:
-        own = {
-            text_of(part.child_by_field_name("name")): self._words.text(value)
-            for part in parts
-            if part.type == "variable_assignment" and (value := part.child_by_field_name("value"))
-        }
-        given = (part for part in parts if not part.type.endswith(("assignment", "redirect")))
-        words = [word for part in given for word in self._words.of(part)] or [""]
-        if words[0].startswith("--") and self.serves:
-            raise ToolError(
-                f"{self._name}, line {line}: {words[0]} is not part of the command. The line "
-                "before it must end with a backslash, and no comment may stand between them."
-            )
-        if words[0] in ("source", ".") and words[1:]:
-            self._source(words[1])
-        elif find_serve(words) is not None and words[0] not in ("echo", "printf"):
-            exported = {name: self._variables.get(name) for name in self._exported}
-            changed = {
-                name: value
-                for name, value in exported.items()
-                if value != self._inherited.get(name) and not isinstance(value, list)
-            }
-            self.serves.append((changed | own, words))
-
-    def _source(self, name: str) -> None:
-        # A script names its neighbours by its own folder, as in "$(dirname "$0")/env.sh".
-        path = Path(
-            re.sub("^\ue000[^\ue001]*dirname[^\ue001]*\ue001", str(self._folders[-1]), name)
+    def _run(self, command: Command, is_sure: bool, depth: int) -> bool:
+        """Returns whether the command is sure to succeed."""
+        if command.end == "?":
+            rest = command.words[-1]
+            raise Unsupported("a quote that is left open" if rest[0] == "'" else f"`{rest[:2]}`")
+        count = next(
+            (i for i, word in enumerate(command.words) if not ASSIGNMENT.fullmatch(word)), None
         )
-        if path.is_file() and len(self._folders) < _MOST_NESTED_FILES:
-            own_name = self._name
-            self.read(read_text(path)[0], str(path), path.parent)
-            self._name = own_name
+        assignments, written = (
+            command.words[:count],
+            command.words[count:] if count is not None else [],
+        )
+        name = " ".join(self._words.of(written[0])).partition(" ")[0] if written else ""
+        if not written or name in ("export", "unset", "source", "."):
+            if not is_sure or command.end in ("|", "&") or (assignments and name):
+                raise Unsupported("a change of variables that may not take effect")
+            self._change(name, written[1:] if name else assignments, depth)
+            return name not in ("source", ".")
+        if GAP.search(name) or not name:
+            raise Unsupported("a command whose name is not known")
+        if name not in ("echo", "printf", "rm") and find_serve(words := self._expanded(written)):
+            return self._serve(words, assignments, is_sure)
+        is_set = name == "set" and not _SET.fullmatch(" ".join(["", *written[1:]]))
+        if is_set or _UNSUPPORTED.fullmatch(name) or _UNSUPPORTED.fullmatch(" ".join(written[:2])):
+            raise Unsupported(f"`{' '.join(written[: 1 + is_set]).partition('=')[0]}`")
+        return name in ("mkdir", "echo", "set")
+
+    def _expanded(self, written: list[str]) -> list[str]:
+        return [argument for word in written for argument in self._words.of(word)]
+
+    def _change(self, verb: str, written: list[str], depth: int) -> None:
+        if verb in ("source", "."):
+            self._source(self._expanded(written), depth)
+            return
+        values = {}
+        for word in written:
+            name, has_value, value = word.partition("=")
+            if not re.fullmatch(r"[A-Za-z_]\w*", name) or name == "IFS":
+                raise Unsupported(f"`{f'{verb} {name}'.strip()}`")
+            # A blank is to be filled in, which the environment may do.
+            if has_value and not (re.fullmatch(BLANK, value) and name in self._inherited):
+                values[name] = self._words.value(value, expands_braces=verb == "export")
+            if verb == "export":  # It works out all its values before it sets any.
+                self._exported.add(name)
+            elif verb == "unset":
+                self._variables.pop(name, None)
+                self._exported.discard(name)
+            else:
+                self._variables.update(values)
+        self._variables.update(values)
+
+    def _serve(self, words: list[str], assignments: list[str], is_sure: bool) -> bool:
+        launchers = words[: (find_serve(words) or (0, 0))[0]]
+        if not _LAUNCHERS.fullmatch("".join(f"{word.split(' ')[0]} " for word in launchers)):
+            raise Unsupported(f"a server that `{launchers[0]}` starts")
+        if not is_sure:
+            raise Unsupported("a server that starts only after another program")
+        self._change("", assignments, 0)
+        exported = self._exported | {word.partition("=")[0] for word in assignments}
+        values = {name: self._variables.get(name) for name in exported}
+        values = dict.fromkeys(self._inherited) | values
+        self.changed = {n: value for n, value in values.items() if value != self._inherited.get(n)}
+        self.serve = words
+        return True
+
+    def _source(self, words: list[str], depth: int) -> None:
+        path = Path(words[0] if words else "")
+        if path.name in _TOOLCHAINS:
+            self.notes.append(f"{path.name} is not read. Source it in this shell first.")
+        elif (
+            GAP.search(str(path)) or words[1:] or not path.is_file() or depth == _MOST_NESTED_FILES
+        ):
+            raise Unsupported("`source` with arguments, or of a file that is not to be found")
         else:
-            self.notes.append(f"There is no file {spelled_out(name)} to source.")
-
-
-def _listed(value: Value) -> list[str]:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
-
-
-def _first_error(node: Node) -> Node:
-    """Returns the first part that is wrong, or the last that the parser could make nothing of."""
-    faulty = next((child for child in node.children if child.has_error), None)
-    return _first_error(faulty) if faulty else (node.children or [node])[-1]
+            self.read(read_text(path), str(path), depth + 1)

@@ -11,15 +11,16 @@ from typing import Any
 
 from ascend_spec.tools import ToolError
 from ascend_spec.tools.files import read_text
-from ascend_spec.tools.launch.gaps import GAP, is_a_placeholder, spelled_out
+from ascend_spec.tools.launch.script import Script
 from ascend_spec.tools.launch.serve_words import Flag, find_serve, flags_in
+from ascend_spec.tools.launch.shell_words import ASSIGNMENT, GAP
 
 # Where a server listens, what it is called and which rank it is. No verdict rests on these.
 _PLACE = re.compile(
-    r"host|(.*-)?port|.*-addr(ess)?|.*-rank|served-model-name|api-key|hf-token|.*-dir|ssl-.*"
-    r"|profiler-config|allowed-local-media-path"
+    r"host|port|master-(addr|port)|node-rank|data-parallel-(address|rpc-port|rank|start-rank)"
+    r"|served-model-name|api-key|hf-token|download-dir|ssl-.*|profiler-config"
+    r"|allowed-local-media-path"
 )
-_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -34,65 +35,60 @@ class ServeCommand:
         """Takes a shell's words, a script's text as one word, or a script's file and arguments."""
         words = list(given[1:] if given[0] == "--" else given)
         variables: dict[str, str] = {}
-        while words[1:] and (words[0] in ("export", "env") or _ASSIGNMENT.fullmatch(words[0])):
+        while words[1:] and (words[0] in ("export", "env") or ASSIGNMENT.fullmatch(words[0])):
             variables |= _assigned([words.pop(0)])
-        if (place := find_serve(words)) is not None:
-            return cls(variables | _assigned(words[:place]), words[place + 2 :])
-        command = cls._from_script(words[words[:1] in (["bash"], ["sh"]) :], variables)
-        return command._without_gaps()
+        if find_serve(words):
+            return cls._of(words, variables)
+        return cls._from_script(words[words[:1] in (["bash"], ["sh"]) :], variables)._without_gaps()
+
+    @classmethod
+    def _of(cls, words: list[str], variables: dict[str, str]) -> "ServeCommand":
+        start, end = find_serve(words) or (0, 0)
+        model, *flags = flags_in(words[end:])
+        named = [value for flag in flags if flag.name == "model" for value in flag.values]
+        rest = [word for flag in flags if flag.name != "model" for word in flag.words]
+        return cls(variables | _assigned(words[:start]), [*(model.words or named), *rest])
 
     @classmethod
     def _from_script(cls, words: list[str], variables: dict[str, str]) -> "ServeCommand":
-        from ascend_spec.tools.launch.script import Script  # Only this needs the shell's grammar.
-
-        script, name = Script({**os.environ, **variables}, words[1:]), "the command"
-        if len(words) == 1 and re.search(r"vllm\s+serve", words[0]):
-            script.read(words[0], name, Path())
+        if len(words) == 1 and re.search(r"vllm(\s+serve|\.entrypoints)", words[0]):
+            name, text = "the command", words[0]
         elif words and (words[0] == "-" or os.path.exists(words[0])):
-            script.read(read_text(Path(name := words[0]))[0], name, Path(name).parent)
+            name, text = words[0], read_text(Path(words[0]))
         else:
             raise ToolError(
                 "the command must start with `vllm serve`, after any VARIABLE=value, or name a "
-                f"launch script. There is no file {(words or [''])[0]!r:.80}."
+                f"launch script. There is no file {(words or [''])[0].partition(' ')[0]!r:.80}."
             )
-        if not script.serves:
+        script = Script({**os.environ, **variables}, words[1:], Path(name).parent)
+        script.read(text, name)
+        if not script.serve:
             raise ToolError(f"{name} has no `vllm serve` command.")
-        changed, found = script.serves[0]
-        place = find_serve(found) or 0
-        known = {name: value for name, value in changed.items() if value is not None}
-        notes = list(dict.fromkeys(script.notes))
-        if script.serves[1:]:
-            notes.append(f"{name} starts {len(script.serves)} servers. This is about the first.")
-        unset = sorted(changed.keys() - known.keys())
-        return cls(variables | known | _assigned(found[:place]), found[place + 2 :], unset, notes)
+        known = {name: value for name, value in script.changed.items() if value is not None}
+        unset, notes = sorted(script.changed.keys() - known.keys()), [*dict.fromkeys(script.notes)]
+        given = {name: value for name, value in variables.items() if name not in unset}
+        return replace(cls._of(script.serve, given | known), unset=unset, notes=notes)
 
     def _without_gaps(self) -> "ServeCommand":
         """Leaves out what is unknown, and raises if a verdict would rest on that."""
-        flags, needed = list[Flag](), list[str]()
-        for flag in self.flags:
-            gaps = [found[0] for word in flag.words for found in GAP.finditer(word)]
-            if flag.name == "kv-transfer-config":  # Ports, ids, and sizes that other flags repeat.
-                flags.append(Flag(flag.name, [GAP.sub("1", word) for word in flag.words]))
-            elif not gaps:
-                flags.append(flag)
-            elif not _PLACE.fullmatch(flag.name):
-                needed += gaps
-        if needed:
-            names = ", ".join(dict.fromkeys(map(spelled_out, needed)))
-            fill = "Fill in the script" if any(map(is_a_placeholder, needed)) else "Set it"
+        unsure = [flag for flag in self.flags if GAP.search("".join(flag.words))]
+        places = [flag for flag in unsure if _PLACE.fullmatch(flag.name) and not flag.values[1:]]
+        words = "".join(word for flag in unsure if flag not in places for word in flag.words)
+        if needed := dict.fromkeys(name.replace("\xa0", " ") for name in GAP.findall(words)):
             raise ToolError(
-                f"the command needs {names}, whose value is not known. {fill}, or put NAME=value "
-                "before the script's name, and its arguments after it."
+                f"the command needs {', '.join(needed)}, whose value is not known. Fill it in, or "
+                "put NAME=value before the script's name, and its arguments after it."
             )
         variables = {name: value for name, value in self.variables.items() if not GAP.search(value)}
-        notes = self.notes
-        if unknown := sorted(self.variables.keys() - variables.keys()):
-            notes = [
-                *notes,
-                f"These variables are not known, and left as they are: {', '.join(unknown)}.",
-            ]
-        arguments = [word for flag in flags for word in flag.words]
-        return replace(self, variables=variables, arguments=arguments, notes=notes)
+        left_out = [
+            *(f"--{flag.name}" for flag in places),
+            *sorted(self.variables.keys() - variables),
+        ]
+        notes = (
+            [f"These are not known, and are left out: {', '.join(left_out)}."] if left_out else []
+        )
+        arguments = [word for flag in self.flags if flag not in places for word in flag.words]
+        return replace(self, variables=variables, arguments=arguments, notes=self.notes + notes)
 
     @property
     def flags(self) -> list[Flag]:
@@ -144,4 +140,4 @@ class ServeCommand:
 
 
 def _assigned(words: Sequence[str]) -> dict[str, str]:
-    return {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, words) if found}
+    return {found[1]: found[2] for found in map(ASSIGNMENT.fullmatch, words) if found}

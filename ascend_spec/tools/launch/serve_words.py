@@ -1,11 +1,15 @@
 """Finds `vllm serve` among a command's words, and tells its flags apart without importing vLLM."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 OF_SPECULATION = re.compile(r"speculative-config|spec-(method|model|tokens)")
+_FORMS = (
+    "vllm serve",
+    "python -m vllm.entrypoints.openai.api_server",
+    "python -m vllm.entrypoints.cli.main serve",
+)
 _LONG_NAMES = {
     "-sc": "speculative-config",
     "-dp": "data-parallel-size",
@@ -35,10 +39,14 @@ class Flag(NamedTuple):
         return [joined, *self.words[1:]] if equals else self.words[1:]
 
 
-def find_serve(words: Sequence[str]) -> int | None:
-    """Returns where `vllm serve` stands among a command's words."""
-    pairs = enumerate(itertools.pairwise(words))
-    return next((i for i, (a, b) in pairs if (a.rpartition("/")[2], b) == ("vllm", "serve")), None)
+def find_serve(words: Sequence[str]) -> tuple[int, int] | None:
+    """Returns where `vllm serve`, or Python with its module, starts and ends among the words."""
+    for place in range(len(words)):
+        program, *rest = words[place : place + 4]
+        start = " ".join([re.sub(r"(?<=python)[\d.]*", "", program.rpartition("/")[2]), *rest, ""])
+        if found := next((form for form in _FORMS if start.startswith(f"{form} ")), None):
+            return place, place + len(found.split())
+    return None
 
 
 def flags_in(arguments: Sequence[str]) -> list[Flag]:

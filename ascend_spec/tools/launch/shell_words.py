@@ -1,147 +1,138 @@
-"""Works out the words of a shell script from its syntax tree. Nothing is executed.
+"""Splits a script into commands, and works out their words as bash does, or refuses.
 
 What only running the script could tell stays in a word as a gap, which has a name.
 """
 
-import operator
+import glob
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from tree_sitter import Node
+# A gap's marks are characters that Unicode leaves unassigned.
+GAP = re.compile("\ue000(.*?)\ue001", re.DOTALL)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
+BLANK = r"<\w[\w.-]*>"  # Tutorials write <MODEL_PATH>.
 
-from ascend_spec.tools.launch.gaps import GAP, gap
-
-Value = str | list[str]
-
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.floordiv,
-    "%": operator.mod,
-    **dict.fromkeys(("==", "=", "-eq"), operator.eq),
-    **dict.fromkeys(("!=", "-ne"), operator.ne),
-    **dict.fromkeys((">", "-gt"), operator.gt),
-    **dict.fromkeys((">=", "-ge"), operator.ge),
-    **dict.fromkeys(("<", "-lt"), operator.lt),
-    **dict.fromkeys(("<=", "-le"), operator.le),
-}
-_EXPANSIONS = ("simple_expansion", "expansion", "command_substitution")
+_IN_PARENTHESES = r"""(?:[^()'"`\\]|'[^']*'|"[^"`\\()]*")*+"""
+_EXPANSION = (
+    r"\$(?:[A-Za-z_]\w*|[\d@$]|\{(?:\w+|@)\}|\{\w+:-[\w./:,@=+ -]*\})"
+    rf"|\$\((?!\(){_IN_PARENTHESES}\)|`[^`\\]*`"
+)
+_IN_QUOTES = rf'{_EXPANSION}|\\.|[^"$`\\]+|\$(?=["\s])'
+_PART = rf"""'[^']*'|"(?:{_IN_QUOTES})*+"|{_EXPANSION}|\\.|{BLANK}|[^ \t\n'"$`\\;&|<>()]+"""
+_TOKEN = re.compile(
+    rf"(?P<blank>[ \t]+|\\\n|#[^\n]*)|(?P<redirect>\d*(?!{BLANK})(?:>>|>&|&>>?|>|<(?![<(])))"
+    rf"|(?P<end>&&|\|(?!\|)|[\n;&])|(?P<word>(?:{_PART})++)",
+    re.DOTALL | re.ASCII,
+)
 
 
-def text_of(node: Node | None) -> str:
-    return ((node and node.text) or b"").decode()
+class Unsupported(Exception):
+    """Names a part of a script that is outside the subset."""
+
+
+class Command(NamedTuple):
+    line: int
+    words: list[str]  # As they are written, without redirections.
+    end: str  # The operator after them.
+
+
+def gap(name: str) -> str:
+    return "\ue000" + re.sub(r"\s", "\xa0", name) + "\ue001"
+
+
+def commands_in(text: str) -> Iterator[Command]:
+    """Yields them in order. At a part that it cannot read, it yields that with the end "?"."""
+    words, line, first_line, place, is_a_target = list[str](), 1, 1, 0, False
+    while place < len(text):
+        if not (token := _TOKEN.match(text, place)):
+            yield Command(line, [*words[:1], text[place:].partition("\n")[0]], "?")
+            return
+        if token["word"] and not is_a_target:
+            words, first_line = [*words, token[0]], first_line if words else line
+        elif token["end"] and words:
+            yield Command(first_line, words, token[0])
+            words = []
+        is_a_target = bool(token["redirect"] or (is_a_target and token["blank"]))
+        line, place = line + token[0].count("\n"), token.end()
 
 
 class Words:
-    def __init__(self, variables: Mapping[str, Value]) -> None:
-        self._variables = variables
+    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str], folder: str) -> None:
+        self._variables, self._arguments, self._folder = variables, arguments, folder
 
-    def of(self, node: Node) -> list[str]:
-        """Returns the words that one argument becomes."""
-        inner = node.named_children[0] if node.type == "string" and node.named_children else node
-        if re.fullmatch(r'"?\$(@|\{@\}|\{\w+\[@\]\})"?', text_of(node)):
-            items = self._variables.get(_name_in(inner), [])
-            return [items] if isinstance(items, str) else list(items)
-        return self.text(node).split() if node.type in _EXPANSIONS else [self.text(node)]
+    def of(self, word: str) -> list[str]:
+        """Returns the arguments that one word becomes."""
+        if word in ('"$@"', '"${@}"'):
+            return list(self._arguments)
+        pieces = list(self._pieces(word, is_assigned=bool(ASSIGNMENT.fullmatch(word))))
+        _refuse_braces(word, pieces)
+        # Each is a word, and its pattern for file names. None is no word yet.
+        found: list[tuple[str, str] | None] = [None]
+        for text, kind in pieces:
+            for place, part in enumerate(re.split("[ \t\n]", text) if kind == "split" else [text]):
+                found += [None] if place else []
+                if part or kind == "quoted":
+                    before, pattern = found[-1] or ("", "")
+                    found[-1] = (
+                        before + part,
+                        pattern + (glob.escape(part) if kind == "quoted" else part),
+                    )
+        for text, pattern in filter(None, found):
+            if pattern != glob.escape(text) and next(glob.iglob(pattern), None):
+                raise Unsupported(f"the pattern {word}, which matches a file")
+        return [text for text, _ in filter(None, found)]
 
-    def text(self, node: Node) -> str:
-        """Returns one value, as in an assignment."""
-        source = text_of(node)
-        match node.type:
-            case "raw_string":
-                return source[1:-1]
-            case "ansi_c_string":
-                return source[2:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
-            case "string":
-                return "".join(self._quoted(node, 1, -1))
-            case "heredoc_body":
-                return "".join(self._quoted(node, 0, None))
-            case "concatenation" | "command_name":
-                return "".join(map(self.text, node.children))
-            case "simple_expansion" | "expansion":
-                return self._expanded(node)
-            case "arithmetic_expansion":
-                number = self.number(node.named_children[0])
-                return gap(source) if number is None else str(number)
-            case "command_substitution":
-                return self._printed(node.named_children[-1]).rstrip("\n")
-        return re.sub(r"\\(.)", r"\1", source.replace("\\\n", ""))
+    def value(self, word: str, expands_braces: bool) -> str:
+        """Returns the value that follows the `=` of an assignment."""
+        pieces = list(self._pieces(word, is_assigned=True))
+        if expands_braces:
+            _refuse_braces(word, pieces)
+        return "".join(text for text, _ in pieces)
 
-    def number(self, node: Node) -> int | None:
-        """Returns the value of arithmetic or of a test, or None if it cannot be known."""
-        operands, sign = node.named_children, text_of(node.child_by_field_name("operator"))
-        operands = [operand for operand in operands if operand.type != "test_operator"]
-        if node.type in ("parenthesized_expression", "test_command", "compound_statement"):
-            return self.number(operands[0]) if len(operands) == 1 else None
-        if node.type == "unary_expression":
-            text = self.text(operands[0])
-            return None if GAP.search(text) else {"-n": bool(text), "-z": not text}.get(sign)
-        if node.type != "binary_expression":
-            is_name = node.type == "variable_name"
-            text = str(self._variables.get(text_of(node))) if is_name else self.text(node)
-            return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else None
-        left, right = map(self.number, operands)
-        if left is not None and right is not None:
-            if sign in ("&&", "||"):
-                return bool(left and right) if sign == "&&" else bool(left or right)
-            is_defined = sign in _ARITHMETIC and (right or sign not in "/%")
-            return _ARITHMETIC[sign](left, right) if is_defined else None
-        texts = [self.text(operand) for operand in operands]
-        is_known = sign in ("=", "==", "!=") and not GAP.search("".join(texts))
-        return (texts[0] == texts[1]) == (sign != "!=") if is_known else None
+    def _pieces(self, word: str, is_assigned: bool) -> Iterator[tuple[str, str]]:
+        """Yields the word's text, with whether it was quoted, is bare, or is to be split."""
+        if re.match("~(/|$)", word):
+            yield self._expanded("$HOME"), "quoted"
+            word = word[1:]
+        for place, part in enumerate(re.findall(_PART, word, re.DOTALL | re.ASCII)):
+            if part[0] == "'":
+                yield part[1:-1], "quoted"
+            elif part[0] == '"':
+                inner = re.findall(_IN_QUOTES, part[1:], re.DOTALL | re.ASCII)
+                yield "".join(map(self._in_quotes, inner)), "quoted"
+            elif part[0] == "\\":
+                yield part[1].strip("\n"), "bare" if part[1] == "\n" else "quoted"
+            elif part[0] in "$`":
+                yield self._expanded(part), "split"
+            elif (part[0] == "~" and not place) or (is_assigned and re.search("[=:]~", part)):
+                raise Unsupported(f"the ~ in {word}")
+            else:
+                yield gap(part) if part[0] == "<" else part, "bare"
 
-    def _quoted(self, node: Node, start: int, end: int | None) -> Iterator[str]:
-        """Yields the pieces of text in which only expansions and a few escapes count."""
+    def _in_quotes(self, part: str) -> str:
+        if part[0] == "\\":
+            return part[1].strip("\n") if part[1] in '"$`\\\n' else part
+        if part in ("$@", "${@}"):
+            raise Unsupported("$@ within other text")
+        return self._expanded(part) if part[0] in "$`" and part[1:] else part
 
-        def literal(piece: bytes) -> str:
-            return re.sub(r'\\(?:\n|(["$`\\]))', r"\1", piece.decode())
-
-        source = node.text or b""
-        for child in node.named_children:
-            if child.type in (*_EXPANSIONS, "arithmetic_expansion"):
-                # The parser counts the blanks before an expansion as part of it.
-                blanks = len(text := child.text or b"") - len(text.lstrip())
-                yield literal(source[start : child.start_byte - node.start_byte + blanks])
-                yield self.text(child)
-                start = child.end_byte - node.start_byte
-        yield literal(source[start:end])
-
-    def _expanded(self, node: Node) -> str:
-        name, source = _name_in(node), text_of(node).strip()
-        value = self._variables.get(name)
-        if isinstance(value, list):
-            index = self.number(node.named_children[0].named_children[-1]) if "[" in source else 0
-            value = value[index] if index is not None and index < len(value) else gap(source)
-        form = re.fullmatch(r"\$\{?[\w#@]+(?:\[.*\])?(?:(:?)([-=+?]).*)?\}?", source, re.DOTALL)
-        if form is None:  # Such as a replacement within the value.
-            return gap(source)
-        is_set = bool(value) if form[1] else value is not None
-        given = "".join(map(self.text, node.named_children[1:]))
-        if form[2] == "+":
-            return given if is_set else ""
-        if form[2] in ("-", "=") and not is_set:
-            return given
+    def _expanded(self, expansion: str) -> str:
+        if expansion in ('$(dirname "$0")', "$(dirname $0)"):
+            return self._folder
+        if expansion.startswith(("$(", "`")):
+            return gap(f"$({' '.join(expansion.strip('$(`)').split()[:1])} ...)")
+        name, has_default, default = expansion[1:].strip("{}").partition(":-")
+        positional = {str(place): word for place, word in enumerate(self._arguments, start=1)}
+        value = (positional | {"@": " ".join(self._arguments)}).get(name, self._variables.get(name))
+        if has_default and not value:
+            return default
+        if has_default and GAP.search(value or ""):
+            return gap(f"${name}")
         return gap(f"${name}") if value is None else value
 
-    def _printed(self, statement: Node) -> str:
-        """Returns the output of `echo`, `printf` or `cat <<END`, with which scripts build JSON."""
-        if statement.type == "redirected_statement":
-            redirect = statement.named_children[-1]
-            bodies = [child for child in redirect.children if child.type == "heredoc_body"]
-            if bodies and text_of(statement.named_children[0]) == "cat":
-                is_quoted = re.match(r"<<-?\s*['\"]", text_of(redirect))
-                return text_of(bodies[0]) if is_quoted else self.text(bodies[0])
-        elif statement.type == "command":
-            name, *words = [word for part in statement.named_children for word in self.of(part)]
-            if name == "echo":
-                return " ".join(words)
-            if name == "printf" and words:
-                values = iter(words[1:])
-                return re.sub("%[sd]", lambda _: next(values, ""), words[0]).replace(r"\n", "\n")
-        return gap(f"$({text_of(statement).split()[0]} ...)")
 
-
-def _name_in(expansion: Node) -> str:
-    found = re.search(r"[\w#@]+", text_of(expansion))
-    return found[0] if found else ""
+def _refuse_braces(word: str, pieces: list[tuple[str, str]]) -> None:
+    bare = "".join(text if kind == "bare" else "x" for text, kind in pieces)
+    if re.search(r"\{.*(,|\.\.).*\}", bare):
+        raise Unsupported(f"the braces in {word}")

@@ -11,14 +11,15 @@ class OutOfTime(BaseException):
 
 
 @contextmanager
-def until(deadline: float) -> Iterator[None]:
+def until(deadline: float | None) -> Iterator[None]:
     """Raises `OutOfTime` in the block, once `time.monotonic()` reaches the deadline."""
 
     def interrupt(*args: object) -> None:
         raise OutOfTime
 
     before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
+    if deadline is not None:
+        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
     try:
         yield
     finally:

@@ -5,10 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ascend_spec.tools.acceptance.counts import Estimate
+from ascend_spec.tools.acceptance.intervals import Estimate
 from ascend_spec.tools.acceptance.render import EMULATED, with_interval
 from ascend_spec.tools.qualify.ratios import FIGURES, MEDIAN, P99, SPEED
 from ascend_spec.tools.qualify.results import PLAIN, PLUGIN, ROLES, STOCK, Results
+from ascend_spec.tools.qualify.speeds import ASSUMED_DRIFT
 from ascend_spec.tools.qualify.verdict import Judgement
 from ascend_spec.tools.text import printable, table
 
@@ -16,49 +17,66 @@ FORMAT_VERSION = 1
 _PLOT_WIDTH, _PLOT_REACH = 49, 4  # In characters; the largest ratio that it shows.
 _LEGEND = """\
 Intervals are at 95%. Latency is a request's time for each token, with its wait for the first."""
+_WITHOUT_DRIFT = (
+    "No server was measured twice, so the intervals leave out any drift between starts. The "
+    f"verdict allows a factor of {ASSUMED_DRIFT:g} for that."
+)
 
 
 def to_json(results: Results) -> dict[str, Any]:
     judged = Judgement(results)
     verdict, reason = judged.verdict()
-    audit = results.audit if results.audit and results.audit.checks else None
+    audit, comparisons = results.audit, judged.speeds.comparisons
+    command = {"command": results.command} if results.command else {}
+    drift_note = [_WITHOUT_DRIFT] * any(each.leaves_out_drift for each in comparisons.values())
     return {
         "format_version": FORMAT_VERSION,
         "verdict": f"{verdict} (emulated)" if results.emulated else verdict,
         "reason": reason,
-        "settings": results.settings,
+        "settings": command | results.settings,
         "servers": {
             role: {
-                "started": run.started,
-                "start_seconds": run.start_seconds,
-                "failure": run.failure,
-                "summary": run.summary,
+                "started": runs[0].deployment is not None,
+                "start_seconds": runs[0].start_seconds,
+                "failure": next(filter(None, (run.failure for run in runs)), None),
+                "summary": runs[0].summary,
+                "measurements": len(runs),
             }
-            for role, run in results.runs.items()
+            for role, runs in results.runs.items()
         },
         "greedy_agreement": {role: asdict(found) for role, found in judged.agreements.items()},
         "audit": audit and audit.to_json(),
-        "figures": [
-            {"concurrency": size, "server": role, "rounds": len(rounds)}
-            | {"requests": sum(len(each.latencies) for each in rounds)}
-            | {name: figure(rounds) for name, figure in FIGURES.items()}
-            for size in results.concurrencies
-            for role in ROLES
-            if (rounds := judged.run(role).rounds.get(size))
-        ],
+        "figures": figures_of(results),
         "ratios": [
-            {"concurrency": size, "over": role, **found}
-            for (size, role), found in judged.ratios.items()
-            if found
+            {"concurrency": size, "over": role, **found.figures}
+            for (size, role), found in comparisons.items()
         ],
         "never_run": [
             name for line in results.found_by_doctor("never run") for name in line.split(", ")
         ],
         "doctor": results.doctor,
-        "notes": [*results.notes, *judged.advice(), *([EMULATED] if results.emulated else [])],
+        "notes": [
+            *results.notes,
+            *drift_note,
+            *judged.advice(),
+            *([EMULATED] if results.emulated else []),
+        ],
         "emulated": results.emulated,
         "complete": results.complete,
     }
+
+
+def figures_of(results: Results) -> list[dict[str, Any]]:
+    """Returns a row for each measurement and concurrency."""
+    return [
+        {"concurrency": size, "server": role, "rounds": len(rounds)}
+        | {"requests": sum(len(each.latencies) for each in rounds)}
+        | {name: figure(rounds) for name, figure in FIGURES.items()}
+        for size in results.concurrencies
+        for role in ROLES
+        for run in results.of(role)
+        if (rounds := run.rounds.get(size))
+    ]
 
 
 def render(report: dict[str, Any]) -> str:
@@ -67,7 +85,7 @@ def render(report: dict[str, Any]) -> str:
         [f"{name}: {value}" for name, value in report["settings"].items()],
         _servers(report),
         [*_agreement(report), _audit(report["audit"]), *_doctor(report)],
-        _figures(report["figures"]),
+        figure_lines(report["figures"]),
         _ratios(report["ratios"]),
         _plot(report["ratios"]),
         [f"note: {note}" for note in report["notes"]],
@@ -81,7 +99,7 @@ def _servers(report: dict[str, Any]) -> list[str]:
     for role in ROLES:
         server = report["servers"].get(role) or {"started": False, "failure": "was not tried"}
         seconds = server.get("start_seconds")
-        start = f"started in {seconds:.0f} s" if seconds else "is running"
+        start = f"started in {seconds:.0f} s" if seconds else "was running"
         states = filter(None, [start if server["started"] else None, server["failure"]])
         lines.append(f"{role}: {', and '.join(states) or 'was still starting'}")
         lines += [f"  {line}" for line in server.get("summary", ())]
@@ -90,7 +108,7 @@ def _servers(report: dict[str, Any]) -> list[str]:
 
 def _agreement(report: dict[str, Any]) -> list[str]:
     return [
-        f"greedy replies, {role}: {found['replies'] - len(found['gaps'])} of "
+        f"greedy replies, {role}: {_equal(found)} of "
         f"{found['replies']} equal those of {PLAIN}, over {found['tokens']:,} tokens"
         + (
             f"; the others part at up to {max(found['gaps']):.2f} in logprob"
@@ -100,6 +118,10 @@ def _agreement(report: dict[str, Any]) -> list[str]:
         for role, found in report["greedy_agreement"].items()
         if found["replies"]
     ]
+
+
+def _equal(found: dict[str, Any]) -> int:
+    return int(found["replies"] - len(found["gaps"]) - found["other_lengths"] - found["gave_nan"])
 
 
 def _audit(audit: dict[str, Any] | None) -> str:
@@ -121,7 +143,7 @@ def _doctor(report: dict[str, Any]) -> list[str]:
     return [*shown, f"never run in our tests: {', '.join(report['never_run']) or 'nothing'}"]
 
 
-def _figures(figures: list[dict[str, Any]]) -> list[str]:
+def figure_lines(figures: list[dict[str, Any]]) -> list[str]:
     rows = [
         [
             *(row["server"], str(row["concurrency"]), str(row["requests"])),

@@ -45,7 +45,7 @@ def check_it_stands_alone(command: ServeCommand) -> None:
     if reasons:
         raise ToolError(
             f"with --{reasons[0]} this is one part of a deployment, which qualify cannot start. "
-            "Start the servers yourself, and give --url, --stock-url and --no-speculation-url."
+            "Start the deployment yourself in each role, and measure it with --url and --save."
         )
 
 
@@ -81,7 +81,7 @@ class Server:
         if found is None:
             return []
         # Each further line has the log's prefix, and then an indent.
-        rows = (re.search(r"(?:^|\] )  (\w.*: .*)", line) for line in found[2].split("\n")[1:9])
+        rows = (re.search(r"(?:^|\] )  (\w.*: .*)", line) for line in found[2].split("\n")[1:11])
         return [f"{KEY} {found[1]}", *(row[1] for row in rows if row)]
 
     def _text(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ascend_spec.options import KEY
 from ascend_spec.tools.acceptance.render import unmeasured_note, with_interval
+from ascend_spec.tools.secrecy import HIDDEN, Secrets
 from ascend_spec.tools.tune.results import ARGMAX, Results, Row
 
 # What `tune` chooses. Of each config, the rest is the user's.
@@ -20,6 +21,19 @@ Option = TypeVar("Option")
 class Advice:
     flags: str | None = None
     reasons: list[str] = field(default_factory=list)
+
+    def recommend(
+        self, speculative: dict[str, Any], additional: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        additional = without(additional, (KEY,)) | ({KEY: options} if options else {})
+        configs = {"--speculative-config": speculative, "--additional-config": additional}
+        self.flags = " ".join(
+            f"{flag} {shlex.quote(json.dumps(Secrets().shown(config, '')))}"
+            for flag, config in configs.items()
+            if config
+        )
+        if HIDDEN in self.flags:
+            self.reasons.append(f"In the flags, put your own values in the place of {HIDDEN}.")
 
 
 def without(config: dict[str, Any] | None, names: tuple[str, ...]) -> dict[str, Any]:
@@ -61,6 +75,15 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
             f"At concurrency {concurrency}, the fastest setting has {with_interval(speedup, 2)} "
             "times the speed of no speculation." + (" It does not pay." if speedup.high < 1 else "")
         )
+    speedups = results.speedups()
+    if losing := [size for size in lengths if size in speedups and speedups[size].high < 1]:
+        # K=0 in a schedule still runs the drafter, so it cannot make up for that.
+        sizes = ", ".join(map(str, losing))
+        advice.reasons.append(
+            f"At concurrency {sizes}, a server without speculation is the fastest."
+        )
+        if len(losing) == len(lengths):
+            return advice
     if not (num_spec_tokens := max(lengths.values())):
         advice.reasons.append("No length is surely faster than K=0: serve without speculation.")
         return advice
@@ -81,8 +104,7 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
     elif drafts == ARGMAX and len({setting.drafts for setting in results.tried}) > 1:
         speculative["draft_sample_method"] = "greedy"
     if len(set(lengths.values())) > 1:
-        runs = itertools.groupby(lengths, key=lengths.__getitem__)
-        options["draft_len_schedule"] = {str(max(run)): length for length, run in runs}
+        options["draft_len_schedule"] = schedule_of(lengths)
         if lengths[max(lengths)]:
             advice.reasons.append(unmeasured_note(max(lengths)))
     else:
@@ -90,12 +112,14 @@ def advise(results: Results, speculative: dict[str, Any], additional: dict[str, 
     if (speculative, options) == command:
         advice.reasons.append("No setting is surely faster than the command's own: keep it.")
         return advice
-    additional = without(additional, (KEY,)) | ({KEY: options} if options else {})
-    configs = {"--speculative-config": speculative, "--additional-config": additional}
-    advice.flags = " ".join(
-        f"{flag} {shlex.quote(json.dumps(config))}" for flag, config in configs.items() if config
-    )
+    advice.recommend(speculative, additional, options)
     return advice
+
+
+def schedule_of(lengths: dict[int, int]) -> dict[str, int]:
+    """Returns the value for `draft_len_schedule`, from the length at each batch size, rising."""
+    runs = itertools.groupby(lengths, key=lengths.__getitem__)
+    return {str(max(run)): length for length, run in runs}
 
 
 def _with_passes(rows: list[Row], passes: int) -> list[Row]:

@@ -107,6 +107,7 @@ def one_replica(command: ServeCommand, notes: list[str]) -> tuple[Any, ServeComm
     engine_args = command.without(_OF_THE_CLUSTER.fullmatch).engine_args()
     if not engine_args.speculative_config:
         raise ToolError("tune needs a drafter. Add --speculative-config.")
+    _check_a_replica_stands_alone(command.engine_args())
     known = [entry.name.replace("_", "-") for entry in fields(engine_args)]
 
     def is_left_out(name: str) -> bool:
@@ -118,6 +119,15 @@ def one_replica(command: ServeCommand, notes: list[str]) -> tuple[Any, ServeComm
         names = ", ".join(f"--{name}" for name in dict.fromkeys(left_out))
         notes.append(f"One replica is measured, without a server, so these are left out: {names}.")
     return engine_args, command.without(is_left_out)
+
+
+def _check_a_replica_stands_alone(whole: Any) -> None:
+    """Raises if the rest of the cluster holds a part of the weights, as MoE ranks do."""
+    if whole.nnodes > 1 or (whole.data_parallel_size > 1 and whole.create_model_config().is_moe):
+        raise ToolError(
+            "this model is spread over nodes or data-parallel ranks, and tune starts only one "
+            'engine. Start the deployment with "draft_len_schedule": "auto", and give --url.'
+        )
 
 
 def flags_without_speculation(command: ServeCommand) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ascend_spec.tools.acceptance.counts import Estimate
+from ascend_spec.tools.acceptance.intervals import Estimate
 from ascend_spec.tools.acceptance.render import EMULATED, settings_line, with_interval
 from ascend_spec.tools.text import printable, table
 from ascend_spec.tools.tune.advice import Advice
@@ -13,6 +13,7 @@ from ascend_spec.tools.tune.results import Results, Row, Setting
 FORMAT_VERSION = 1
 _LEGEND = """\
 Intervals are at 95%. = cannot be told apart from the fastest. A rule's name means sampled drafts.
+Speeds compare the settings on these requests. Other requests would move them all.
 The time to the first token is by K, and needs three sets of requests.
 K=3+4 is 3 passes of the drafter and 4 looked-up drafts.
 At K=0 the drafter still runs once a step."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ascend_spec.policy.schedule import Shape
-from ascend_spec.tools.acceptance.counts import Estimate, students_t
+from ascend_spec.tools.acceptance.intervals import Estimate, proportion, students_t
 
 FEWEST_TURNS = 2
 ARGMAX = "argmax"
@@ -25,8 +25,8 @@ class Setting(NamedTuple):
 
 
 class Step(NamedTuple):
-    requests: int
-    tokens: int
+    requests: float  # Not whole in the mean of several steps.
+    tokens: float
     seconds: float
 
 
@@ -59,6 +59,7 @@ class Results:
     # By concurrency, and then by setting or by length.
     turns: dict[int, dict[Setting, list[Turn]]] = field(default_factory=dict)
     waits: dict[tuple[int, int], list[float]] = field(default_factory=lambda: defaultdict(list))
+    prompts: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))  # Their names.
     without_speculation: dict[int, float] = field(default_factory=dict)  # Seconds for a token.
     seconds_needed: float = 0.0  # For every setting to get its turns.
 
@@ -99,12 +100,15 @@ class Results:
 
         steps = [step for turn in turns for step in turn]
         requests, tokens, seconds = zip(*steps, strict=True)
-        waits, length = self.waits[concurrency, setting.length], _ratio(tokens, requests)
+        waits, most = self.waits[concurrency, setting.length], setting.length
+        # A request's steps go together, and their spread between requests is not known.
+        rate = (sum(tokens) / sum(requests) - 1) / max(most, 1)
+        rates = proportion(max(rate, 0), max(len(self.prompts[concurrency]), 1))
         return Row(
             concurrency,
             setting,
             len(turns),
-            Estimate(length.value, max(length.low, 1), min(length.high, setting.length + 1)),
+            Estimate(*(1 + most * part for part in rates)),
             widened(_ratio(tokens, seconds)),
             widened(_ratio([step.seconds * step.requests for step in steps], tokens)),
             _ratio(waits, [1] * len(waits)) if len(waits) > 2 else None,
@@ -114,7 +118,8 @@ class Results:
 def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
     """Returns the margin of error in the log of one turn's speed, pooled over settings.
 
-    The unit is a turn because its steps share the machine's state.
+    The unit is a turn because its steps share the machine's state. Each setting has a chance to
+    win by luck, so the margin grows with their number.
     """
     squares, freedom = 0.0, 0
     for turns in turns_by_setting:
@@ -124,7 +129,9 @@ def _margin_of_one_turn(turns_by_setting: list[list[Turn]]) -> float:
         ]
         squares += statistics.pvariance(speeds) * len(speeds)
         freedom += len(speeds) - 1
-    return students_t(freedom) * math.sqrt(squares / freedom)
+    return students_t(freedom, among=max(len(turns_by_setting) - 1, 1)) * math.sqrt(
+        squares / freedom
+    )
 
 
 def _ratio(amounts: Sequence[float], bases: Sequence[float]) -> Estimate:

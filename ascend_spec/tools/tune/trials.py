@@ -116,6 +116,7 @@ class Trials:
             else:
                 self._running[request_id] = 0
                 self._prompts.append(prompt)
+                self._results.prompts[concurrency].add(prompt.name)
         waits = []
         while waiting := {name for name, tokens in self._running.items() if not tokens}:
             self._step()
