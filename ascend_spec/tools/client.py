@@ -76,10 +76,10 @@ class Client:
         return any("uvicorn" not in str(each.model_card["program"]) for each in self.servers)
 
     def metrics(self) -> str:
-        return "\n".join(server._get("/metrics") for server in self.servers)
+        return "\n".join(server.own_metrics() for server in self.servers)
 
-    def _get(self, path: str) -> str:
-        with self._request(path) as response:
+    def own_metrics(self) -> str:
+        with self._request("/metrics") as response:
             return response.text
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
@@ -158,4 +158,6 @@ def _reason(body: Any) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(body, dict) and key in body:
             body = body[key]
-    return Secrets().hide(" ".join(str(body).split()))[:300]
+    # What follows a quote or a bracket may be the request's own text.
+    words = re.sub(r"""(?<!\w)['"`{\[].*""", "...", " ".join(str(body).split()))
+    return Secrets().hide(words)[:300]

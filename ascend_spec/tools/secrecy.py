@@ -19,8 +19,8 @@ _CHOICE = re.compile(
     r"|verification|drafter_sp|on_nan|draft_len_schedule|runner"
 )
 _SIZE = re.compile(
-    r".*(size|sizes|len|length|num|max|min|count|tokens|seqs|utilization|bytes|gb|drafts|rank).*"
-    r"|seed|nnodes|(.*_)?port|[tpd]p|draft_len_schedule"
+    r"(.*_)?(sizes?|len|length|num|max|min|count|tokens|seqs|utilization|bytes|gb|drafts|rank)(_.*)?"
+    r"|seed|nnodes|(.*_)?port|[tpd]p"
 )
 _MODEL = re.compile("|model|tokenizer")
 _SECRET = re.compile(r"(.*_)?(\w*key|token|secret|pass|passw\w*|pwd|pin|[as]k|cred\w*|auth\w*)")
@@ -90,7 +90,9 @@ class Secrets:
         return bool(_CHOICE.fullmatch(name) and re.fullmatch(r"[\w-]{1,32}", text))
 
     def _words_of(self, name: str, words: list[str], values: list[str]) -> Iterator[str]:
-        if name:
+        if re.match(r"-[^-.=]{5}", words[0] if name else ""):  # No short flag is so long.
+            yield self.shown(words[0], "key")
+        elif name:
             yield (flag := words[0].partition("=")[0])
             name = flag.rpartition(".")[2] if "." in flag else name
         for value in values:

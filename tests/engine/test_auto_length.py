@@ -26,7 +26,7 @@ def with_a_clock(llm, drafter_share):
 
 @extended_on_v2
 def test_a_drafter_of_random_weights_is_switched_off(oracle):
-    with Engine(**speculating("eagle3"), options=AUTO) as engine:
+    with Engine(**speculating("eagle3"), options=AUTO | {"lookup_drafts": 0}) as engine:
         engine.on_workers(probes.randomise_the_drafter)
         engine.call(with_a_clock, 0.2)
         for _ in range(4):

@@ -107,7 +107,7 @@ def test_the_summary_says_why_drafts_stay_argmax():
 
 @on_v1
 def test_a_useless_drafter_gets_one_warning():
-    with Engine(**speculating("eagle3")) as engine:
+    with Engine(**speculating("eagle3"), options={"lookup_drafts": 0}) as engine:
         engine.on_workers(probes.randomise_the_drafter)
         engine.generate(["abc", "dd"] * 16, temperature=0, max_tokens=48, ignore_eos=True)
         assert engine.log.count("almost no draft is accepted") == 1

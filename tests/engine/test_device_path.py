@@ -37,7 +37,13 @@ def test_the_kernels_pass_their_trial_and_serve(tmp_path, oracle):
     with started(tmp_path, "log") as server:
         assert_serves(server, oracle)
     assert "back end: triton, because its kernels passed" in server.log_file.read_text()
-    assert passed_stages(tmp_path, "triton") == ["check", "direct launch", "native", "host"]
+    assert passed_stages(tmp_path, "triton") == [
+        "check",
+        "direct launch",
+        "lookup",
+        "native",
+        "host",
+    ]
 
 
 @extended_on_v2
@@ -46,5 +52,5 @@ def test_torch_passes_its_trial_and_serves_if_the_kernels_fail(tmp_path, oracle)
         assert_serves(server, oracle)
     log = server.log_file.read_text()
     assert re.search("WARNING.*kernels failed.*did not compile.*torch back end serves", log)
-    assert passed_stages(tmp_path, "torch") == ["check", "host"]
+    assert passed_stages(tmp_path, "torch") == ["check", "lookup", "host"]
     assert passed_stages(tmp_path, "triton") == []

@@ -45,7 +45,7 @@ def test_greedy_text_is_the_targets(engine, oracle):
 
 def test_one_summary_says_what_runs(engine):
     lines = [r"ascend_spec \S+ on vllm-ascend \S+ is on\.", "K: 3", f"drafts: {engine.method}, .+"]
-    lines += ["rule: standard.*", r"back end: \w+, because .+", r"patches: \w+.*"]
+    lines += ["lookup: .+", "rule: standard.*", r"back end: \w+, because .+", r"patches: \w+.*"]
     assert len(re.findall("\n.*  ".join(lines), engine.log)) == 1
 
 

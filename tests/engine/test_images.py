@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from ascend_spec.ops import reference
-from tests.checkpoints import LETTERS
 from tests.support import lookups, probes, shapes
 from tests.support.engine import Engine
 from tests.support.features import runs
@@ -46,9 +45,11 @@ def test_an_images_placeholders_are_never_looked_up():
     with Engine(**model_args(MODEL), **speculation, options={"lookup_drafts": 4}) as engine:
         placeholder = engine.call(lambda llm: llm.model_config.hf_config.image_token_id)
         engine.on_workers(probes.record_lookups)
-        # The reply repeats the text before the image, whatever follows it in the drafts.
-        prompts = with_images(TEXT.replace("abc", "").replace("ab", LETTERS))
-        prompts = [prompt | {"prompt": prompt["prompt"] + LETTERS[:4]} for prompt in prompts]
+        # The reply repeats the text before the image.
+        (text,) = engine.call(
+            lookups.generate, ["jbob"], [{"temperature": 0, "max_tokens": 3}]
+        ).values()
+        prompts = with_images(TEXT.replace("abc", "jbob").replace("ab", bytes(text).decode()))
         params = [{"temperature": 0, "max_tokens": 16}] * 2
         texts, entries = lookups.drafted_for(engine, prompts, params)
     unmasked = [

@@ -121,7 +121,9 @@ def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
     by_argmax = speculating("draft_model", model=checkpoint("target"), draft_sample_method="greedy")
     healthy = report(**by_argmax)
     assert "hints" not in healthy
-    assert "Skipped 1 of the prompts as too long for the context: 'ponm" in healthy["notes"][-1]
+    assert (
+        "Skipped 1 of the prompts as too long for the context: a prompt of " in healthy["notes"][-1]
+    )
     assert healthy["settings"]["plugin"].endswith("standard, torch")
     (greedy := tmp_path / "greedy.json").write_text(json.dumps(healthy))
     records = [{"text": t, "category": heat, "temperature": heat} for t in TEXTS for heat in (0, 2)]

@@ -36,7 +36,7 @@ def with_noise(folder, tmp_path):
 def test_the_drafter_outlives_sleep_and_takes_new_weights(method, drafts, tmp_path):
     args = speculating(method, **drafts) | with_graphs("FULL_DECODE_ONLY", [8]) | SLEEPY
     drafter = args["speculative_config"].get("model", args["model"])
-    with Engine(**args) as engine:
+    with Engine(**args, options={"lookup_drafts": 0}) as engine:  # No rescue of the weak drafter.
         replies, accepted = before = accepted_in_a_rollout(engine)
         assert accepted > 12
         for level in (1, 2, 2):

@@ -87,7 +87,7 @@ def test_every_argument_of_every_kernel_is_in_the_key():
 
     for call in Calls(300, torch.bfloat16, CPU).warmup().values():
         call(Recording(CPU))
-    assert len(launched) == 8
+    assert len(launched) == 11
     for kernel, args in launched.items():
         key_of = _Binaries(kernel, args).key_of
         keys = [key_of(args)]
@@ -121,7 +121,7 @@ def test_a_server_compiles_only_what_it_can_reach():
         calls = Calls(300, torch.bfloat16, CPU, spec=WarmupSpec(**spec)).warmup().values()
         return {name.removesuffix("_kernel") for name, *_ in launches(calls, False)}
 
-    plain = kernels(draft_mode=DraftMode.ARGMAX, grammar_masks=False)
+    plain = kernels(draft_mode=DraftMode.ARGMAX, grammar_masks=False, lookup="never")
     assert plain == {"scan", "filter", "search", "pick", "finish"}
-    assert kernels(method="coupled") - plain == {"mask"}
-    assert kernels() - plain == {"mask", "residual", "recovered_tokens"}
+    assert kernels(method="coupled", lookup="never") - plain == {"mask"}
+    assert kernels() - plain == {"mask", "residual", "recovered_tokens", "extend", "match", "copy"}

@@ -26,6 +26,7 @@ class Toy:
     url: str = ""
     replies: int = 0
     tokens: int = 0
+    root: str = "/a/m"
     draw: random.Random = field(default_factory=lambda: random.Random(0))
 
     def metrics(self):
@@ -60,7 +61,7 @@ class _Handler(CannedHandler):
         return self.server.state.frontend
 
     def do_GET(self):
-        card = {"data": [{"id": "m", "max_model_len": 99}]}
+        card = {"data": [{"id": "m", "root": self.server.state.root, "max_model_len": 99}]}
         is_metrics = self.path.partition("?")[0].endswith("/metrics")
         self._send(200, self.server.state.metrics() if is_metrics else json.dumps(card))
 
@@ -72,6 +73,7 @@ class _Handler(CannedHandler):
             return self._send(500, json.dumps(NAN))
         if body.get("stream"):
             usage = {"usage": {"completion_tokens": count // (2 if toy.fault == "short" else 1)}}
+            toy.tokens += usage["usage"]["completion_tokens"]
             return self._send(200, f"data: {json.dumps(usage)}\n\ndata: [DONE]\n\n")
         choice = toy.greedy(count) if "messages" in body else toy.sampled(count)
         return self._send(200, json.dumps({"choices": [choice]}))

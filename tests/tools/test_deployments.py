@@ -73,6 +73,8 @@ def test_three_files_find_their_roles_and_hold_no_text(files, judge):
         ({"fault": "biased"}, 1, "sampling is biased"),
         ({"plugins": (True, False)}, 1, "the plugin is off in engine 1"),
         ({"length": 6}, 3, "differ in K: 6 and 3; so there is no verdict on speed"),
+        ({"root": "/a/m-w8a8"}, 3, "differ in model: m-w8a8 and m"),
+        ({"root": "/b/m", "fault": "cut"}, 1, "cut short"),
         ({"fault": "nan"}, None, "the target model's logits held NaN"),
     ],
 )
@@ -116,6 +118,14 @@ def test_a_copy_is_no_second_measurement(judge, files, save, tmp_path):
         1,
         judge().json["ratios"],
     )
+
+
+def test_a_node_that_the_proxy_does_not_use_is_not_measured(cli, tmp_path):
+    with toy_deployment(**STOCK) as proxy, toy_deployment() as idle:
+        urls = f"{proxy.url},{idle.url}"
+        result = cli("qualify", "--url", urls, "--concurrency", 1, "--save", tmp_path / "a")
+        assert (result.code, "its counters show 0 of the" in result.complaint) == (2, True)
+        assert f"it is off in server {proxy.url}" in cli("doctor", "--url", urls).out
 
 
 def test_a_saved_file_is_never_replaced(cli, files):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
@@ -145,3 +146,30 @@ def test_a_sample_is_seeded_and_takes_each_category():
     assert sorted(prompt.category for prompt in first) == list("aaabbb")
     assert first == again != other
     assert digest(first) == digest(first[::-1]) != digest(other)
+
+
+TABLE = "prompt,tokens\nHi,1\nHo,2\n"
+
+
+@pytest.mark.parametrize(
+    "text", [TABLE, f"{TABLE}Total,3\n", f"{TABLE}Total (2 rows),\n", f"```csv\n{TABLE}```\n"]
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_only_a_tables_own_rows_are_prompts(tmp_path, text, name):
+    (tmp_path / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(text.encode()))
+    assert [p.messages[0]["content"] for p in read_prompts(tmp_path / name)] == ["Hi", "Ho"]
+
+
+def test_words_after_a_fenced_table_are_not_sent(tmp_path):
+    (tmp_path / "a.csv").write_text(f"```csv\n{TABLE}```\nHope it helps\n")
+    with pytest.raises(ToolError, match="line 6: text follows"):
+        read_prompts(tmp_path / "a.csv")
+
+
+def test_a_small_sample_of_a_large_file_takes_little_memory(tmp_path):
+    record = {"conversations": [{"from": "human", "value": "x" * 20_000}]}
+    (path := tmp_path / "a.json").write_text(json.dumps([record] * 2000))
+    tracemalloc.start()
+    sample, peak = read_prompts(path, choose=lambda _: range(4)), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(sample), peak < path.stat().st_size / 2) == (4, True)

@@ -127,6 +127,16 @@ CASES = {
     "two rounds": ([change(STOCK, rounds={1: rounds(1, 2)})], "inconclusive", "under 3 rounds"),
     "ours dead": ([change(PLUGIN, **DEAD)], "no-go", "the plugin's server did not start"),
     "the stock host dead": ([change(STOCK, **DEAD)], "go", "the speed of no speculation"),
+    "the stock host failed once": (
+        [change(STOCK, failure="died", is_at_fault=True, rounds={})],
+        "inconclusive",
+        "stock host died, so measure it again",
+    ),
+    "and then did not": (
+        [change(STOCK, failure="died", is_at_fault=True, rounds={}), again(STOCK, 4)],
+        "no-go",
+        "the stock host is the fastest",
+    ),
     "all dead": ([change(r, **DEAD) for r in (PLAIN, STOCK, PLUGIN)], "inconclusive", "not start"),
     "stepped aside": ([deployed(PLUGIN, has_the_plugin={"": False})], "no-go", "the plugin is off"),
     "the Rust frontend": (
@@ -201,7 +211,7 @@ def test_equal_servers_on_a_machine_that_wanders_are_rarely_refused(stock_starts
             for role, (speed, count) in roles.items()
         }
         verdicts.append(Judgement(Results([1], runs=runs, complete=True)).verdict()[0])
-    assert verdicts.count("no-go") <= 7
+    assert verdicts.count("no-go") <= 3
 
 
 @pytest.mark.parametrize("ending", [OutOfTime, KeyboardInterrupt])

@@ -2,13 +2,14 @@
 
 import pytest
 
+from ascend_spec.tools.client import _reason
 from ascend_spec.tools.launch.serve_command import ServeCommand
 from ascend_spec.tools.secrecy import Secrets
 
 SCRIPT = """export HF_TOKEN=hush1 STORE=hush2222
 vllm serve https://me:hush/3@hub/m --api-key hush4 --hf_token=hush5 --header $OBS_SK -tp 8 \\
   --x '{"ak": "hush6", "sk": "hush7", "pass": 987654, "deep": [{"url": "s3://b?sig=hush8"}]}' \\
-  --x.pass hush9 --quantization $OBS_SK \\
+  --x.pass hush9 --y '{"account": 987654}' --z -hush12 --quantization $OBS_SK \\
   --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "model": "/w/head"}'
 """
 
@@ -22,6 +23,10 @@ def test_a_command_keeps_only_what_is_harmless(monkeypatch):
         assert "987654" not in text
         assert all(kept in text for kept in ("-tp 8", '"mtp"', '_tokens": 3', "/w/head"))
     assert "HF_TOKEN=..." in secrets.command
+
+
+def test_a_servers_error_does_not_quote_the_prompt():
+    assert _reason({"message": "the model's input {'content': 'hush'}"}) == "the model's input ..."
 
 
 @pytest.mark.parametrize("tool", ["acceptance", "audit", "doctor", "tune"])

@@ -133,9 +133,9 @@ source "$(dirname "$0")/env.sh"
 export MODEL=/models/a LIBS="$(touch ran):$LIBS"
 unset http_proxy
 LOCAL=1; rm -rf launch.sh
-nohup env A=1 vllm serve $MODEL --port $2 --host <YOUR_IP> \\  
+nohup env A=1 vllm serve $MODEL --port $2 --host <YOUR_IP> \\
   --speculative-config '{"method": "mtp"}' 2>&1 | tee log &
-"""  # noqa: W291
+"""
     command = ServeCommand.parse([script(text, **how)])
     assert command.arguments == ["/models/a", "--speculative-config", '{"method": "mtp"}']
     assert command.variables == {"FROM_FILE": "1", "MODEL": "/models/a", "A": "1"}
@@ -164,10 +164,15 @@ def test_a_value_that_is_not_known_is_not_guessed(script, flag):
     [
         ("A=1\nvllm serve m -sc '{\n", "line 2: .* a quote that is left open"),
         ("vllm serve m \\\n  # --a \\\n  --b 1\n", "line 3: --b is not part of the command"),
+        ("vllm serve m \\ \n  --api-key=hush\n", "line 2: --api-key is not part of the command"),
+        ("vllm serve m --a ${HOSTNAME:-x}", r"needs \$HOSTNAME"),
+        ("echo A=1 >launch.sh; source ./launch.sh", "a file that the script may write"),
+        ("export SK=a{hush,d}", "^[^,]*, line 1: cannot follow braces that bash expands without"),
         ("echo vllm serve m\n", "has no `vllm serve` command"),
     ],
 )
-def test_a_script_that_would_not_do_what_it_says(script, text, said):
+def test_a_script_that_would_not_do_what_it_says(script, monkeypatch, text, said):
+    monkeypatch.delenv("HOSTNAME", raising=False)
     with pytest.raises(ToolError, match=said):
         ServeCommand.parse([script(text)])
 

@@ -96,7 +96,12 @@ def test_the_flags_name_the_best_setting_and_keep_the_users_own(rates, speculati
         {"other": 1, "ascend_spec": {"on_nan": "raise", **options, **schedule}},
     ]
     text = render.render(results, advice)
-    for said in ("No batch above 8", "No K above 3", "Skipped 1 of the prompts", "'too long'"):
+    for said in (
+        "No batch above 8",
+        "No K above 3",
+        "Skipped 1 of the prompts",
+        "a prompt of 8 characters",
+    ):
         assert said in text
 
 

@@ -79,7 +79,7 @@ class EngineSource:
             self.engine.add_request(request_id, {"prompt_token_ids": token_ids}, params)
         except Exception as error:
             cause = one_line(error)
-            raise ToolError(f"the engine refused the prompt {prompt.start}: {cause}") from error
+            raise ToolError(f"the engine refused {prompt.description}: {cause}") from error
         return request_id
 
     def _token_ids(self, prompt: Prompt) -> list[int]:

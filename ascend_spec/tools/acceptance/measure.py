@@ -45,8 +45,8 @@ def _by_prompt(replies: Sequence[Reply]) -> dict[str, tuple[int, int]]:
 
 
 def skipped_note(prompts: Sequence[Prompt]) -> str:
-    starts = list(dict.fromkeys(prompt.start for prompt in prompts))
-    named = ", ".join([*starts[:3], "and more"] if starts[3:] else starts)
+    each = list(dict.fromkeys(prompt.description for prompt in prompts))
+    named = ", ".join([*each[:3], "and more"] if each[3:] else each)
     return f"Skipped {len(prompts)} of the prompts as too long for the context: {named}."
 
 

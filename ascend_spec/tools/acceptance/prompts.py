@@ -50,9 +50,11 @@ class Prompt:
     tools: list[Any] | None = None
 
     @property
-    def start(self) -> str:
-        """Returns the start of the last message, quoted, to name the prompt by."""
-        return repr(self.messages[-1]["content"][:40])
+    def description(self) -> str:
+        """Returns words for a message, which must not quote it."""
+        return (
+            f"a prompt of {sum(len(str(turn['content'])) for turn in self.messages):,} characters"
+        )
 
     @property
     def digest(self) -> bytes:

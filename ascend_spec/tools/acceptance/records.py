@@ -13,7 +13,8 @@ from typing import Any
 FENCE = r"(?:```|~~~)[\w-]*"
 _GAP = re.compile(rf"(?:[\s,]+|{FENCE})*")
 _NO_RECORD = re.compile(
-    rf"{FENCE}|((grand |sub)?totals?|sum|summe|gesamt|合计|总计|小计|汇总)[\s:\uff1a\d.,]*",
+    rf"{FENCE}|((grand |sub)?totals?|sum|summe|gesamt|合计|总计|小计|汇总)[\s:\uff1a\d.,]*"
+    r"(\(\d[^()]*\)|(?<=\d )\w+)?",
     re.IGNORECASE,
 )
 
@@ -91,10 +92,13 @@ def _rows(
     lines: Iterator[str], above: int, header: list[str], delimiter: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = above + 1
+    line, has_ended = above + 1, False
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
+            if has_ended and any(cells):
+                raise BadLine(line, "text follows the end of the code fence; remove it")
+            has_ended = has_ended or bool(re.fullmatch(FENCE, "".join(cells)))
             if any(cells[len(header) :]):
                 raise BadLine(
                     line, f"more cells than the header; quote text that has {delimiter!r}"

@@ -188,8 +188,8 @@ def _running(args: argparse.Namespace) -> dict[Role, Client]:
         )
     if not (role := shown or given):
         raise ToolError(
-            f"it cannot tell whether {client.address} has the plugin, as vLLM's Rust frontend does "
-            "not show that. Add --role plugin or --role stock."
+            f"it cannot tell whether {client.address} has the plugin, as it may have vLLM's Rust "
+            "frontend, which does not show that. Add --role plugin or --role stock."
         )
     return {role: client}
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from ascend_spec.policy.fallbacks import MEANINGS
 from ascend_spec.tools import ToolError
@@ -16,13 +17,17 @@ _NAMED = 8  # Engines in one finding.
 def check_deployment(clients: Sequence[Client]) -> Iterator[Finding]:
     servers = {server.address: server for client in clients for server in client.servers}
     snapshots = {name: ServerSource(server).snapshot() for name, server in servers.items()}
+    for first in (client for client in clients if client.behind):
+        with suppress(ToolError):  # A proxy has no counters. If it has, it is a server too.
+            if (snapshot := Snapshot.parse(first.own_metrics())).plugins:
+                servers[first.address], snapshots[first.address] = first, snapshot
     for name, snapshot in snapshots.items():
         if not snapshot.plugins:
             raise ToolError(f"{name} has no counters. Start it without --disable-log-stats.")
         if not any(snapshot.has_the_plugin.values()) and servers[name].may_hide_the_plugin:
             raise ToolError(
-                f"it cannot tell whether {name} has the plugin, as vLLM's Rust frontend does not "
-                "show that. See each engine's start-up summary."
+                f"it cannot tell whether {name} has the plugin, as it may have vLLM's Rust "
+                "frontend, which does not show that. See each engine's start-up summary."
             )
     whole = Snapshot.of_servers(snapshots)
     ours = {name: state for name, state in whole.plugins.items() if state.setup}

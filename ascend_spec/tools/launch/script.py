@@ -40,14 +40,14 @@ class Script:
     ) -> None:
         self._variables, self._inherited = dict(environment), environment
         self._words = Words(self._variables, arguments, str(folder))
-        self._exported = set(environment)
+        self._exported, self._text = set(environment), ""
         self.serve: list[str] = []  # Its words, after any of its own assignments.
         self.changed: dict[str, str | None] = {}  # Its environment. None is a variable unset.
         self.notes: list[str] = []
 
     def read(self, text: str, name: str, depth: int = 0) -> None:
-        # People leave blanks after a line's backslash, and a backslash after the last line.
-        text = re.sub(r"\\[ \t\r]+\n", "\\\\\n", text.replace("\r\n", "\n"))
+        self._text += (text := text.replace("\r\n", "\n"))
+        # A backslash after the last line continues nothing.
         commands, is_sure = commands_in(text.rstrip().removesuffix("\\") + "\n"), True
         for command in commands:
             try:
@@ -65,8 +65,9 @@ class Script:
         for command in commands:
             if command.words[0].startswith("--"):
                 raise ToolError(
-                    f"{name}, line {command.line}: {command.words[0]} is not part of the command. "
-                    "The line before it must end with a backslash, with no comment between them."
+                    f"{name}, line {command.line}: {command.words[0].partition('=')[0]} is not "
+                    "part of the command. The line before it must end with a backslash, with no "
+                    "blank or comment after that."
                 )
             if find_serve(command.words):
                 self.notes.append(f"{name} starts further servers. This is about the first.")
@@ -138,11 +139,16 @@ class Script:
 
     def _source(self, words: list[str], depth: int) -> None:
         path = Path(words[0] if words else "")
-        if path.name in _TOOLCHAINS:
+        is_a_toolchain = re.search("ascend|cann|nnal|bin/activate", str(path), re.IGNORECASE)
+        if path.name in _TOOLCHAINS and (is_a_toolchain or not path.is_file()):
             self.notes.append(f"{path.name} is not read. Source it in this shell first.")
         elif (
             GAP.search(str(path)) or words[1:] or not path.is_file() or depth == _MOST_NESTED_FILES
         ):
             raise Unsupported("`source` with arguments, or of a file that is not to be found")
+        elif self._text.count(path.name) > 1 and re.search(
+            rf"(>|\b(cp|mv|ln|sed|tee)\b).*{re.escape(path.name)}", self._text
+        ):
+            raise Unsupported("`source` of a file that the script may write")
         else:
             self.read(read_text(path), str(path), depth + 1)

@@ -12,6 +12,10 @@ from typing import NamedTuple
 GAP = re.compile("\ue000(.*?)\ue001", re.DOTALL)
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 BLANK = r"<\w[\w.-]*>"  # Tutorials write <MODEL_PATH>.
+_OF_BASH = re.compile(  # It sets these by itself.
+    r"0|_|BASH\w*|(HOST|OS|MACH)(NAME|TYPE)|E?UID|PPID|GROUPS|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME"
+    r"|LINENO|PWD|SHELL(OPTS)?|SHLVL|IFS|OPT(IND|ERR)|PIPESTATUS|PS4|TERM|DIRSTACK|HISTCMD"
+)
 
 _IN_PARENTHESES = r"""(?:[^()'"`\\]|'[^']*'|"[^"`\\()]*")*+"""
 _EXPANSION = (
@@ -66,7 +70,7 @@ class Words:
         if word in ('"$@"', '"${@}"'):
             return list(self._arguments)
         pieces = list(self._pieces(word, is_assigned=bool(ASSIGNMENT.fullmatch(word))))
-        _refuse_braces(word, pieces)
+        _refuse_braces(pieces)
         # Each is a word, and its pattern for file names. None is no word yet.
         found: list[tuple[str, str] | None] = [None]
         for text, kind in pieces:
@@ -80,14 +84,14 @@ class Words:
                     )
         for text, pattern in filter(None, found):
             if pattern != glob.escape(text) and next(glob.iglob(pattern), None):
-                raise Unsupported(f"the pattern {word}, which matches a file")
+                raise Unsupported("a pattern that matches a file")
         return [text for text, _ in filter(None, found)]
 
     def value(self, word: str, expands_braces: bool) -> str:
         """Returns the value that follows the `=` of an assignment."""
         pieces = list(self._pieces(word, is_assigned=True))
         if expands_braces:
-            _refuse_braces(word, pieces)
+            _refuse_braces(pieces)
         return "".join(text for text, _ in pieces)
 
     def _pieces(self, word: str, is_assigned: bool) -> Iterator[tuple[str, str]]:
@@ -106,7 +110,7 @@ class Words:
             elif part[0] in "$`":
                 yield self._expanded(part), "split"
             elif (part[0] == "~" and not place) or (is_assigned and re.search("[=:]~", part)):
-                raise Unsupported(f"the ~ in {word}")
+                raise Unsupported("a ~ that is not a word's first folder")
             else:
                 yield gap(part) if part[0] == "<" else part, "bare"
 
@@ -123,6 +127,8 @@ class Words:
         if expansion.startswith(("$(", "`")):
             return gap(f"$({' '.join(expansion.strip('$(`)').split()[:1])} ...)")
         name, has_default, default = expansion[1:].strip("{}").partition(":-")
+        if _OF_BASH.fullmatch(name) and name not in self._variables:
+            return gap(f"${name}")
         positional = {str(place): word for place, word in enumerate(self._arguments, start=1)}
         value = (positional | {"@": " ".join(self._arguments)}).get(name, self._variables.get(name))
         if has_default and not value:
@@ -132,7 +138,7 @@ class Words:
         return gap(f"${name}") if value is None else value
 
 
-def _refuse_braces(word: str, pieces: list[tuple[str, str]]) -> None:
+def _refuse_braces(pieces: list[tuple[str, str]]) -> None:
     bare = "".join(text if kind == "bare" else "x" for text, kind in pieces)
     if re.search(r"\{.*(,|\.\.).*\}", bare):
-        raise Unsupported(f"the braces in {word}")
+        raise Unsupported("braces that bash expands")

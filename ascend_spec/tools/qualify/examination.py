@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
+from pathlib import PurePath
 
 from ascend_spec import emulator
 from ascend_spec.tools import ToolError
@@ -40,7 +41,8 @@ def deployment_at(client: Client) -> Deployment:
     setups = [state.setup for state in snapshot.plugins.values() if state.setup]
     length = len(snapshot.total.per_position)
     return Deployment(
-        model=shown_model(client.model),
+        # By its folder's name, since the served name is free, and the mount may differ.
+        model=shown_model(PurePath(client.model_card.get("root") or client.model).name),
         max_model_len=client.model_card.get("max_model_len"),
         has_a_proxy=bool(client.behind),
         emulated=emulator.METRIC in client.metrics(),
@@ -154,6 +156,11 @@ class Examination:
         most = 1.1 * (tokens + len(replies) * len(counts.per_position))
         if (counts.output_tokens or 0) > most and not failed:
             self.results.note(f"Other traffic reached the server for {named(self.role)}.")
+        if (counts.output_tokens or 0) < 0.75 * tokens:
+            raise ToolError(
+                f"its counters show {counts.output_tokens or 0} of the {tokens} tokens that it "
+                "gave. After the proxy's address, give those of all decode nodes behind it."
+            )
         latencies = [reply.seconds / reply.tokens for reply in replies if reply.tokens]
         return [Round(tokens, seconds, latencies, counts.drafts, counts.accepted)] if tokens else []
 

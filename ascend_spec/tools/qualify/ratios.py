@@ -19,6 +19,8 @@ SPEED = "tokens a second"
 MEDIAN = "median latency"
 P99 = "p99 latency"
 _RESAMPLES = 400
+# A shared machine's speed wanders by a fifth, up for one server and down for the other.
+ASSUMED_DRIFT = 1.4
 
 
 def _mean_length(rounds: Sequence[Round]) -> float:
@@ -81,9 +83,10 @@ def ratio(
     error = float(np.std(list(map(log_ratio, resamples)))) * math.sqrt(count / (count - 1))
     margin = students_t(count - 1) * error
     if between_starts:
-        # Student's 12.7 for a single repeat would let next to nothing be decided.
         deviation, freedom = between_starts
-        reach = students_t(max(freedom, 2)) * math.sqrt(1 / len(ours) + 1 / len(theirs))
-        margin = math.hypot(margin, reach * deviation)
+        error = deviation * math.sqrt(1 / len(ours) + 1 / len(theirs))
+        # A single repeat has a t of 12.7. It should not leave more doubt than no repeat at all.
+        reach = min(students_t(freedom) * error, math.log(ASSUMED_DRIFT))
+        margin = math.hypot(margin, max(reach, students_t(max(freedom, 2)) * error))
     centre = log_ratio(range(count))
     return Estimate(*(math.exp(centre + shift) for shift in (0, -margin, margin)))

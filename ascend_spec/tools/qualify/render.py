@@ -7,9 +7,8 @@ from typing import Any
 
 from ascend_spec.tools.acceptance.intervals import Estimate
 from ascend_spec.tools.acceptance.render import EMULATED, with_interval
-from ascend_spec.tools.qualify.ratios import FIGURES, MEDIAN, P99, SPEED
+from ascend_spec.tools.qualify.ratios import ASSUMED_DRIFT, FIGURES, MEDIAN, P99, SPEED
 from ascend_spec.tools.qualify.results import PLAIN, PLUGIN, ROLES, STOCK, Results
-from ascend_spec.tools.qualify.speeds import ASSUMED_DRIFT
 from ascend_spec.tools.qualify.verdict import Judgement
 from ascend_spec.tools.text import printable, table
 

@@ -134,7 +134,7 @@ class Session:
                     step(exam)
 
         def check(exam: Examination) -> None:
-            if len(self.results.of(exam.role)) == 1:  # A repeat is only for its speed.
+            if not any(run.greedy for run in self.results.of(exam.role)):  # A repeat is for speed.
                 share = _PLUGINS_CHECKS_SHARE if exam.role == PLUGIN else _CHECKS_SHARE
                 exam.check(share_of(end, share / math.sqrt(len(exams))))
 

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ascend_spec.tools.acceptance.intervals import Estimate
-from ascend_spec.tools.qualify.ratios import FIGURES, LENGTH, drift, ratio, rounds_at
+from ascend_spec.tools.qualify.ratios import ASSUMED_DRIFT, FIGURES, LENGTH, drift, ratio, rounds_at
 from ascend_spec.tools.qualify.results import PLAIN, PLUGIN, ROLES, STOCK, Results, Role, named
-
-# A shared machine's speed wanders by a fifth, up for one server and down for the other.
-ASSUMED_DRIFT = 1.4
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ class Judgement:
     def peer(self) -> Role:
         """Returns what the operator would run otherwise: the stock host, unless that cannot."""
         runs = self.results.of(STOCK)
-        return PLAIN if runs and all(run.is_at_fault for run in runs) else STOCK
+        is_proven = len(runs) > 1 or not self.results.deployments(STOCK)  # Once may be bad luck.
+        return PLAIN if runs and is_proven and all(run.is_at_fault for run in runs) else STOCK
 
     def verdict(self) -> tuple[str, str]:
         """Returns the verdict, and its reason."""
@@ -57,12 +58,15 @@ class Judgement:
         return GO, (
             f"no wrong greedy token and no bias showed, and the plugin has {span} times the speed "
             f"of {named(self.peer)}"
+            + ("" if self.peer == STOCK else ". The stock host cannot run this")
         )
 
     def to_measure_again(self) -> Role | None:
         """Returns the server whose second measurement the verdict waits for, if any."""
         if self.verdict()[0] != INCONCLUSIVE:
             return None
+        if self.peer == STOCK and [run.is_at_fault for run in self.results.of(STOCK)] == [True]:
+            return STOCK
         unsure = [role for size, role in self._unsure_speeds() if self._hangs_on_drift(size, role)]
         return next(iter(unsure), None)
 
@@ -131,9 +135,11 @@ class Judgement:
         if not results.complete:
             yield "the run did not finish"
         for role in ROLES:
-            for run in results.of(role) if role != STOCK or self.peer == STOCK else ():
-                if run.failure:
-                    yield f"the server for {named(role)} {run.failure}"
+            runs = results.of(role) if role != STOCK or self.peer == STOCK else []
+            for run in runs:
+                if run.failure and all(each.failure for each in runs):
+                    again = ", so measure it again" if run.deployment else ""
+                    yield f"the server for {named(role)} {run.failure}{again}"
                 elif run.deployment and (shown := run.deployment.role) not in (role, None):
                     yield f"the server for {named(role)} shows the role of {named(shown or role)}"
         if any(ours.role is None for ours in results.deployments(PLUGIN)):
