@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,6 +20,7 @@ from ascend_spec.tools.secrecy import Secrets
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _TOO_LONG = re.compile(r"context length|max_model_len|maximum model length")
 _NAN = re.compile("logits held NaN|not JSON compliant: nan")
+_NAN_COUNTER = re.compile(r'^ascend_spec:failed_requests_total\{cause="nan"\} (\S+)', re.MULTILINE)
 _UNCLEAR = "--url is not a clear address. In a password, write / as %2F, and so for ? # , and @."
 
 
@@ -50,7 +52,8 @@ class Client:
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         if path:  # Servers behind one gateway still need names of their own.
             self.address += f"/<path {hashlib.sha256(path.encode()).hexdigest()[:3]}>"
-        self._timeout, self._model = timeout, model
+        self._timeout, self._model, self._lock = timeout, model, threading.Lock()
+        self._nans: float | None = None  # The nodes' requests that ended so, and are accounted for.
         # A proxy would get the API key, and could not reach this machine's loopback anyway.
         self._proxies = {"no_proxy": parts.hostname} if _is_local(parts.hostname or "") else None
         key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
@@ -83,10 +86,36 @@ class Client:
             return response.text
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self._request(path, {"model": self.model, **body}) as response:
+        with self._naming_nan(), self._request(path, {"model": self.model, **body}) as response:
             return response.json()
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._naming_nan():
+            yield from self._events(path, body)
+
+    @contextmanager
+    def _naming_nan(self) -> Iterator[None]:
+        """Asks the decode nodes why a request failed, as the host's proxy drops their errors."""
+        with self._lock:
+            if self.behind and self._nans is None:
+                self._nans = self._count_nans()
+        try:
+            yield
+        except ToolError as error:
+            with self._lock:
+                if (
+                    self._nans is None
+                    or type(error) is not ToolError
+                    or self._count_nans() <= self._nans
+                ):
+                    raise
+                self._nans += 1
+            raise TargetGaveNan("the target model's logits held NaN.") from error
+
+    def _count_nans(self) -> float:
+        return sum(map(float, _NAN_COUNTER.findall(self.metrics())))
+
+    def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._request(path, {"model": self.model, "stream": True, **body}) as response:
             for line in response.iter_lines(chunk_size=None):
                 if line == b"data: [DONE]":

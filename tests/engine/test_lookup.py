@@ -113,7 +113,7 @@ def force(llm, *choice):
     ("model", "method"),
     [
         pytest.param("deepseek", "mtp", marks=EXTENDED),
-        pytest.param("deepseek_v32", "mtp", marks=EXTENDED),
+        pytest.param("deepseek_v32", "mtp", marks=[EXTENDED, on_v2]),  # V1 has its drafter eager.
         pytest.param("target", "eagle3", marks=EXTENDED),
     ],
 )

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from ascend_spec.policy.traffic import TIMED_METRICS
+from ascend_spec.tools import ToolError
 from ascend_spec.tools.cli import main
+from ascend_spec.tools.client import Client, TargetGaveNan
 from tests.support.toy_deployment import LIKELIEST, toy_deployment
 
 pytestmark = pytest.mark.usefixtures("few_requests")
@@ -126,6 +128,20 @@ def test_a_node_that_the_proxy_does_not_use_is_not_measured(cli, tmp_path):
         result = cli("qualify", "--url", urls, "--concurrency", 1, "--save", tmp_path / "a")
         assert (result.code, "its counters show 0 of the" in result.complaint) == (2, True)
         assert f"it is off in server {proxy.url}" in cli("doctor", "--url", urls).out
+
+
+def test_nan_is_named_although_a_proxy_drops_the_error(canned):
+    with toy_deployment() as node:
+
+        def fail(state):
+            node.series = 'ascend_spec:failed_requests_total{cause="nan"} 1.0'
+            return 200  # With a body that is no stream.
+
+        canned.on_request, client = fail, Client(f"{canned.url},{node.url}", 5)
+        for expected in (TargetGaveNan, ToolError):
+            with pytest.raises(ToolError) as caught:
+                list(client.stream("/v1/chat/completions", {}))
+            assert caught.type is expected
 
 
 def test_a_saved_file_is_never_replaced(cli, files):

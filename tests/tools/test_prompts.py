@@ -166,7 +166,8 @@ def test_words_after_a_fenced_table_are_not_sent(tmp_path):
         read_prompts(tmp_path / "a.csv")
 
 
-def test_a_small_sample_of_a_large_file_takes_little_memory(tmp_path):
+def test_a_small_sample_of_a_large_file_takes_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("ascend_spec.tools.files._LARGEST_AT_ONCE", 1 << 20)
     record = {"conversations": [{"from": "human", "value": "x" * 20_000}]}
     (path := tmp_path / "a.json").write_text(json.dumps([record] * 2000))
     tracemalloc.start()

@@ -146,9 +146,10 @@ def _say_what_is_saved(args: argparse.Namespace, results: Results) -> int:
     elif run.deployment:
         lines = [*render.figure_lines(figures), *(f"note: {note}" for note in results.notes)]
         print(*lines, f"{args.save} holds a measurement of {named(role)}.", sep="\n")
-        print("With one of each of the three roles, run: ascend-spec qualify --from FILE FILE FILE")
     if run.failure:
         complain(f"the server {run.failure}.")
+    elif not args.json:
+        print("With one of each of the three roles, run: ascend-spec qualify --from FILE FILE FILE")
     return CANNOT_RUN if run.failure else 0
 
 
