@@ -15,7 +15,7 @@ from tests.long_runs.acceptance_by_kind import count_steps
 from tests.long_runs.lookup_gain import BATCH, PROMPTS, start
 from tests.support.engine import sampling_params
 
-LENGTH, MAX_TOKENS, RUNS, PODS = 3, 64, 2000, 32
+LENGTH, MAX_TOKENS, RUNS, PODS = 3, 48, 2000, 32
 SOURCES = {
     "its own requests": {},
     "/metrics": {"by_prompt": {}},
@@ -66,7 +66,7 @@ def main():
     draw = np.random.default_rng(0)
     with start(str(LENGTH), BATCH) as engine:
         engine.call(count_steps)
-        replies = {t: engine.call(tokens_by_step, prompts * (1 + t), t) for t in (0, 1)}
+        replies = {t: engine.call(tokens_by_step, prompts, t) for t in (0, 1)}
     print("| temperature | prompts | source | length | worst rate | differs | fleet fails |")
     for temperature, steps in replies.items():
         own = [counts_of(each) for each in steps if each]

@@ -15,7 +15,8 @@ from ascend_spec.tools.text import printable, table
 FORMAT_VERSION = 1
 _PLOT_WIDTH, _PLOT_REACH = 49, 4  # In characters; the largest ratio that it shows.
 _LEGEND = """\
-Intervals are at 95%. Latency is a request's time for each token, with its wait for the first."""
+Intervals are at 95%, and hold for these prompts.
+Latency is a request's time for each token, with its wait for the first."""
 _WITHOUT_DRIFT = (
     "No server was measured twice, so the intervals leave out any drift between starts. The "
     f"verdict allows a factor of {ASSUMED_DRIFT:g} for that."
