@@ -12,7 +12,7 @@ measure() {
         --model HuggingFaceTB/SmolLM2-360M-Instruct \
         --speculative-config "{\"method\": \"draft_model\", \"num_speculative_tokens\": $1,
             \"model\": \"HuggingFaceTB/SmolLM2-135M-Instruct\"}" \
-        --prompts "$root/tests/long_runs/prompts/edits.jsonl" --num-prompts 4 --max-tokens 64 "${@:2}"
+        --prompts "$root/tests/long_runs/prompts/edits.jsonl" --num-prompts 5 --max-tokens 64 "${@:2}"
 }
 
 ASCEND_SPEC=0 measure 3 "$@" --json > "$folder/stock.json"
