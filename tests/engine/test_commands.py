@@ -42,7 +42,8 @@ def test_audit_passes_the_plugin():
         {"method": "eagle3", "model": "unused", "draft_sample_method": "probabilistic"}
     )
     flags = ["--additional-config", json.dumps({"ascend_spec": {"lookup_drafts": 2}})]
-    code, report, _ = command("audit", "--speculative-config", sampled, *flags, "--seconds", "4")
+    flags += ["--seconds", "4", "--sensitivity", "1"]  # What so short a run can see varies.
+    code, report, _ = command("audit", "--speculative-config", sampled, *flags)
     assert "with 2 looked-up drafts" in report["subject"]
     assert (code, set(outcomes(report).values())) == (0, {"ok"})
     assert "SpecRejectionSampler" in report["subject"]

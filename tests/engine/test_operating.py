@@ -89,7 +89,7 @@ def test_tune_really_changes_the_length_the_kind_and_the_rule(prompts, tmp_path)
     code, report = command(
         "tune", *flags_of(**args), *flags, before=with_the_right_lengths_in_every_draft_step
     )
-    lengths = {tuple(row["setting"].values()): row["mean_length"][0] for row in report["rows"]}
+    lengths = {(*row["setting"].values(),)[:2]: row["mean_length"][0] for row in report["rows"]}
     assert code == 0
     assert lengths.keys() & {(1, "argmax"), (2, "argmax")}
     assert {kind for _, kind in lengths} == {"argmax", "standard", "block", "coupled"}
