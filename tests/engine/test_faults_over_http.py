@@ -60,5 +60,8 @@ def test_acceptance_sums_a_live_servers_engines(server, tmp_path, capsys):
 
 @on_v1
 def test_audit_passes_a_live_server(server, capsys):
-    assert main(["audit", "--url", server.url, "--tokens", "2000", "--json"]) == 0
+    assert (
+        main(["audit", "--url", server.url, "--tokens", "2000", "--sensitivity", "0.1", "--json"])
+        == 0
+    )
     assert json.loads(capsys.readouterr().out)["frequencies"][0]["trials"] > 1900
