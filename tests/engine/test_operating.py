@@ -120,7 +120,7 @@ def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
 
     by_argmax = speculating("draft_model", model=checkpoint("target"), draft_sample_method="greedy")
     healthy = report(**by_argmax)
-    assert "hints" not in healthy
+    assert ["can be looked up" in hint for hint in healthy["hints"]] == [True]
     assert (
         "Skipped 1 of the prompts as too long for the context: a prompt of " in healthy["notes"][-1]
     )
@@ -134,7 +134,7 @@ def test_each_cause_gets_its_hint(prompts, useless, tmp_path):
         "The category 2 has": report("--prompts", mixed, **by_argmax),
         "low only above it": report("--temperature", 2, "--compare", greedy, **by_argmax),
     }.items():
-        assert said in found["hints"][0]
+        assert said in found.get("hints", [""])[0], str(found["conditional_acceptance_intervals"])
 
 
 @on_v1
@@ -153,7 +153,12 @@ def test_doctor_tries_the_weights(prompts, useless):
 @EXTENDED
 def test_a_fleet_with_a_weak_replica_in_acceptance_and_in_prometheus(prompts, useless, tmp_path):
     commands = [
-        (checkpoint("poisoned"), flags_of(**args)[2:], tmp_path / f"{index}.log", {})
+        (
+            checkpoint("poisoned"),
+            flags_of(**args, options={"lookup_drafts": 0})[2:],
+            tmp_path / f"{index}.log",
+            {},
+        )
         for index, args in enumerate((speculating("eagle3"), useless))
     ]
     with serve_together(commands) as servers, scraping(servers, tmp_path) as query:
@@ -171,7 +176,8 @@ def test_a_fleet_with_a_weak_replica_in_acceptance_and_in_prometheus(prompts, us
         for rule in group["rules"]:
             found = {f"http://{labels['instance']}" for labels in query(rule["expr"])}
             of_both = "record" in rule or "Torch" in rule["alert"]
-            assert found == (set(urls) if of_both else {weak}), rule
+            of_none = rule.get("alert") == "SpecEngineWithoutPlugin"
+            assert found == (set() if of_none else set(urls) if of_both else {weak}), rule
         for panel in json.loads(DASHBOARD.read_text())["panels"]:
             (expression,) = (target["expr"] for target in panel["targets"])
             for name, value in {"__rate_interval": "5m", "model": ".*", "instance": ".*"}.items():

@@ -165,3 +165,8 @@ def test_a_hint_names_lookup_where_the_last_draft_is_often_accepted(cli, save, d
     found = cli("acceptance", "--from", save(metrics(("greedy", "0-1k", drafts))), "--json").json
     said = '"num_speculative_tokens": 6 with the option "lookup_drafts": 4'
     assert [said in hint for hint in found.get("hints", ())] == [True] * hints
+
+
+def test_a_rescue_does_not_hide_a_drafter_that_knows_nothing():
+    counts = Counts(1000, 3000, 1800, (600, 600, 600), None, {}, 1800, 1800, requests=50)
+    assert "Almost nothing" in likely_causes(Report("", counts))[0]

@@ -26,7 +26,7 @@ def likely_causes(report: Report, others: Sequence[Report] = ()) -> list[str]:
     if not counts.drafts:
         return []
     by_grammar = list(_grammar(counts))
-    if _is_at_chance(verified) and not by_grammar:
+    if _is_at_chance(verified.of_the_drafter) and not by_grammar:
         return [
             "Almost nothing is accepted. The drafter may be for another model or tokenizer, or its "
             "weights missing or badly quantised. Next: ascend-spec doctor --weights vllm serve ..."
@@ -54,7 +54,7 @@ def room_for_lookup(report: Report) -> list[str]:
 
 
 def _is_at_chance(counts: Counts) -> bool:
-    return any(rate.value < CHANCE and rate.high < 3 * CHANCE for rate in counts.cumulative[:1])
+    return any(rate.value < CHANCE and rate.high < 4 * CHANCE for rate in counts.cumulative[:1])
 
 
 def _grammar(counts: Counts) -> Iterator[str]:

@@ -112,6 +112,16 @@ class Counts:
             LOOKUP: (self.looked_up, self.looked_up_accepted),
         }
 
+    @property
+    def of_the_drafter(self) -> "Counts":
+        """Returns counts whose first rate is at least the drafter's, and owes nothing to lookup."""
+        if not self.looked_up:
+            return self
+        tokens, accepted = self.by_source[DRAFTER]
+        drafts = tokens // self._draft_length
+        own = Counts(drafts, tokens, accepted, (min(accepted, drafts),))
+        return replace(own, requests=math.ceil(self._units))
+
     def _parts(self, label: str, order: tuple[str, ...]) -> dict[str, "Counts"]:
         parts = dict.fromkeys(order, Counts())
         for drafts, count in self.traffic.items():

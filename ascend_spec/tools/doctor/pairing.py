@@ -144,8 +144,10 @@ def check_predictions(engine_args: Any, prompts: list[Prompt]) -> Finding:
         Measurement(engine, report, greedy).run(len(greedy), [])
     if not report.counts.drafts:
         return Finding("warning", "predictions", "no draft was made, so none could be judged")
-    rate = report.counts.cumulative[0]
-    found = f"{rate.value:.0%} of {report.counts.drafts} first drafts were accepted"
+    # Looked-up drafts may rescue a drafter that knows nothing, and must not hide that.
+    counts = min(report.counts, report.counts.of_the_drafter, key=lambda c: c.cumulative[0].value)
+    rate = counts.cumulative[0]
+    found = f"{rate.value:.0%} of {counts.drafts} first drafts were accepted"
     if rate.value >= CHANCE:
         return Finding("ok", "predictions", found)
     return Finding(
