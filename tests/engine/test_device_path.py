@@ -7,6 +7,8 @@ import pytest
 
 from ascend_spec import emulator
 from ascend_spec.emulator.device_path import FAILING_KERNELS, SWITCH
+from ascend_spec.tools.client import Client
+from ascend_spec.tools.doctor.deployment import check_deployment
 from tests.engine.test_first_run import greedy
 from tests.support.engine import engine_args, speculating, with_graphs
 from tests.support.host import extended_on_v1, extended_on_v2
@@ -50,6 +52,8 @@ def test_the_kernels_pass_their_trial_and_serve(tmp_path, oracle):
 def test_torch_passes_its_trial_and_serves_if_the_kernels_fail(tmp_path, oracle):
     with started(tmp_path, "log", **{FAILING_KERNELS: "1"}) as server:
         assert_serves(server, oracle)
+        findings = check_deployment([Client(server.url, 30)])
+        assert any("the Triton kernels failed" in found.detail for found in findings)
     log = server.log_file.read_text()
     assert re.search("WARNING.*kernels failed.*did not compile.*torch back end serves", log)
     assert passed_stages(tmp_path, "torch") == ["check", "lookup", "host"]

@@ -9,6 +9,8 @@ import tracemalloc
 
 import pytest
 
+from ascend_spec.tools.acceptance.counts import Counts
+from ascend_spec.tools.acceptance.report import Report
 from tests.support.canned_server import metrics_text
 
 METRICS = metrics_text(200, [150, 100, 50], 500)
@@ -136,5 +138,7 @@ def test_figures_that_cannot_be_right_are_not_printed(cli, save, content, messag
 
 
 def test_no_interval_passes_the_longest_draft(cli, save):
-    report = cli("acceptance", "--from", save(metrics_text(9, [8])), "--json").json
-    assert report["mean_acceptance_length_interval"][1] <= 2
+    by_prompt = {str(name): (9, 9 if name else 1) for name in range(5)}
+    run = Report("", Counts(45, 45, 37, (37,), by_prompt=by_prompt))
+    report = cli("acceptance", "--from", save(run), "--json").json
+    assert report["mean_acceptance_length_interval"][1] == 2

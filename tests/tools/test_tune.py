@@ -139,6 +139,9 @@ def test_intervals_cover_the_truth():
         for row, truth in zip(rows, truths, strict=True)
     ]
     assert sum(hits) / len(hits) >= 0.92
+    results = tuned([0.5] * 4, [2], 800)[0]
+    results.prompts[2] = set(map(str, range(400)))  # Only more prompts narrow them.
+    assert all(row.mean_length.high - row.mean_length.low < 0.3 for row in results.ranked(2))
 
 
 def test_it_recommends_nothing_past_its_evidence(tmp_path):
