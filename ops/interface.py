@@ -36,9 +36,21 @@ class Hints:
     """Every sampled request has a top-k between 1 and this."""
     top_k_ceiling: int | None = field(default=None, compare=False)
     """No top-k is larger, though some requests may have none. It affects speed alone."""
+    max_position: int | None = field(default=None, compare=False)
+    """No request's position is larger."""
+    unit_temperature: bool = field(default=False, compare=False)
+    """Every sampled request has a temperature of 1."""
     none_greedy: bool = field(default=False, compare=False)
     may_skip_filter: Tensor | bool = field(default=False, compare=False)
     """Lets a draft skip a filter that is costly in its row: for all requests, or as [B] int64."""
+
+
+@dataclass(eq=False)
+class DraftRound:
+    """Stands for a batch's draft steps at one set of positions, whose noise can be made at once."""
+
+    num_steps: int
+    noise: Tensor | None = None  # The back end's.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,10 +69,18 @@ class Batch:
     """Lets a back end keep what it derives from the parameters, from one step to the next.
 
     Whoever sets it on a batch has checked them, and changes none but `positions` after that.
+    Nor may the slots change in which its drafts' q is kept.
     """
+    draft_round: ClassVar[DraftRound | None] = None
 
     def __len__(self) -> int:
         return self.temperature.shape[0]
+
+    def changed(self, **changes: Any) -> "Batch":
+        """Returns a copy, which may also get a memo or a round. `replace` would check it all."""
+        batch = Batch.__new__(Batch)
+        vars(batch).update(vars(self), **changes)
+        return batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +90,7 @@ class DraftDistributions:
     A summary is (max_logit, threshold, sum_exp) in fp32. If logit[x] >= threshold, token x has
     probability exp((logit[x] - max_logit) / temperature) / sum_exp, and otherwise none. A sum_exp
     of 0 stands for a draft that was not sampled, whose q is one-hot. So are all past the depth.
+    A max_logit of +inf is stored as the largest fp32, and every +inf then has a weight of 1.
     """
 
     logits: Tensor  # [slots, depth, V]
@@ -156,11 +177,18 @@ class Backend(Protocol):
         """
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Draws a draft from each row of [B, V] logits. `coupled` is as in `verify`.
+        self,
+        logits: Tensor,  # [B, V]
+        batch: Batch,
+        step: int | Tensor,
+        q: DraftDistributions | None = None,  # Contiguous, and in the dtype of `logits`.
+        *,
+        coupled: Tensor | None = None,  # As in `verify`.
+        filler: int = -1,  # The token where none can be drawn.
+    ) -> Tensor:
+        """Returns a draft from each row, and writes its distribution into `q`.
 
-        Returns the [B] tokens, with -1 where none can be drawn, and the [B, 3] summaries.
+        A greedy, coupled or failed draw gets a sum_exp of 0, so such draws may share a slot.
         """
 
     def verify(

@@ -33,6 +33,10 @@ class Stream(IntEnum):
     COUPLED = 3
 
 
+# The stream stands above the step in a counter, so this step of `DRAFT` is step 0 of `COUPLED`.
+COUPLED_STEP = (Stream.COUPLED - Stream.DRAFT) << (STREAM_SHIFT - STEP_SHIFT)
+
+
 def as_int32(word: int) -> int:
     return (word + 2**31) % 2**32 - 2**31
 
@@ -66,34 +70,24 @@ def keys(seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
-    """Returns [N, count] fp32 uniforms in (0, 1) for [N, 2] keys. Those near 0 keep all 32 bits."""
+    """Returns [..., count] uniforms in (0, 1) for [..., 2] keys. Those near 0 keep all 32 bits."""
     # CANN adds with an `alpha` in fp32, and does not vouch for an `arange` this far up.
     counters = _counters(key.device)[stream, :count]
     if isinstance(step, Tensor):
-        steps = torch.empty(step.numel(), 1, dtype=torch.int32, device=key.device)
-        counters = counters + torch.mul(step.reshape(-1, 1), 1 << STEP_SHIFT, out=steps)
+        steps = torch.empty_like(step, dtype=torch.int32)
+        counters = counters + torch.mul(step, 1 << STEP_SHIFT, out=steps)[..., None]
     elif step:
         counters = counters + (step << STEP_SHIFT)  # Even fp32 holds this number exactly.
     return _uniforms_at(key, counters)
 
 
 def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
-    """Returns the Exp(1) noise for one draw per key, as [N, TILE + tiles], positive and finite.
+    """Returns the Exp(1) noise for one draw per key, as [..., TILE + tiles], positive and finite.
 
     argmax(mass / noise) is the Gumbel-max trick without its logarithms. A vocabulary of one tile
-    needs no draw among tiles, and gets [N, vocab].
+    needs no draw among tiles, and gets [..., vocab].
     """
     return _exp_noise_of(uniforms(key, stream, _noise_length(vocab), step))
-
-
-def for_drafts(
-    seeds: Tensor, positions: Tensor, step: int | Tensor, vocab: int, coupled: Tensor
-) -> Tensor:
-    """Returns the noise for draft `step` of `DRAFT` or, where `coupled` is 1, of `COUPLED`."""
-    # The stream stands above the step in a counter, so a large step reaches another stream.
-    as_step = (Stream.COUPLED - Stream.DRAFT) << (STREAM_SHIFT - STEP_SHIFT)
-    key = keys(seeds, positions + coupled * step)
-    return make_exp_noise(key, Stream.DRAFT, vocab, coupled * (as_step - step) + step)
 
 
 def for_rejection(
@@ -117,7 +111,7 @@ def _exp_noise_of(uniform: Tensor) -> Tensor:
 
 
 def _uniforms_at(key: Tensor, counters: Tensor) -> Tensor:
-    bits = _mix(torch.add, _mix(torch.bitwise_xor, counters, key[:, :1]), key[:, 1:])
+    bits = _mix(torch.add, _mix(torch.bitwise_xor, counters, key[..., :1]), key[..., 1:])
     return (bits * _per_word(key.device)).remainder_(1).add_(2.0**-33).clamp_(max=BELOW_ONE)
 
 

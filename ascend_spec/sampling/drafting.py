@@ -9,7 +9,7 @@ from torch import Tensor
 from ascend_spec.ops.interface import Backend, DraftDistributions
 from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.ops.torch_backend import TorchBackend
-from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.ops.torch_backend.forms import real, store
 from ascend_spec.sampling.batch import SamplingBatch, check_batch
 from ascend_spec.sampling.checks import (
     INDEX_DTYPES,
@@ -56,7 +56,7 @@ def sample_draft(
         check_int("step", step, 0, MAX_DRAFTS - 1)
     if size == 0:
         return batch.seeds.clone()
-    return (backend or TorchBackend()).sample_draft(draft_logits.detach(), batch, step)[0]
+    return (backend or TorchBackend()).sample_draft(draft_logits.detach(), batch, step)
 
 
 class DraftCache:
@@ -108,8 +108,8 @@ class DraftCache:
                 self._free.append(self._slots.pop(request_id))
 
     def forget(self, slots: Tensor) -> None:
-        """Makes the drafts of these slots count as not sampled, until the next `store`."""
-        store(self._summaries, slots, self._summaries.new_zeros(()))
+        """Makes the drafts of these slots count as not sampled, until they are drawn again."""
+        store(self._summaries, slots, real(0.0, slots.device))
 
     def forget_from(self, slots: Tensor, step: int, wholly: Tensor | None) -> None:
         """Does the same for the drafts from `step` on, and for all where `wholly` [B] is 1."""
@@ -119,13 +119,6 @@ class DraftCache:
             if wholly is not None:
                 summaries.masked_fill_(wholly[:, None, None] > 0, 0)
             store(self._summaries, slots, summaries)
-
-    def store(self, slots: Tensor, step: int | Tensor, logits: Tensor, summaries: Tensor) -> None:
-        # One index into a contiguous view. An NPU would copy a strided view whole, out and back.
-        rows = slots * self.logits.shape[1] + step
-        self.logits.flatten(0, 1).index_copy_(0, rows, logits)
-        self._summaries.flatten(0, 1).index_copy_(0, rows, summaries)
-        self._summaries[self.spare_slot].zero_()
 
     def distributions(self, slots: Tensor) -> DraftDistributions:
         return DraftDistributions(self.logits, self._summaries, slots)

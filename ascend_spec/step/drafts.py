@@ -1,7 +1,7 @@
 """Draws the drafter's tokens, and keeps their distributions for the verifier."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from ascend_spec.ops.interface import (
     Backend,
     Batch,
     DraftDistributions,
+    DraftRound,
     Hints,
     Method,
 )
@@ -68,6 +69,8 @@ class _DrawPlan:
     hints: Hints
     skips_by_request: bool  # Only some requests may skip a costly filter.
     mixes_rules: bool
+    # The batch for each number of rows, with what the back end has derived from it.
+    batches: dict[int, Batch] = field(default_factory=dict)
 
 
 class DraftSampler:
@@ -87,7 +90,7 @@ class DraftSampler:
         slots: int | None = None,  # In the cache. An ADAPTIVE one may have fewer than requests.
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
-        self._capacity, num_passes, self.vocab = shape
+        self._capacity, self._num_passes, self.vocab = shape
         self._mode, self._wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
@@ -105,10 +108,10 @@ class DraftSampler:
         # drafts have shown noise of later positions, and no choice of rule may depend on that.
         self.coupled_request_ids: frozenset[str] = frozenset()
         # `coupled` compares tokens alone, so it needs no q.
-        held = slots or self._capacity, num_passes, self.vocab
+        held = slots or self._capacity, self._num_passes, self.vocab
         self.cache = None if method == "coupled" else DraftCache(*held, dtype, device)
         self._allocated = self.cache
-        self._graph_plan = self._plan_for(None, captured=True)
+        self._graph_plan = self._plan_for(None)
         self.idle()
 
     @property
@@ -126,8 +129,9 @@ class DraftSampler:
         if method != self._method:
             self._method, self._requests = method, None
             self.cache = None if method == "coupled" else self._allocated
-            self._graph_plan = self._plan_for(None, captured=True)
+            self._graph_plan = self._plan_for(None)
             self._plan = self._plan_for(self._batch)
+            self._rounds.clear()
 
     def is_argmax(self, captured: bool) -> bool:
         """Returns whether all of the next drafts are argmax. A graph must serve any batch."""
@@ -139,6 +143,8 @@ class DraftSampler:
         self._batch: Batch | None = None
         self._draws: set[DraftMode] = set()  # The next drafts' kinds, other than ARGMAX.
         self._plan = self._plan_for(None)
+        self._rounds: dict[int, DraftRound] = {}
+        self._num_drawing = 0  # The rows before the first that is greedy, as padding is.
         for name, idle in _IDLE.items():
             self._buffers[name].fill_(idle)
         if self.cache is not None:
@@ -154,6 +160,7 @@ class DraftSampler:
         With `accepted`, those are of the step before, which has kept so many drafts.
         """
         num_reqs = len(positions)
+        self._rounds.clear()
         if requests is not self._requests:
             self.idle()
             self._requests, self._batch = requests, requests.at(positions)
@@ -164,6 +171,7 @@ class DraftSampler:
             self._draws = set(modes) - {DraftMode.ARGMAX}
             self._plan = self._plan_for(self._batch)
             by_argmax = [mode is DraftMode.ARGMAX for mode in modes]
+            self._num_drawing = [*by_argmax, True].index(True)
             self._buffers["temperature"][:num_reqs].masked_fill_(
                 upload(by_argmax, self._device, np.bool_), 0
             )
@@ -171,8 +179,11 @@ class DraftSampler:
                 by_coupling = [mode is DraftMode.COUPLED for mode in modes]
                 self._coupled[:num_reqs] = upload(by_coupling, self._device)
         if self._draws or self._has_q:
-            following = positions if accepted is None else positions + accepted + 1
-            self._buffers["positions"][:num_reqs] = following
+            following = self._buffers["positions"][:num_reqs]
+            if accepted is None:
+                following.copy_(positions)
+            else:
+                torch.add(positions, accepted, out=following).add_(1)
             if self.cache is not None and self._has_q:
                 self.cache.forget(self._slots[:num_reqs])
 
@@ -203,14 +214,12 @@ class DraftSampler:
         pairs = zip(batch.requests, slots, strict=True)
         return [mode_of(request, has_slot=slot != cache.spare_slot) for request, slot in pairs]
 
-    def _plan_for(self, batch: Batch | None, captured: bool = False) -> _DrawPlan:
+    def _plan_for(self, batch: Batch | None) -> _DrawPlan:
         """Returns the cheapest plan for this batch, or with None one that serves any batch."""
         is_adaptive = self._mode is DraftMode.ADAPTIVE
         unused: Collection[str] = ()
         if batch is not None:
             unused = [name for name in _FILTERS if getattr(batch, name) is None]
-        elif captured and is_adaptive and self._backend.name == "torch":
-            unused = _FILTERS  # There they cost ten times a plain draw, which nobody has asked for.
         kinds = self._draws if batch is not None else {DraftMode.SAMPLED, DraftMode.COUPLED}
         # Any q is exact, so a draft may skip a costly filter unless a seed's text depends on it.
         may_have_seeds = batch is None or self.shapes_a_seeded_text
@@ -219,7 +228,7 @@ class DraftSampler:
         return _DrawPlan(
             parameters=tuple(name for name in self._buffers if name not in unused),
             method="coupled" if kinds == {DraftMode.COUPLED} else self._method,
-            hints=replace(hints, may_skip_filter=True, none_greedy=False),  # Padding is greedy.
+            hints=replace(hints, may_skip_filter=True),
             skips_by_request=by_request,
             mixes_rules=is_adaptive and len(kinds) > 1,
         )
@@ -247,17 +256,27 @@ class DraftSampler:
             )
 
         plan = self._graph_plan if captured else self._plan
-        hints = plan.hints
-        if plan.skips_by_request:
-            hints = replace(hints, may_skip_filter=by_row(self._may_skip_filter))
-        parameters = {name: by_row(self._buffers[name]) for name in plan.parameters}
-        batch = Batch(**parameters, method=plan.method, hints=hints)
+        # A graph must derive all from the buffers anew, and so must rows that are copies of them.
+        is_lasting = not captured and rows_per_req == 1
+        batch = plan.batches.get(num_reqs) if is_lasting else None
+        if batch is None:
+            hints = replace(plan.hints, none_greedy=not captured and num_reqs <= self._num_drawing)
+            if plan.skips_by_request:
+                hints = replace(hints, may_skip_filter=by_row(self._may_skip_filter))
+            parameters = {name: by_row(self._buffers[name]) for name in plan.parameters}
+            # The requests' batch has checked these parameters.
+            batch = Batch(**parameters, method=plan.method, hints=hints).changed(memo={})
+        if is_lasting:
+            plan.batches[num_reqs] = batch
+            its_round = self._rounds.setdefault(num_reqs, DraftRound(self._num_passes))
+            batch = batch.changed(draft_round=its_round)
         coupled = by_row(self._coupled) if plan.mixes_rules else None
-        tokens, summaries = self._backend.sample_draft(drawn_from, batch, step, coupled=coupled)
+        q = None
         if self.cache is not None and batch.method != "coupled" and not batch.hints.all_greedy:
-            self.cache.store(by_row(self._slots), step, drawn_from, summaries)
+            q = self.cache.distributions(by_row(self._slots))
         # A failed draw becomes token 0; its q has sum_exp 0, so it is verified as a fixed draft.
-        tokens, padding = tokens.clamp_(min=0), len(logits) - len(tokens)
+        tokens = self._backend.sample_draft(drawn_from, batch, step, q, coupled=coupled, filler=0)
+        padding = len(logits) - len(tokens)
         return torch.cat([tokens, tokens.new_zeros(padding)]) if padding else tokens
 
     def logits_with_draw_on_top(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import GREEDY_BELOW, Batch, Method
+from ascend_spec.ops.noise import MAX_DRAFTS
 from ascend_spec.sampling.batch import SamplingBatch, upload
 from ascend_spec.step.thinking import ThinkingBudget
 
@@ -70,10 +71,11 @@ class RequestBatch:
         vocab: int,
         device: torch.device,
         max_unconfirmed_tokens: int = 0,
+        max_model_len: int | None = None,
     ) -> None:
         self.requests, self.vocab, self.device = requests, vocab, device
         self.ids = [request.id for request in requests]
-        self.max_unconfirmed_tokens = max_unconfirmed_tokens
+        self.max_unconfirmed_tokens, self._max_model_len = max_unconfirmed_tokens, max_model_len
         # For each kind of edit, the indices of the requests that have it.
         numbered = list(enumerate(requests))
         self.restricted = [i for i, request in numbered if request.allowed_token_ids is not None]
@@ -83,7 +85,12 @@ class RequestBatch:
         self.budgeted = [i for i, request in numbered if request.thinking]
         self.penalised = [i for i, request in numbered if request.penalised]
         self.has_seeded_draws = any(request.seeded and request.draws for request in requests)
-        self._batch = _sampling_batch(requests, method, vocab).to(device)
+        batch = _sampling_batch(requests, method, vocab).to(device)
+        # Positions run ahead of the tokens that are confirmed.
+        last = max_model_len and max_model_len + max_unconfirmed_tokens + MAX_DRAFTS
+        is_unit = all(request.temperature == 1 for request in requests if request.draws)
+        hints = replace(batch.hints, max_position=last, unit_temperature=is_unit)
+        self._batch = batch.changed(hints=hints)
         self._memo: dict[object, object] = {}
         self._coupled: dict[frozenset[str], Tensor | bool] = {}
         self._parts: dict[tuple[int, int], RequestBatch] = {}
@@ -105,14 +112,14 @@ class RequestBatch:
     def part(self, first: int, last: int) -> "RequestBatch":
         if (first, last) not in self._parts:
             settings = self._batch.method, self.vocab, self.device, self.max_unconfirmed_tokens
-            self._parts[first, last] = RequestBatch(self.requests[first:last], *settings)
+            self._parts[first, last] = RequestBatch(
+                self.requests[first:last], *settings, self._max_model_len
+            )
         return self._parts[first, last]
 
     def at(self, positions: Tensor, **changes: Method) -> Batch:
         """Returns the batch for a step whose first new tokens stand at `positions`."""
-        batch = Batch.__new__(Batch)  # It runs at every step, and `replace` would check it all.
-        vars(batch).update(vars(self._batch), positions=positions, memo=self._memo, **changes)
-        return batch
+        return self._batch.changed(positions=positions, memo=self._memo, **changes)
 
     def repeated(self, indices: Tensor) -> Batch:
         """Returns the batch with an entry for each of `indices`."""

@@ -10,7 +10,6 @@ import torch
 
 from ascend_spec.ops.interface import Backend
 from ascend_spec.ops.native import TIMED_ROWS, Job
-from ascend_spec.step.requests import RequestBatch
 from ascend_spec.trial.stages import TrialSpec
 from ascend_spec.trial.warmup import Call
 from ascend_spec.trial.workloads import CASES, Workload, make_workload
@@ -77,8 +76,7 @@ def _workload(case: str, rows: int, spec: TrialSpec) -> Workload:
 
 
 def _verifying(work: Workload, backend: Backend, spec: TrialSpec) -> Callable[[], object]:
-    requests = RequestBatch(work.requests(), "standard", spec.vocab, spec.device)
-    args = work.logits, None, work.drafts, requests.at(work.batch.positions), None
+    args = work.logits, None, work.drafts, work.request_batch().at(work.batch.positions), None
     return partial(backend.verify, *args, token_dtype=spec.warmup.token_dtype, repeatable=False)
 
 

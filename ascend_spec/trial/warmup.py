@@ -25,6 +25,7 @@ from ascend_spec.ops.interface import (
 from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.sampling.batch import SamplingBatch, upload
+from ascend_spec.sampling.drafting import DraftCache
 from ascend_spec.step.lookup import NO_TOKEN, empty_contexts, write_contexts
 
 Call = Callable[[Backend], Tensor]
@@ -140,10 +141,7 @@ class Calls:
         spec, batch = self._spec, replace(self._batch, **changes)
         logits, drafts, q, bounds = self._target, self._best, None, None
         if spec.draft_mode is not DraftMode.ARGMAX and has_q:
-            draw = partial(backend.sample_draft, coupled=coupled)
-            steps = [draw(self._draft[:, i], batch, i) for i in range(_DRAFTS)]
-            drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
-            q = DraftDistributions(self._draft, summaries, batch.positions)
+            drafts, q = draw_drafts(backend, self._draft, batch, coupled)
         if spec.grammar_masks and edits is not None:
             logits = logits.clone()
             backend.mask(logits, batch.positions * _ROWS, self._bits)
@@ -178,11 +176,22 @@ class Calls:
     def _draft_twice(self, capture: Capture, backend: Backend) -> Tensor:
         """Draws at a step that is a tensor, and again after the same inputs have changed."""
         logits, step = self._draft[:, 0].clone(), torch.zeros_like(self._batch.seeds[0])
-        replay = capture(lambda: backend.sample_draft(logits, self._batch, step)[0])
+        replay = capture(lambda: backend.sample_draft(logits, self._batch, step))
         first = replay().clone()
         logits.copy_(self._draft[:, 1])
         step.fill_(MAX_DRAFTS - 1)  # Its counters are past 2^24, so sums in fp32 would show.
         return torch.stack([first, replay()], dim=1)
+
+
+def draw_drafts(
+    backend: Backend, logits: Tensor, batch: Batch, coupled: Tensor | None = None
+) -> tuple[Tensor, DraftDistributions]:
+    """Returns [B, K] drafts from [B, K, V] logits, and their distributions."""
+    cache = DraftCache(*logits.shape, logits.dtype, logits.device)  # type: ignore[call-arg]
+    q = cache.distributions(torch.arange(len(logits), device=logits.device))
+    steps = enumerate(logits.unbind(1))
+    drafts = [backend.sample_draft(rows, batch, i, q, coupled=coupled) for i, rows in steps]
+    return torch.stack(drafts, dim=1), q
 
 
 def _edits(target: Tensor, prompts: Tensor) -> Edits:

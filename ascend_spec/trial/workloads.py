@@ -13,8 +13,10 @@ from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.sampling.batch import SamplingBatch
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.inputs import GrammarMask
-from ascend_spec.step.requests import Request
+from ascend_spec.step.requests import Request, RequestBatch
+from ascend_spec.trial.warmup import draw_drafts
 
+_MAX_MODEL_LEN = 131_072
 _INT32 = -(2**31), 2**31
 _PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
 
@@ -39,6 +41,10 @@ class Workload:
             return replace(described, prompt_token_ids=prompt, output_token_ids=output)
 
         return [request(row, **params) for row, params in enumerate(self.params)]
+
+    def request_batch(self) -> RequestBatch:
+        shape = self.batch.method, self.logits.shape[1], self.logits.device
+        return RequestBatch(self.requests(), *shape, max_model_len=_MAX_MODEL_LEN)
 
     def grammar(self) -> GrammarMask | None:
         rows = np.arange(len(self.logits))
@@ -143,12 +149,7 @@ def make_workload(
         return replace(work, draft_logits=[rows.contiguous() for rows in draft_logits.unbind(1)])
     if not case.sampled_drafts:
         return work
-    steps = [
-        TorchBackend().sample_draft(rows, batch, step)
-        for step, rows in enumerate(draft_logits.unbind(1))
-    ]
-    drafts, summaries = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
-    q = DraftDistributions(draft_logits, summaries, batch.seeds)
+    drafts, q = draw_drafts(TorchBackend(), draft_logits, batch)
     return replace(work, drafts=drafts.int(), q=q)
 
 

@@ -16,9 +16,10 @@ from ascend_spec.ops.interface import (
     Fault,
     VerifyResult,
 )
-from ascend_spec.ops.torch_backend import lookup, rules
+from ascend_spec.ops.torch_backend import filters, lookup, rules
+from ascend_spec.ops.torch_backend.drafting import draft_noise, keep
 from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
-from ascend_spec.ops.torch_backend.forms import constant
+from ascend_spec.ops.torch_backend.forms import constant, integer, real
 from ascend_spec.ops.torch_backend.rejection import Decision, decide
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.stats import RowStats, row_stats
@@ -34,29 +35,39 @@ class TorchBackend:
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
         params, invalid = RowParams.of(batch), _invalid_parameters(batch)
         found = (row_stats(rows, params) for rows in logits.unbind(1))
-        return torch.stack([_summaries(stats, params, invalid)[0] for stats in found], dim=1)
+        summaries = (_summaries(s, _drawable(s.max_logit, invalid), params.greedy) for s in found)
+        return torch.stack([*summaries], dim=1)
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        invalid, vocab = _invalid_parameters(batch), logits.shape[1]
+        self,
+        logits: Tensor,
+        batch: Batch,
+        step: int | Tensor,
+        q: DraftDistributions | None = None,
+        *,
+        coupled: Tensor | None = None,
+        filler: int = -1,
+    ) -> Tensor:
+        params, vocab = RowParams.of(batch), logits.shape[1]
         if batch.hints.all_greedy:
             max_logit, token = logits.max(1, keepdim=True)
-            summaries, drawable = pad(max_logit.float(), (0, 2)), _drawable(max_logit, invalid)
-            return torch.where(drawable, token, -1)[:, 0], summaries
-        if batch.method == "coupled":
-            key = noise.keys(batch.seeds, batch.positions + step)
-            exp_noise = noise.make_exp_noise(key, noise.Stream.COUPLED, vocab)
-        elif coupled is not None:
-            exp_noise = noise.for_drafts(batch.seeds, batch.positions, step, vocab, coupled)
+            zeros = real(0.0, logits.device).expand_as(token)
+            stats = RowStats(max_logit, zeros, zeros, token=token)
         else:
-            key = noise.keys(batch.seeds, batch.positions)
-            exp_noise = noise.make_exp_noise(key, noise.Stream.DRAFT, vocab, step)
-        params = RowParams.of(batch)
-        stats = row_stats(logits, params, exp_noise)
-        summaries, drawable = _summaries(stats, params, invalid)
+            if batch.hints.may_skip_filter is True and filters.sorts(params, vocab):
+                params = params.without_a_sort
+            stats = row_stats(logits, params, draft_noise(batch, step, vocab, coupled))
+        drawable = _drawable(stats.max_logit, _invalid_parameters(batch))
+        if q is not None:
+            has_no_q = params.greedy
+            if batch.method == "coupled":
+                has_no_q = drawable
+            elif coupled is not None:
+                couples = coupled[:, None].bool()
+                has_no_q = couples if has_no_q is None else has_no_q | couples
+            keep(q, batch, step, logits, _summaries(stats, drawable, has_no_q))
         assert stats.token is not None
-        return torch.where(drawable, stats.token, -1)[:, 0].long(), summaries
+        return torch.where(drawable, stats.token, integer(filler, logits.device))[:, 0]
 
     def verify(
         self,
@@ -160,8 +171,8 @@ def _drawable(max_logit: Tensor, invalid: Tensor | None) -> Tensor:
     return drawable if invalid is None else drawable.masked_fill_(invalid, False)
 
 
-def _summaries(stats: RowStats, params: RowParams, invalid: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns the [B, 3] summaries, and which rows have a token to draw."""
-    drawable = _drawable(stats.max_logit, invalid)
-    sampled = drawable if params.greedy is None else drawable > params.greedy
-    return stats._replace(sum_exp=torch.where(sampled, stats.sum_exp, 0.0)).summaries(), drawable
+def _summaries(stats: RowStats, drawable: Tensor, left_out: Tensor | None) -> Tensor:
+    """Returns the [B, 3] summaries, with a sum_exp of 0 in the rows that are not sampled."""
+    sampled = drawable if left_out is None else drawable > left_out
+    sum_exp = torch.where(sampled, stats.sum_exp, real(0.0, sampled.device))
+    return stats._replace(sum_exp=sum_exp).summaries()

@@ -1,5 +1,7 @@
 """Spells a few common operations so that CANN keeps them off its slow AI CPU, on every chip."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,18 @@ from ascend_spec.ops.torch_backend.tiles import indices
 def constant(value: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """Returns [1] with a value from 0 to `MAX_VOCAB`, without a launch. Never write to it."""
     return indices(value + 1, like.device, dtype)[value:]
+
+
+@cache
+def real(value: float, device: torch.device) -> Tensor:
+    """Returns [1] with a value in fp32. For a Python float, `where` would take one more launch."""
+    return torch.tensor([value], dtype=torch.float32, device=device)
+
+
+@cache
+def integer(value: int, device: torch.device) -> Tensor:
+    """Does the same in int64."""
+    return torch.tensor([value], device=device)
 
 
 def quotient(values: Tensor, divisor: int, dtype: torch.dtype = torch.int32) -> Tensor:

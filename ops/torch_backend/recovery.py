@@ -1,117 +1,132 @@
-"""Handles drafts that were sampled: their q, and the residual max(w p - q, 0)."""
+"""Scores drafts by their rows' summaries, and works with the residual max(w p - q, 0)."""
 
-from functools import partial
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import DraftDistributions
+from ascend_spec.ops.torch_backend.forms import real
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.softmax import Softmax
-from ascend_spec.ops.torch_backend.stats import RowStats, draw
-from ascend_spec.ops.torch_backend.tiles import as_tiles, by_chunk, indices, read_tiles
+from ascend_spec.ops.torch_backend.stats import TRACE, RowStats, draw
+from ascend_spec.ops.torch_backend.tiles import as_tiles, by_chunk, indices
 
-Places = tuple[Tensor | slice, Tensor | slice]  # Requests and columns.
-
-
-class SampledDrafts:
-    """Holds the q of a step's drafts. Column i of a [B, K + 1] tensor is about draft i."""
-
-    def __init__(
-        self, q: DraftDistributions, drafts: Tensor, table: RowTable, ignored: Tensor | None
-    ) -> None:
-        """Treats the drafts of the `ignored` requests [B, 1] as not sampled."""
-        self._logits = q.logits
-        # The columns that have no q repeat the last that has one.
-        depth = min(q.logits.shape[1], len(table.steps) - 1)
-        steps = table.steps.clamp(max=depth - 1)
-        self._slots, self._steps = torch.broadcast_tensors(q.slots.long()[:, None], steps)
-        self._summaries = q.summaries[self._slots, self._steps]
-        self._token_ids = drafts.clamp(0, q.logits.shape[2] - 1)
-        self.is_sampled = (self._summaries[..., 2] > 0) & (drafts == self._token_ids)
-        if depth < len(table.steps) - 1:
-            self.is_sampled.masked_fill_(table.steps >= depth, False)
-        if ignored is not None:
-            self.is_sampled.masked_fill_(ignored, False)
-
-    def ratio(self, p: Tensor, params: RowParams) -> Tensor:
-        """Returns p / q of each draft, where q is 1 for one that was not sampled."""
-        logits = self._logits[self._slots, self._steps, self._token_ids]
-        temperature, filtered = params.temperature[:, None], _is_filtered(params)
-        q = _probabilities(logits[..., None], self._summaries, temperature, filtered)[..., 0]
-        return torch.where(self.is_sampled, (p / q).masked_fill_(q == 0, 0), p)
-
-    def at(self, places: Places) -> tuple[Tensor, Tensor]:
-        """Returns the logits and the summaries of these drafts."""
-        return self._logits[self._slots[places], self._steps[places]], self._summaries[places]
+Places = tuple[Tensor, Tensor]  # Requests and columns, in one shape.
 
 
-class Residuals:
-    """Works out max(w p - q, 0) for a step's sampled drafts."""
+class Distributions:
+    """Holds a step's p and, if there is one, its q. Column i of [B, K + 1] is about draft i.
+
+    The two lie along a first axis, so that one operator serves both.
+    """
 
     def __init__(
         self,
-        drafts: SampledDrafts,
         logits: Tensor,
-        table: RowTable,
-        params: RowParams,
         stats: RowStats,
+        q: DraftDistributions | None,
+        drafts: Tensor,
+        table: RowTable,
+        params: RowParams,  # By request.
     ) -> None:
-        self._drafts, self._logits, self._table, self._params = drafts, logits, table, params
-        self._summaries = stats.summaries()
+        self._logits, self._q, self._table, self._params = logits, q, table, params
+        self._token_ids = drafts.clamp(0, logits.shape[1] - 1)
+        self._is_draft = drafts == self._token_ids
+        self._summaries = table.grouped(stats.summaries())[None]
+        self._is_sampled: Tensor | None = None
+        if q is not None:
+            depth = min(q.logits.shape[1], len(table.steps) - 1)
+            steps = _steps_of_q(len(table.steps), depth, logits.device)
+            self._slots, self._steps = torch.broadcast_tensors(q.slots.long()[:, None], steps)
+            of_q = q.summaries[self._slots, self._steps]
+            self._summaries = torch.cat([self._summaries, of_q[None]])
+            self._is_sampled = (of_q[..., 2] > 0) & self._is_draft
+            if depth < len(table.steps) - 1:
+                self._is_sampled.masked_fill_(table.steps >= depth, False)
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """Returns each draft's p, and its p / q. q is 1 for a draft that was not sampled."""
+        logits = self._logits[self._table.rows, self._token_ids][None]
+        if self._q is not None:
+            of_q = self._q.logits[self._slots, self._steps, self._token_ids]
+            logits = torch.cat([logits, of_q[None]])
+        weights = self._weights(logits[..., None], self._summaries, slice(None))
+        both = weights[..., 0].div_(self._summaries[..., 2])
+        p = torch.where(self._is_draft, both[0], real(0.0, both.device))
+        if self._is_sampled is None:
+            return p, p
+        return p, torch.where(self._is_sampled, (p / both[1]).masked_fill_(both[1] == 0, 0), p)
 
     def surplus(self, chain: Tensor, other: Tensor) -> Tensor:
-        """Returns the residual's mass in the columns 1..K-1, and `other` where there is none."""
-        if chain.shape[1] == 2:
+        """Returns the residual's mass in the columns 1..K-1, and `other` where there is no q."""
+        if self._is_sampled is None or chain.shape[1] == 2:
             return other
 
         def sums(chunk: slice) -> list[Tensor]:
-            return [self._residual((chunk, slice(1, -1)), chain).sum((2, 3))]
+            requests = indices(len(chain), chain.device)[chunk, None]
+            at = torch.broadcast_tensors(requests, self._table.steps[1:-1])
+            return [self._masses(chunk, at, chain)[1].sum(2)]
 
-        inner = by_chunk(sums, len(chain), chain.shape[1] * self._logits.shape[1])[0]
-        has_p = self._table.of(self._summaries[:, 2:]) > 0
-        return torch.where(self._drafts.is_sampled & has_p, pad(inner, (1, 1)), other)
+        inner = by_chunk(sums, len(chain), 2 * chain.shape[1] * self._logits.shape[1])[0]
+        sum_exp = self._summaries[0, ..., 2]
+        surplus = pad(inner, (1, 1)).mul_(chain).div_(sum_exp)
+        return torch.where(self._is_sampled & (sum_exp > 0) & (chain > 0), surplus, other)
 
-    def recovered_token(
-        self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor, other: Tensor
-    ) -> Tensor:
-        """Draws from the residual in column `kept`. Where there is none, it returns `other`."""
+    def last_token(self, kept: Tensor, chain: Tensor | None, exp_noise: Tensor) -> Tensor:
+        """Draws from the residual in column `kept`, or from p if rounding has left that empty."""
+        is_fixed = self._is_draft
+        if self._is_sampled is not None:
+            is_fixed = is_fixed > self._is_sampled
 
         def tokens(chunk: slice) -> list[Tensor]:
             at = indices(len(kept), kept.device)[chunk, None], kept[chunk]
-            residual = self._residual(at, chain)[:, 0]
-            masses = residual.sum(2)
-            token = draw(masses, partial(read_tiles, residual), exp_noise[chunk])
-            is_drawn = self._drafts.is_sampled[at] & (masses.amax(1, keepdim=True) > 0)
-            return [torch.where(is_drawn, token, other[chunk])]
+            both = self._masses(chunk, at, chain)[:, :, 0]
+            p, draft = both[0], self._token_ids[at].long()
+            p.scatter_(1, draft, p.gather(1, draft).masked_fill_(is_fixed[at], TRACE))
+            tiled = as_tiles(both.flatten(0, 1))
+            masses, rows = tiled.sum(2), indices(len(p), p.device)[:, None]
+            if self._is_sampled is not None:
+                is_left = self._is_sampled[at] & (masses[len(p) :].amax(1, keepdim=True) > 0)
+                rows = torch.where(is_left, indices(2 * len(p), p.device)[len(p) :, None], rows)
+                masses = masses[rows[:, 0]]
+            return [draw(masses, lambda tile: tiled[rows, tile][:, 0], exp_noise[chunk])]
 
         return by_chunk(tokens, len(kept), 2 * self._logits.shape[1])[0]
 
-    def _residual(self, at: Places, chain: Tensor | None) -> Tensor:
-        """Returns it as [requests, columns, tiles, TILE], for the requests and columns in `at`."""
-        rows = self._table.rows[at]
-        temperature, filtered = self._params.temperature[rows], _is_filtered(self._params)
+    def _masses(self, chunk: slice, at: Places, chain: Tensor | None) -> Tensor:
+        """Returns p and then any residual, as [1 or 2, requests, columns, V in whole tiles].
 
-        def probabilities(logits: Tensor, summaries: Tensor) -> Tensor:
-            tiled = as_tiles(logits.flatten(0, 1)).unflatten(0, rows.shape)
-            flat = _probabilities(tiled.flatten(2), summaries, temperature, filtered)
-            return flat.view(tiled.shape)
+        Both are scaled so that p's largest is 1.
+        """
+        logits, summaries = (
+            self._logits[self._table.rows[at]][None],
+            self._summaries[:, at[0], at[1]],
+        )
+        if self._q is not None:
+            logits = torch.cat(
+                [
+                    logits,
+                    self._q.logits[self._slots[chunk, :1].expand_as(at[0]), self._steps[at]][None],
+                ]
+            )
+        padded = as_tiles(logits.flatten(0, 2)).view(*logits.shape[:3], -1)
+        both = self._weights(padded, summaries, chunk)
+        if self._q is not None:
+            p_sum, q_sum = summaries[..., 2:]
+            scale = p_sum / (q_sum if chain is None else q_sum * chain[at][..., None])
+            torch.addcmul(both[0], both[1], scale, value=-1, out=both[1]).clamp_(min=0)
+        return both
 
-        p = probabilities(self._logits[rows], self._summaries[rows])
-        if chain is not None:
-            p.mul_(chain[at][..., None, None])
-        q = probabilities(*self._drafts.at(at))
-        return p.sub_(q).clamp_(min=0)
+    def _weights(self, logits: Tensor, summaries: Tensor, requests: slice) -> Tensor:
+        finite_max, threshold, _ = summaries.split(1, dim=-1)
+        divisor, kept = self._params.divisor, threshold if self._params.is_filtered else None
+        temperature = None if divisor is None else divisor[requests, None]
+        return Softmax(finite_max, temperature, kept).weights(logits)
 
 
-def _is_filtered(params: RowParams) -> bool:
-    return not (params.top_k is None and params.top_p is None and params.min_p is None)
-
-
-def _probabilities(
-    logits: Tensor, summaries: Tensor, temperature: Tensor, filtered: bool
-) -> Tensor:
-    max_logit, threshold, sum_exp = summaries.split(1, dim=-1)
-    softmax = Softmax.of(max_logit, temperature, threshold if filtered else None)
-    return softmax.weights(logits).div_(sum_exp)
+@cache
+def _steps_of_q(columns: int, depth: int, device: torch.device) -> Tensor:
+    """Returns each column's step. Those that have no q repeat the last that has one."""
+    return torch.tensor([min(step, depth - 1) for step in range(columns)], device=device)

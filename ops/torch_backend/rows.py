@@ -11,6 +11,9 @@ from ascend_spec.ops.noise import MAX_VOCAB
 from ascend_spec.ops.torch_backend.forms import constant, quotient, store
 from ascend_spec.ops.torch_backend.tiles import indices
 
+# Of what top-p drops. `tests/long_runs/draft_filters.py` measures the choices.
+_MIN_P_FOR_TOP_P = 0.2
+
 
 class RowTable:
     """Moves values between rows and [B, rows_per_req].
@@ -50,7 +53,11 @@ class RowTable:
     def of(self, by_row: Tensor | None) -> Tensor:
         """Regroups [rows, 1] as [B, rows_per_req]. Entries past a request's count mean nothing."""
         assert by_row is not None
-        return by_row.reshape(self.rows.shape) if self.counts is None else by_row[:, 0][self.rows]
+        return self.grouped(by_row)[..., 0]
+
+    def grouped(self, by_row: Tensor) -> Tensor:
+        """Regroups [rows, n] as [B, rows_per_req, n]."""
+        return by_row.unflatten(0, self.rows.shape) if self.counts is None else by_row[self.rows]
 
     def first_rows(self, by_row: Tensor) -> Tensor:
         """Returns the first of each request's rows."""
@@ -68,7 +75,6 @@ class RowParams:
 
     temperature: Tensor  # 1 for a greedy row.
     greedy: Tensor | None  # None if no row is.
-    seeds: Tensor
     top_k: Tensor | None
     top_p: Tensor | None
     min_p: Tensor | None
@@ -92,14 +98,32 @@ class RowParams:
             greedy = temperature < GREEDY_BELOW
             temperature = temperature.masked_fill(greedy, 1.0)
         filters = batch.top_k, batch.top_p, batch.min_p
-        return cls(temperature, greedy, batch.seeds, *filters, batch.hints)[:, None]
+        return cls(temperature, greedy, *filters, batch.hints)[:, None]
 
     def __getitem__(self, rows: Tensor | slice | tuple[slice, None]) -> "RowParams":
-        if isinstance(rows, slice) and rows.start == 0 and rows.stop >= len(self.seeds):
+        if isinstance(rows, slice) and rows.start == 0 and rows.stop >= len(self.temperature):
             return self  # With what it has worked out.
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         taken = {name: part[rows] for name, part in columns.items() if isinstance(part, Tensor)}
         return replace(self, **taken)  # type: ignore[arg-type]
+
+    @property
+    def divisor(self) -> Tensor | None:
+        """Returns the temperature, or None if it is 1 in every row, which saves a pass."""
+        return None if self.hints.unit_temperature else self.temperature
+
+    @property
+    def is_filtered(self) -> bool:
+        return not (self.top_k is None and self.top_p is None and self.min_p is None)
+
+    @cached_property
+    def without_a_sort(self) -> "RowParams":
+        """Returns those of a draft that may skip its filters: a min-p stands in for its top-p."""
+        min_p = self.min_p
+        if self.top_p is not None:
+            like_top_p = (1 - self.top_p) * _MIN_P_FOR_TOP_P
+            min_p = like_top_p if min_p is None else torch.maximum(min_p, like_top_p)
+        return replace(self, top_k=None, top_p=None, min_p=min_p)
 
     @cached_property
     def last_rank(self) -> Tensor:
@@ -115,7 +139,7 @@ class RowParams:
 
         Top-k keeps n tokens: one for each rank before the last, and all others for that.
         """
-        ranks = indices(self.hints.max_top_k or 0, self.seeds.device)
+        ranks = indices(self.hints.max_top_k or 0, self.temperature.device)
         is_last = (ranks == self.last_rank).float()
         return (ranks < self.last_rank).float() - is_last * self.last_rank.int(), is_last
 

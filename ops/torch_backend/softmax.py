@@ -2,29 +2,38 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import FLOAT32_MAX
+from ascend_spec.ops.torch_backend.forms import real
 
 
 class Softmax(NamedTuple):
     """Describes the distributions of some rows. Its tensors broadcast against their logits."""
 
     finite_max: Tensor
-    temperature: Tensor
+    temperature: Tensor | None  # None stands for 1.
     threshold: Tensor | None = None
 
     @classmethod
-    def of(
-        cls, max_logit: Tensor, temperature: Tensor, threshold: Tensor | None = None
-    ) -> "Softmax":
-        return cls(max_logit.float().clamp(-FLOAT32_MAX, FLOAT32_MAX), temperature, threshold)
+    def of(cls, max_logit: Tensor, temperature: Tensor | None) -> "Softmax":
+        """A row of only -inf gets weights of NaN."""
+        return cls(torch.minimum(max_logit, real(FLOAT32_MAX, max_logit.device)), temperature)
 
     def above(self, threshold: Tensor | None) -> "Softmax":
         return self._replace(threshold=threshold)
 
-    def weights(self, logits: Tensor) -> Tensor:
-        """Returns exp((x - max_logit) / T) in a new fp32 tensor, with 0 below the threshold."""
-        # With a finite maximum, -inf gives 0 and the clamp gives every +inf a weight of 1.
-        weight = (logits - self.finite_max).clamp_(max=0).div_(self.temperature).exp_()
+    def of_rows(self, rows: slice) -> "Softmax":
+        return self._make(part if part is None else part[rows] for part in self)
+
+    def weights(self, logits: Tensor, counts_inf: bool = True) -> Tensor:
+        """Returns exp((x - max_logit) / T) in a new fp32 tensor, with 0 below the threshold.
+
+        -inf gives 0. +inf gives 1, or without `counts_inf` itself, which saves a pass.
+        """
+        gaps = logits - self.finite_max
+        if counts_inf:
+            gaps.clamp_(max=0)
+        weight = (gaps if self.temperature is None else gaps.div_(self.temperature)).exp_()
         return weight if self.threshold is None else weight.masked_fill_(logits < self.threshold, 0)

@@ -41,6 +41,12 @@ def by_chunk(work: Callable[[slice], Sequence[Tensor]], rows: int, width: int) -
     return [torch.cat(parts) for parts in zip(first, *others, strict=True)] if others else first
 
 
+def shares(rows: int, count: int) -> list[slice]:
+    """Returns at most `count` slices, with an even share of the rows in each."""
+    step = -(-rows // count)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
 def as_tiles(logits: Tensor) -> Tensor:
     """Returns [rows, tiles, TILE], filled up with -inf. A smaller vocabulary is one short tile."""
     vocab = logits.shape[1]

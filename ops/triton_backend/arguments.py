@@ -33,8 +33,6 @@ class KernelArgs:
     min_ps: Tensor
     may_skip_filter: Tensor
     coupled: Tensor
-    steps: Tensor
-    shared_step: int = 0  # The draft step of all requests; -1 if each has its own in `steps`.
     max_top_k: int = 0  # The hint of that name; 0 if there is none.
 
     # The parts of `Edits`.
@@ -47,32 +45,29 @@ class KernelArgs:
     q_logits: Tensor
     q_summaries: Tensor
     q_slots: Tensor
-    q_depth: int = 0  # 0 if no draft was sampled.
+    q_depth: int = 0  # 0 if there is no q.
+    steps: Tensor = field(init=False)  # The draft step to draw, of each request or of all.
 
     # What one kernel leaves for the next.
-    tile_maxima: Tensor
-    tile_masses: Tensor
-    num_tiles: int
     row_stats: Tensor
+    stats_stride: int
+    draws_per_req: int = 0
     max_logits: Tensor  # These two come from torch's `max`, where that replaces the scan.
     argmaxes: Tensor
 
     # The state of the search, which `filter_kernel` and `search_kernel` describe.
-    sums: Tensor
-    parts: int
     searches_done: int = 0
     searches_left: int = 0
     side: int = 0
     max_stride: int = 0
 
-    # The results. They are set for `finish_kernel`, and no other kernel takes them.
+    # The results, which are set for the last kernels.
     token_ids: Tensor = field(init=False)
     num_accepted: Tensor = field(init=False)
     failed: Tensor = field(init=False)
     faults: Tensor = field(init=False)
     filler: int = field(init=False)
 
-    EDITED_ROWS: bool = False  # Whether `scan_kernel` takes the edited rows, or the others.
     SPARE_BITS: int  # The low bits of an fp32 that the logits' dtype leaves at zero.
 
 

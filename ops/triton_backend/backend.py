@@ -9,17 +9,22 @@ import triton
 from torch import Tensor
 
 from ascend_spec.ops.interface import Batch, Contexts, DraftDistributions, Edits, VerifyResult
-from ascend_spec.ops.native import Job, NativeRows, filter_rows, is_native
-from ascend_spec.ops.noise import MAX_VOCAB, TILE
+from ascend_spec.ops.native import Job, NativeRows, is_native
+from ascend_spec.ops.noise import MAX_DRAFTS, MAX_VOCAB
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
-from ascend_spec.ops.triton_backend import common, lookup, recovery, search
+from ascend_spec.ops.torch_backend.stats import row_stats as torch_row_stats
+from ascend_spec.ops.triton_backend import common, lookup, row_stats, search
 from ascend_spec.ops.triton_backend.arguments import Args, KernelArgs, LookupArgs, MaskArgs
-from ascend_spec.ops.triton_backend.edits import MASK_SPAN, mask_kernel
+from ascend_spec.ops.triton_backend.drafting import draft_kernel, draft_scan_kernel
+from ascend_spec.ops.triton_backend.edits import mask_kernel
 from ascend_spec.ops.triton_backend.filter import WALKED_TOP_K, filter_kernel
 from ascend_spec.ops.triton_backend.finish import finish_kernel
 from ascend_spec.ops.triton_backend.launcher import Launcher
+from ascend_spec.ops.triton_backend.noise import NOISE_CHUNK
 from ascend_spec.ops.triton_backend.pick import pick_kernel
-from ascend_spec.ops.triton_backend.scan import EDITED_SPAN, scan_kernel
+from ascend_spec.ops.triton_backend.recovery import recover_kernel, surplus_kernel
+from ascend_spec.ops.triton_backend.scan import edited_scan_kernel, scan_kernel
+from ascend_spec.ops.triton_backend.score import score_kernel
 
 _SPARE_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 _PROGRAMS_PER_SM = 8
@@ -47,28 +52,43 @@ class TritonBackend:
         self._launcher, self._native = Launcher(direct_launch), native or {}
 
     def summarise(self, logits: Tensor, batch: Batch) -> Tensor:
-        num_reqs, rows_per_req, vocab = logits.shape
-        args = _arguments(logits.reshape(-1, vocab), rows_per_req, batch)
-        args.flags |= common.DRAFTING.value  # So that no row is taken to have a draft.
-        self._write_row_stats(args, _searches(batch))
+        (num_reqs, rows_per_req, vocab), searches = logits.shape, _searches(batch)
+        args = _arguments(logits.reshape(-1, vocab), rows_per_req, batch, searches)
+        args.flags &= ~common.COUPLED.value
+        args.drafts = torch.full_like(logits[..., 0], -1, dtype=torch.int32).contiguous()
+        self._scan(args)
+        self._filter(args, searches)
+        self._launch(score_kernel, args.num_rows, args)
         return args.row_stats.view(num_reqs, rows_per_req, -1)[..., :3]
 
     def sample_draft(
-        self, logits: Tensor, batch: Batch, step: int | Tensor, *, coupled: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        args = _arguments(logits, 1, batch, coupled)
-        args.flags |= common.DRAFTING.value
-        if isinstance(step, Tensor):
-            args.steps, args.shared_step = step.long().expand(len(batch)).contiguous(), -1
-        else:
-            args.shared_step = step
-        if isinstance(may_skip_filter := batch.hints.may_skip_filter, Tensor):
+        self,
+        logits: Tensor,
+        batch: Batch,
+        step: int | Tensor,
+        q: DraftDistributions | None = None,
+        *,
+        coupled: Tensor | None = None,
+        filler: int = -1,
+    ) -> Tensor:
+        may_skip_filter = batch.hints.may_skip_filter
+        searches = 0 if may_skip_filter is True else _searches(batch)
+        args = _arguments(logits, 1, batch, searches, coupled, q)
+        is_tensor = isinstance(step, Tensor)
+        args.steps = step.long().contiguous() if is_tensor else _steps(logits.device)[step]
+        if args.steps.numel() == 1:
+            args.flags |= common.SHARED_STEP.value
+        if isinstance(may_skip_filter, Tensor):
             args.may_skip_filter = may_skip_filter.contiguous()
             args.flags |= common.SOME_MAY_SKIP.value
         elif may_skip_filter:
             args.flags |= common.ALL_MAY_SKIP.value
-        self._write_row_stats(args, 0 if may_skip_filter is True else _searches(batch))
-        return self._finish(args, -1, torch.int64).token_ids[:, 0], args.row_stats[:, :3]
+        args.draws_per_req, args.filler = 1, filler
+        args.token_ids = torch.empty_like(args.seeds)
+        self._launch(draft_scan_kernel, _scan_items(args), args)
+        self._filter(args, searches)
+        self._launch(draft_kernel, args.num_reqs, args)
+        return args.token_ids
 
     def verify(
         self,
@@ -85,7 +105,10 @@ class TritonBackend:
         repeatable: bool = True,
     ) -> VerifyResult:
         num_reqs, max_drafts = draft_token_ids.shape
-        args = _arguments(logits, max_drafts + 1, batch, coupled)
+        job = _job_of(batch, repeatable) if self._native and edits is None else None
+        by_torch = job is not None and is_native(self._native, job, len(logits))
+        searches = 0 if by_torch else _searches(batch)
+        args = _arguments(logits, max_drafts + 1, batch, searches, coupled, q)
         if cu_num_logits is not None:
             args.bounds = cu_num_logits.long().contiguous()
             args.flags |= common.RAGGED.value
@@ -101,8 +124,6 @@ class TritonBackend:
             if edits.histories is not None:
                 args.counts, args.prompts = edits.histories.counts, edits.histories.prompts
 
-        job = _job_of(batch, repeatable) if self._native and edits is None else None
-        by_torch = job is not None and is_native(self._native, job, args.num_rows)
         if batch.hints.all_greedy:
             if by_torch:
                 args.max_logits, args.argmaxes = logits.max(1)
@@ -111,20 +132,26 @@ class TritonBackend:
                 self._scan(args)
             return self._finish(args, filler, token_dtype)
 
+        rows, all_coupled = num_reqs * args.rows_per_req, batch.method == "coupled"
+        has_coupled = all_coupled or coupled is not None
+        args.draws_per_req = args.rows_per_req if has_coupled else 1
+        self._scan(args)
         if by_torch:
             params = RowParams.of(batch, RowTable(logits, cu_num_logits, num_reqs, max_drafts + 1))
-            layout = common.STATS_PER_ROW.value, search.SETTLED.value
-            args.row_stats = filter_rows(logits, params, *layout)
-        searches = None if by_torch else _searches(batch)
-        if q is None or not max_drafts or batch.method == "coupled":
-            self._write_row_stats(args, searches)
+            stats = torch_row_stats(logits, params)
+            args.row_stats[:, :3] = stats._replace(finite_max=stats.max_logit).summaries()
         else:
-            args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
-            args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
-            self._write_row_stats(args, searches)
-            self._launch(recovery.residual_kernel, _num_spans(args, recovery.SPAN), args)
-            self._launch(recovery.recovered_tokens_kernel, num_reqs, args)
-        return self._finish(args, filler, token_dtype)
+            self._filter(args, searches)
+        if has_coupled:
+            self._launch(pick_kernel, rows, args)
+        if all_coupled:
+            return self._finish(args, filler, token_dtype)
+        self._launch(score_kernel, rows, args)
+        if batch.method == "block" and min(args.q_depth, max_drafts) > 1:
+            self._launch(surplus_kernel, _num_pieces(args, common.SPAN), args)
+        result = self._finish(args, filler, token_dtype)
+        self._launch(recover_kernel, num_reqs, args)
+        return result
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         (num_masks, words), vocab = allowed.shape, logits.shape[1]
@@ -137,7 +164,7 @@ class TritonBackend:
             allowed=allowed.contiguous(),
             words=words,
         )
-        self._launch(mask_kernel, num_masks * math.ceil(vocab / MASK_SPAN.value), args)
+        self._launch(mask_kernel, num_masks * math.ceil(vocab / common.SPAN.value), args)
 
     def look_up(
         self,
@@ -178,29 +205,22 @@ class TritonBackend:
         return args.found, None if may_replace is None else args.replaced
 
     def _scan(self, args: KernelArgs) -> None:
-        self._launch(scan_kernel, _num_spans(args, common.SPAN), args)
+        self._launch(scan_kernel, _scan_items(args), args)
         if args.flags & common.EDITED.value:
-            args.EDITED_ROWS = True
-            self._launch(scan_kernel, _num_spans(args, EDITED_SPAN), args)
+            self._launch(edited_scan_kernel, _num_pieces(args, common.SPAN), args)
 
-    def _write_row_stats(self, args: KernelArgs, searches: int | None) -> None:
-        """Finds the thresholds in so many `searches`, or not at all if they are there already."""
-        rows = args.num_reqs * args.rows_per_req
-        self._scan(args)
-        if args.flags & common.FILTERED.value and searches is not None:
-            self._filter(args, rows, searches)
-        self._launch(pick_kernel, rows, args)
-
-    def _filter(self, args: KernelArgs, rows: int, searches: int) -> None:
+    def _filter(self, args: KernelArgs, searches: int) -> None:
+        """Finds the thresholds, if there are filters, in at most so many `searches`."""
+        if not args.flags & common.FILTERED.value:
+            return
+        rows, parts = args.num_reqs * args.rows_per_req, search.parts_of(args.vocab)
         passes = search.passes(0 if args.flags & common.EDITED.value else args.SPARE_BITS)
-        if searches:
-            args.sums = args.row_stats.new_empty(args.num_rows, search.SUMS_PER_ROW.value)
         for done in range(max(searches, 1)):
             args.searches_done, args.searches_left, args.side = done, searches - done, passes % 2
             self._launch(filter_kernel, rows, args)
             for later in reversed(range(passes if searches else 0)):
                 args.side, args.max_stride = later % 2, search.MOST_PIVOTS**later
-                self._launch(search.search_kernel, rows * args.parts, args)
+                self._launch(search.search_kernel, rows * parts, args)
 
     def _finish(self, args: KernelArgs, filler: int, token_dtype: torch.dtype) -> VerifyResult:
         num_reqs, seeds = args.num_reqs, args.seeds
@@ -234,21 +254,33 @@ def _job_of(batch: Batch, repeatable: bool) -> Job | None:
     return "deep cut" if _searches(batch) else "small top-k" if batch.hints.max_top_k else None
 
 
-def _num_spans(args: KernelArgs, span: Any) -> int:
-    """Returns how many spans all rows have together, if every request has its most rows."""
-    return args.num_reqs * args.rows_per_req * math.ceil(args.vocab / span.value)
+def _num_pieces(args: KernelArgs, width: Any) -> int:
+    """Returns how many pieces all rows have together, if every request has its most rows."""
+    return args.num_reqs * args.rows_per_req * math.ceil(args.vocab / width.value)
+
+
+def _scan_items(args: KernelArgs) -> int:
+    noise_chunks = math.ceil(
+        (args.vocab / common.TILE.value + common.TILE.value) / NOISE_CHUNK.value
+    )
+    return _num_pieces(args, common.SCAN_WIDTH) + args.num_reqs * args.draws_per_req * noise_chunks
 
 
 def _arguments(
-    logits: Tensor, rows_per_req: int, batch: Batch, coupled: Tensor | None = None
+    logits: Tensor,
+    rows_per_req: int,
+    batch: Batch,
+    searches: int,
+    coupled: Tensor | None = None,
+    q: DraftDistributions | None = None,
 ) -> KernelArgs:
-    """Returns the arguments for a call without drafts, edits or q, and allocates its buffers."""
+    """Returns the arguments for a call without drafts or edits, and allocates its statistics."""
     row_stride, stride = logits.stride()
     num_rows, vocab = logits.shape
     if stride != 1:
         logits, row_stride = logits.contiguous(), vocab
     temperatures, seeds = batch.temperature.contiguous(), batch.seeds.contiguous()
-    num_tiles, parts = _tiles_and_parts(vocab)
+    stats_stride = _stats_stride(vocab, searches > 0)
     unread_int64, unread_int32, unread_float32 = _placeholders(logits.device)
     args = KernelArgs(
         logits=logits,
@@ -261,11 +293,8 @@ def _arguments(
         temperatures=temperatures,
         seeds=seeds,
         positions=batch.positions.contiguous(),
-        tile_maxima=temperatures.new_empty(num_rows, num_tiles),
-        tile_masses=temperatures.new_empty(num_rows, num_tiles),
-        num_tiles=num_tiles,
-        row_stats=temperatures.new_empty(num_rows, common.STATS_PER_ROW.value),
-        parts=parts,
+        row_stats=temperatures.new_empty(num_rows, stats_stride),
+        stats_stride=stats_stride,
         SPARE_BITS=_SPARE_BITS[logits.dtype],
         # Without their flags, these are loaded for every request and then ignored,
         top_ks=seeds,
@@ -273,7 +302,6 @@ def _arguments(
         min_ps=temperatures,
         may_skip_filter=seeds,
         coupled=seeds,
-        steps=seeds,
         # and these are never loaded.
         bounds=unread_int64,
         drafts=unread_int32,
@@ -284,7 +312,6 @@ def _arguments(
         q_logits=logits,
         q_summaries=unread_float32,
         q_slots=unread_int64,
-        sums=unread_float32,
         max_logits=logits,
         argmaxes=unread_int64,
     )
@@ -300,6 +327,11 @@ def _arguments(
     if coupled is not None:
         args.coupled = coupled.contiguous()
         args.flags |= common.SOME_COUPLED.value
+    if searches:
+        args.flags |= common.SEARCHED.value
+    if q is not None:
+        args.q_logits, args.q_depth = q.logits.contiguous(), q.logits.shape[1]
+        args.q_summaries, args.q_slots = q.summaries.contiguous(), q.slots.long().contiguous()
     return args
 
 
@@ -307,10 +339,15 @@ _RULE_FLAGS = {"standard": 0, "block": common.BLOCK.value, "coupled": common.COU
 
 
 @cache
-def _tiles_and_parts(vocab: int) -> tuple[int, int]:
-    """Returns a row's number of tiles, in whole spans, and of parts in a search."""
-    num_tiles = math.ceil(vocab / EDITED_SPAN.value) * EDITED_SPAN.value // TILE
-    return num_tiles, min(math.ceil(vocab / search.CHUNK.value), search.MOST_PARTS.value)
+def _stats_stride(vocab: int, is_searched: bool) -> int:
+    of_a_search = is_searched * search.parts_of(vocab) * search.SUMS_PER_PART.value
+    return row_stats.fixed_width(vocab) + int(max(of_a_search, row_stats.SPANS.value))
+
+
+@cache
+def _steps(device: torch.device) -> tuple[Tensor, ...]:
+    """Returns each draft step as a tensor, so that an int takes no launch and no other binary."""
+    return torch.tensor(range(MAX_DRAFTS), device=device).split(1)
 
 
 @cache

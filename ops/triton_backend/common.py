@@ -10,12 +10,13 @@ import triton.language as tl
 from ascend_spec.ops import interface, noise
 
 TILE = tl.constexpr(noise.TILE)
-# The widths of vectors. Each keeps its kernels under 160 of the 192 KiB in a core's buffer.
-SPAN = tl.constexpr(4096)  # The logits that a core takes at once, where cores share a row.
-TILES = tl.constexpr(2048)  # The tiles of a row that a core takes at once.
+SPAN = tl.constexpr(2048)  # The logits that a core takes at once, where cores share a row.
+SPAN_TILES = tl.constexpr(SPAN.value // noise.TILE)
+SCAN_WIDTH = tl.constexpr(2 * SPAN.value)  # The scan has room for more, if a row has no edits.
 INF = tl.constexpr(float("inf"))
 FLOAT32_MAX = tl.constexpr(interface.FLOAT32_MAX)
 GREEDY_BELOW = tl.constexpr(interface.GREEDY_BELOW)
+UNDRAWN = tl.constexpr(-2)  # Holds a token's place from `finish_kernel` to `recover_kernel`.
 
 # Bits of `flags`. They are not compile-time constants, so that a new batch never needs a compile.
 RAGGED = tl.constexpr(1)
@@ -24,24 +25,15 @@ HAS_TOP_K = tl.constexpr(4)
 HAS_TOP_P = tl.constexpr(8)
 HAS_MIN_P = tl.constexpr(16)
 FILTERED = tl.constexpr(4 | 8 | 16)
+SEARCHED = tl.constexpr(32)
 BLOCK = tl.constexpr(64)
 COUPLED = tl.constexpr(128)
-DRAFTING = tl.constexpr(256)
+SOME_COUPLED = tl.constexpr(256)
 EDITED = tl.constexpr(512)
 SOME_MAY_SKIP = tl.constexpr(1024)
 ALL_MAY_SKIP = tl.constexpr(2048)
-SOME_COUPLED = tl.constexpr(4096)
+SHARED_STEP = tl.constexpr(4096)
 HAS_ARGMAX = tl.constexpr(8192)
-
-# The fields of a row of `row_stats`, in fp32. The first three are its summary.
-MAX_LOGIT, THRESHOLD, SUM_EXP = map(tl.constexpr, (0, 1, 2))
-TOKEN = tl.constexpr(3)  # What the request emits if it stops at this row; -1 if nothing can be.
-P_OF_DRAFT, Q_OF_DRAFT = map(tl.constexpr, (4, 5))
-UNIFORM = tl.constexpr(6)  # For the test of this row's draft.
-SURPLUS = tl.constexpr(7)  # The residual's mass; -1 if it was not summed.
-Q_SUMMARY = tl.constexpr(8)
-SEARCH = tl.constexpr(16)  # From here on, the state of the search for the threshold.
-STATS_PER_ROW = tl.constexpr(32)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -83,10 +75,14 @@ def max_or_nan(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    return at_most(larger(x, -FLOAT32_MAX), FLOAT32_MAX)
+
+
+@triton.jit
 def weights(x: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """Returns exp((x - max_logit) / T). -inf gives 0, and every +inf gives 1."""
-    finite_max = at_most(tl.where(max_logit > -INF, max_logit, -FLOAT32_MAX), FLOAT32_MAX)
-    return tl.exp(at_most(x - finite_max, 0.0) / temperature)
+    return tl.exp(at_most(x - finite(max_logit), 0.0) / temperature)
 
 
 @triton.jit
@@ -119,15 +115,6 @@ def is_lane(lane: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def first_equal(values: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    # Reductions in fp32 are vector code on every device, and indices are exact in it.
+    # Reductions in fp32 are vector code on every device, and `tl.argmax` does not compile for A5.
     indices = tl.arange(0, WIDTH).to(tl.float32)
     return tl.min(tl.where(values == wanted, indices, WIDTH - 1.0), 0).to(tl.int32)
-
-
-@triton.jit
-def folded_maxima(tile_maxima: tl.tensor, num_tiles: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Returns a row's tile maxima in one vector. Tiles that lie `WIDTH` apart share a lane."""
-    folded = tl.full((WIDTH,), -INF, tl.float32)
-    for first in range(0, num_tiles, WIDTH):
-        folded = larger(folded, load_padded(tile_maxima, first, num_tiles, -INF, WIDTH))
-    return folded

@@ -7,6 +7,7 @@ from ascend_spec.ops.interface import EditColumn
 from ascend_spec.ops.triton_backend.common import (
     EDITED,
     INF,
+    SPAN,
     has,
     is_lane,
     is_nan,
@@ -31,6 +32,15 @@ def places_of(edit: tl.tensor, flags: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if has(flags, EDITED):
         copy, slot = tl.load(edit + _COPY).to(tl.int32), tl.load(edit + _SLOT).to(tl.int32)
     return copy, slot
+
+
+@triton.jit
+def is_edited(request: tl.tensor, edits: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    edited = False
+    if has(flags, EDITED):
+        edit = edit_of(request, edits)
+        edited = (tl.load(edit + _COPY) >= 0) | (tl.load(edit + _SLOT) >= 0)
+    return edited
 
 
 @triton.jit
@@ -77,9 +87,6 @@ def read(
     return x
 
 
-MASK_SPAN = tl.constexpr(2048)  # Half of the scan's, as it also unpacks the bits.
-
-
 @kernel
 def mask_kernel(
     logits: tl.tensor,  # in; out
@@ -90,12 +97,12 @@ def mask_kernel(
     allowed: tl.tensor,
     words: tl.tensor,
 ) -> None:
-    spans = tl.cdiv(vocab, MASK_SPAN)
+    spans = tl.cdiv(vocab, SPAN)
     for item in range(tl.program_id(0), num_masks * spans, tl.num_programs(0)):
-        index, first = item // spans, item % spans * MASK_SPAN
-        ids = first + tl.arange(0, MASK_SPAN)
+        index, first = item // spans, item % spans * SPAN
+        ids = first + tl.arange(0, SPAN)
         at = row_at(logits, tl.load(rows + index), row_stride) + ids
         x = tl.load(at, mask=ids < vocab, other=0.0)
-        is_allowed = load_bits(row_at(allowed, index, words), first, words, MASK_SPAN) > 0
-        masked = tl.full((MASK_SPAN,), -INF, tl.float32).to(x.dtype)
+        is_allowed = load_bits(row_at(allowed, index, words), first, words, SPAN) > 0
+        masked = tl.full((SPAN,), -INF, tl.float32).to(x.dtype)
         tl.store(at, tl.where(is_allowed | is_nan(x.to(tl.float32)), x, masked), mask=ids < vocab)

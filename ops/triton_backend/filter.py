@@ -13,37 +13,39 @@ from ascend_spec.ops.triton_backend.common import (
     FLOAT32_MAX,
     GREEDY_BELOW,
     INF,
-    MAX_LOGIT,
     SOME_MAY_SKIP,
-    STATS_PER_ROW,
-    SUM_EXP,
-    THRESHOLD,
     TILE,
-    TILES,
     first_equal,
-    folded_maxima,
     has,
     is_lane,
     kernel,
     larger,
     load_padded,
-    max_or_nan,
     row_at,
     weights,
 )
-from ascend_spec.ops.triton_backend.edits import edit_of, places_of, read
+from ascend_spec.ops.triton_backend.edits import edit_of, is_edited, read
 from ascend_spec.ops.triton_backend.request_params import filters_of, rows_of
+from ascend_spec.ops.triton_backend.row_stats import (
+    MAX_LOGIT,
+    SUM_EXP,
+    THRESHOLD,
+    TILE_MAXIMA,
+    unfiltered,
+)
 from ascend_spec.ops.triton_backend.search import (
     BY_COUNT,
     BY_MASS,
     SETTLED,
     STAGE,
     begin_search,
-    found_threshold,
+    summary_of,
 )
 
 WALKED_TOP_K = tl.constexpr(128)  # A request with a top-k up to this needs no search.
 _MAX_STEPS = tl.constexpr(64)
+_KEPT_STEPS = WALKED_TOP_K
+_LANES = tl.constexpr(512)  # With more, a step has more vector work; with fewer, more scalar work.
 
 
 @triton.jit
@@ -52,19 +54,12 @@ def _logit_of(weight: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -
 
 
 @triton.jit
-def _sum_exp(
-    tile_maxima: tl.tensor,
-    tile_masses: tl.tensor,
-    num_tiles: tl.tensor,
-    max_logit: tl.tensor,
-    temperature: tl.tensor,
-) -> tl.tensor:
-    total = 0.0
-    for first in range(0, num_tiles, TILES // 2):  # Whole vectors would crowd the core's buffer.
-        maxima = load_padded(tile_maxima, first, num_tiles, -INF, TILES // 2)
-        masses = load_padded(tile_masses, first, num_tiles, 0.0, TILES // 2)
-        total += tl.sum(masses * weights(maxima, max_logit, temperature), 0)
-    return total
+def _folded_maxima(stats: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+    """Returns a row's tile maxima in one vector. Tiles that lie `_LANES` apart share a lane."""
+    folded, count = tl.full((_LANES,), -INF, tl.float32), tl.cdiv(vocab, TILE)
+    for first in range(0, count, _LANES):
+        folded = larger(folded, load_padded(stats + TILE_MAXIMA, first, count, -INF, _LANES))
+    return folded
 
 
 @triton.jit
@@ -98,39 +93,34 @@ def filter_kernel(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    tile_maxima: tl.tensor,
-    tile_masses: tl.tensor,
-    num_tiles: tl.tensor,
-    row_stats: tl.tensor,  # out: the summary so far, and what to search for
-    sums: tl.tensor,
-    parts: tl.tensor,
+    row_stats: tl.tensor,  # in; out: the summary so far, and what to search for
+    stats_stride: tl.tensor,
     searches_done: tl.tensor,  # The kernel runs again after a search, as a row may need two.
     searches_left: tl.tensor,
-    side: tl.tensor,  # The half of `sums` that the search's first pass reads.
+    side: tl.tensor,  # The half of the sums that the search's first pass reads.
     flags: tl.tensor,
     SPARE_BITS: tl.constexpr,
 ) -> None:
-    for item in range(tl.program_id(0), num_reqs * rows_per_req, tl.num_programs(0)):
+    item = tl.program_id(0)
+    while item < num_reqs * rows_per_req:
         request, step = item // rows_per_req, item % rows_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         temperature = tl.load(temperatures + request)
         if (step < count) & (temperature >= GREEDY_BELOW):
             row = start + step
-            source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, STATS_PER_ROW)
+            source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, stats_stride)
             edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
-            its_maxima = row_at(tile_maxima, row, num_tiles)
-            maxima = folded_maxima(its_maxima, num_tiles, TILES)
-            max_logit = max_or_nan(maxima, 0)
+            maxima = _folded_maxima(stats, vocab)
             top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
             count_goal = tl.where((top_k > 0) & (top_k < vocab), top_k.to(tl.float32), INF)
             may_skip = has(flags, SOME_MAY_SKIP) & (tl.load(may_skip_filter + request) != 0)
             may_skip = may_skip | has(flags, ALL_MAY_SKIP)
             if searches_done == 0:
-                its_masses, threshold = row_at(tile_masses, row, num_tiles), -INF
-                sum_exp = _sum_exp(its_maxima, its_masses, num_tiles, max_logit, temperature)
+                max_logit, sum_exp = unfiltered(source, stats, vocab, temperature)
+                threshold = -INF
                 stage = tl.where((count_goal < INF) | (min_p > 0), BY_COUNT, BY_MASS)
             else:
-                threshold, sum_exp = found_threshold(stats, sums, parts, row)
+                max_logit, threshold, sum_exp = summary_of(source, stats, vocab, temperature, flags)
                 stage = tl.load(stats + STAGE).to(tl.int32) + 1
 
             stages = tl.where(max_logit > -INF, tl.where(top_p < 1, 2, 1), 0)
@@ -144,32 +134,45 @@ def filter_kernel(
                 may_stop = may_skip | (searches_left >= stages - stage)
                 max_steps = tl.where(may_stop & (count_goal > WALKED_TOP_K), _MAX_STEPS, INF)
                 left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0
+                # Each step's level and the mass so far, from which top-p can follow a top-k.
+                levels, masses = (
+                    tl.zeros((_KEPT_STEPS,), tl.float32),
+                    tl.zeros((_KEPT_STEPS,), tl.float32),
+                )
                 going = _may_arrive(goal, 1.0, steps, max_steps)
                 while going & ((level >= new_threshold) & (level > -INF)):
-                    lane, tied, below = first_equal(left, level, TILES), 0.0, -INF
-                    for at in range(lane * TILE, vocab, TILES * TILE):
-                        x = read(source, at, vocab, edit, copies, counts, prompts, before, step,
-                                 flags, TILE)  # fmt: skip
-                        tied += tl.sum(tl.where(x == level, 1.0, 0.0), 0)
-                        below = larger(below, tl.max(tl.where(x < level, x, -INF), 0))
+                    lane, tied, below = first_equal(left, level, _LANES), 0.0, -INF
+                    for tile in range(lane, tl.cdiv(vocab, TILE), _LANES):
+                        following = tl.load(stats + TILE_MAXIMA + tile)
+                        if following >= level:
+                            x = read(source, tile * TILE, vocab, edit, copies, counts, prompts,
+                                     before, step, flags, TILE)  # fmt: skip
+                            tied += tl.sum(tl.where(x == level, 1.0, 0.0), 0)
+                            following = tl.max(tl.where(x < level, x, -INF), 0)
+                        below = larger(below, following)
                     gain = weights(level, max_logit, temperature)
                     taken += tied * gain
                     amount = tl.where(by_mass, taken, amount + tied)
                     new_threshold = tl.where(amount >= goal, level, new_threshold)
-                    left = tl.where(is_lane(lane, TILES), below, left)
+                    levels = tl.where(is_lane(steps, _KEPT_STEPS), level, levels)
+                    masses = tl.where(is_lane(steps, _KEPT_STEPS), taken, masses)
+                    left = tl.where(is_lane(lane, _LANES), below, left)
                     level, steps = tl.max(left, 0), steps + 1
                     gain = tl.where(by_mass, gain, 1.0)
                     going = _may_arrive(goal - amount, gain, steps, max_steps)
 
                 if (level < new_threshold) | (level == -INF):
                     threshold, sum_exp = new_threshold, taken
+                    if (stage + 1 < stages) & (steps <= _KEPT_STEPS):
+                        reached, stage = masses >= top_p * taken, stage + 1
+                        threshold = tl.max(tl.where(reached, levels, -INF), 0)
+                        sum_exp = tl.max(tl.where(levels >= threshold, masses, 0.0), 0)
                 elif not may_skip:
                     # Even a whole vocabulary below this would weigh less than top-p drops.
                     negligible = _logit_of((sum_exp - goal) / vocab, max_logit, temperature)
                     least = tl.where(by_mass, tl.maximum(new_threshold, negligible), new_threshold)
                     most = tl.where(goal < INF, level, least)
-                    copy, slot = places_of(edit, flags)
-                    spare_bits = tl.where((copy < 0) & (slot < 0), SPARE_BITS, 0)
+                    spare_bits = tl.where(is_edited(request, edits, flags), 0, SPARE_BITS)
                     begin_search(stats, goal, least, most, spare_bits, side)
                     threshold, searched = new_threshold, stage
                 stage += 1
@@ -177,3 +180,4 @@ def filter_kernel(
             tl.store(stats + THRESHOLD, threshold)
             tl.store(stats + SUM_EXP, sum_exp)
             tl.store(stats + STAGE, searched.to(tl.float32))
+        item += tl.num_programs(0)

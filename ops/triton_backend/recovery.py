@@ -1,56 +1,38 @@
-"""Draws the token after a rejected sampled draft: sums max(w p - q, 0) by tile, then draws."""
+"""Draws a request's last token from the residual max(w p - q, 0), and sums that for `block`."""
 
-import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
+    BLOCK,
     INF,
-    MAX_LOGIT,
-    Q_SUMMARY,
-    STATS_PER_ROW,
-    SUM_EXP,
-    SURPLUS,
-    THRESHOLD,
+    SPAN,
     TILE,
-    TILES,
-    TOKEN,
-    first_equal,
+    UNDRAWN,
+    has,
+    is_lane,
     kept_weights,
     kernel,
+    larger,
     load_padded,
     row_at,
 )
-from ascend_spec.ops.triton_backend.draws import (
-    RECOVER_STREAM,
-    gumbel_argmax,
-    gumbel_scores,
-    make_exp_noise,
-    make_key,
-)
+from ascend_spec.ops.triton_backend.draws import TILES, challenge, take_tile, tile_bounds
 from ascend_spec.ops.triton_backend.edits import edit_of, read
-from ascend_spec.ops.triton_backend.request_params import rows_of
-from ascend_spec.ops.triton_backend.rules import residual_weight
-
-SPAN = tl.constexpr(2048)  # Half of the scan's, as it holds both p and q.
-
-
-@triton.jit
-def _probabilities(x: tl.tensor, summary: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    max_logit, threshold = tl.load(summary + MAX_LOGIT), tl.load(summary + THRESHOLD)
-    return kept_weights(x, max_logit, threshold, temperature) * (1 / tl.load(summary + SUM_EXP))
-
-
-@triton.jit
-def _residual(
-    x: tl.tensor, q_x: tl.tensor, stats: tl.tensor, weight: tl.tensor, temperature: tl.tensor
-) -> tl.tensor:
-    p = _probabilities(x, stats, temperature)
-    surplus = p * weight - _probabilities(q_x, stats + Q_SUMMARY, temperature)
-    return tl.where(surplus > 0, surplus, 0.0)
+from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
+from ascend_spec.ops.triton_backend.row_stats import (
+    IS_SAMPLED,
+    MAX_LOGIT,
+    SUM_EXP,
+    THRESHOLD,
+    exp_noise,
+    partial_sums,
+    probabilities,
+)
+from ascend_spec.ops.triton_backend.rules import block_survival
 
 
 @kernel
-def residual_kernel(
+def surplus_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,
     vocab: tl.tensor,
@@ -59,62 +41,45 @@ def residual_kernel(
     rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
+    coupled: tl.tensor,
     drafts: tl.tensor,
     edits: tl.tensor,
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
     q_logits: tl.tensor,
+    q_summaries: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
-    row_stats: tl.tensor,
-    tile_masses: tl.tensor,  # out
-    num_tiles: tl.tensor,
+    row_stats: tl.tensor,  # in; out: each span's sum
+    stats_stride: tl.tensor,
     flags: tl.tensor,
 ) -> None:
-    spans = tl.cdiv(vocab, SPAN)
-    for item in range(tl.program_id(0), num_reqs * rows_per_req * spans, tl.num_programs(0)):
-        request = item // spans // rows_per_req
-        step = item // spans % rows_per_req
-        span = item % spans
+    """Sums the residuals that the block rule tests: those of each sampled draft but the first."""
+    spans, steps = tl.cdiv(vocab, SPAN), rows_per_req - 2
+    for item in range(tl.program_id(0), num_reqs * steps * spans, tl.num_programs(0)):
+        request, step = item // spans // steps, item // spans % steps + 1
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
-        if step < count - 1:
-            weight = residual_weight(row_at(row_stats, start, STATS_PER_ROW), step, flags)
-            if weight > 0:
-                row = start + step
-                source = row_at(logits, row, row_stride)
-                stats = row_at(row_stats, row, STATS_PER_ROW)
-                q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
-                temperature, first = tl.load(temperatures + request), span * SPAN
+        if step < tl.where(is_coupled(request, coupled, flags), 0, count - 1):
+            row, span = start + step, item % spans
+            source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, stats_stride)
+            weight = block_survival(row_at(row_stats, start, stats_stride), stats_stride, step)
+            surplus, first = 0.0, span * SPAN
+            if (weight > 0) & (tl.load(stats + IS_SAMPLED) > 0):
                 edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
                 x = read(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
                 )
-                q_x = load_padded(q_row, first, vocab, -INF, SPAN)
-                values = _residual(x, q_x, stats, weight, temperature)
-                masses = tl.sum(tl.reshape(values, (SPAN // TILE, TILE)), 1)
-                tiles = first // TILE + tl.arange(0, SPAN // TILE)
-                tl.store(row_at(tile_masses, row, num_tiles) + tiles, masses, tiles < num_tiles)
-
-
-@triton.jit
-def _draw_tile(
-    tile_masses: tl.tensor, num_tiles: tl.tensor, key0: tl.tensor, key1: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns a tile drawn by its mass, the noise for its tokens, and the mass of all tiles."""
-    tile, lane_noise, total, best = 0, tl.zeros((TILE,), tl.float32), 0.0, -1.0
-    for first in range(0, num_tiles, TILES):
-        masses = load_padded(tile_masses, first, num_tiles, 0.0, TILES)
-        exp_noise, lane_noise = make_exp_noise(key0, key1, RECOVER_STREAM, first, TILES)
-        scores = gumbel_scores(masses, exp_noise)
-        score = tl.max(scores, 0)
-        tile = tl.where(score > best, first + first_equal(scores, score, TILES), tile)
-        total, best = total + tl.sum(masses, 0), tl.maximum(best, score)
-    return tile, lane_noise, total
+                q_row = tl.load(q_slots + request) * q_depth + step
+                q_x = load_padded(row_at(q_logits, q_row, vocab), first, vocab, -INF, SPAN)
+                temperature = tl.load(temperatures + request)
+                q = probabilities(q_x, row_at(q_summaries, q_row, 3), temperature)
+                surplus = tl.sum(larger(probabilities(x, stats, temperature) * weight - q, 0.0), 0)
+            tl.store(partial_sums(stats, vocab) + span, surplus)
 
 
 @kernel
-def recovered_tokens_kernel(
+def recover_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,
     vocab: tl.tensor,
@@ -123,42 +88,69 @@ def recovered_tokens_kernel(
     rows_per_req: tl.tensor,
     num_rows: tl.tensor,
     temperatures: tl.tensor,
-    seeds: tl.tensor,
-    positions: tl.tensor,
     drafts: tl.tensor,
     edits: tl.tensor,
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
     q_logits: tl.tensor,
+    q_summaries: tl.tensor,
     q_slots: tl.tensor,
     q_depth: tl.tensor,
-    row_stats: tl.tensor,  # in; out: the surplus, and the token unless the residual is empty
-    tile_masses: tl.tensor,
-    num_tiles: tl.tensor,
+    row_stats: tl.tensor,
+    stats_stride: tl.tensor,
+    num_accepted: tl.tensor,
+    token_ids: tl.tensor,  # in; out: the tokens that are `UNDRAWN`
     flags: tl.tensor,
 ) -> None:
-    for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
-        start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
-        key0, key1 = make_key(tl.load(seeds + request), tl.load(positions + request))
-        temperature = tl.load(temperatures + request)
-        for step in range(count - 1):
-            weight = residual_weight(row_at(row_stats, start, STATS_PER_ROW), step, flags)
-            if weight > 0:
-                row = start + step
-                source = row_at(logits, row, row_stride)
-                stats = row_at(row_stats, row, STATS_PER_ROW)
-                q_row = row_at(q_logits, tl.load(q_slots + request) * q_depth + step, vocab)
-                masses = row_at(tile_masses, row, num_tiles)
-                tile, lane_noise, surplus = _draw_tile(masses, num_tiles, key0, key1)
-                first = tile * TILE
-                edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
-                x = read(
-                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, TILE
-                )
-                q_x = load_padded(q_row, first, vocab, -INF, TILE)
-                near = _residual(x, q_x, stats, weight, temperature)
-                token = first + gumbel_argmax(near, lane_noise, TILE)
-                tl.store(stats + SURPLUS, surplus)
-                if tl.max(near, 0) > 0:
-                    tl.store(stats + TOKEN, token.to(tl.float32))
+    """Draws the recovered or bonus token, from the one row at which a request has stopped."""
+    request = tl.program_id(0)
+    while request < num_reqs:
+        step = tl.load(num_accepted + request).to(tl.int32)
+        destination = token_ids + request * rows_per_req + step
+        if tl.load(destination) == UNDRAWN:
+            start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
+            first_stats, source = (
+                row_at(row_stats, start, stats_stride),
+                row_at(logits, start + step, row_stride),
+            )
+            stats, noise = first_stats + step * stats_stride, exp_noise(first_stats, vocab)
+            edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
+            temperature, is_sampled = (
+                tl.load(temperatures + request),
+                tl.load(stats + IS_SAMPLED) > 0,
+            )
+            max_logit, threshold = tl.load(stats + MAX_LOGIT), tl.load(stats + THRESHOLD)
+            draft, weight = -1, 1.0
+            if step < count - 1:
+                draft = tl.load(before + step)
+            if has(flags, BLOCK) & is_sampled:
+                weight = block_survival(first_stats, stats_stride, step)
+            # The residual in units of the scan's weights is p - q * q_scale.
+            q_scale = tl.load(stats + SUM_EXP) / weight
+
+            # If rounding has left the residual empty, a second turn draws from p itself.
+            token, best, first, tiles = -1, 0.0, 0, tl.cdiv(vocab, TILE)
+            while first < tiles:
+                left = tile_bounds(stats, noise, vocab, first, max_logit, threshold, temperature)
+                bound = tl.max(left, 0)
+                while bound > best:
+                    tile, left, bound = take_tile(left, bound)
+                    at = (first + tile) * TILE
+                    x = read(
+                        source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
+                    )
+                    kept = kept_weights(x, max_logit, threshold, temperature)
+                    if is_sampled & (draft >= 0):
+                        q_row = tl.load(q_slots + request) * q_depth + step
+                        q_x = load_padded(row_at(q_logits, q_row, vocab), at, vocab, -INF, TILE)
+                        q = probabilities(q_x, row_at(q_summaries, q_row, 3), temperature)
+                        kept = larger(kept - q * q_scale, 0.0)
+                    else:
+                        kept = tl.where(is_lane(draft - at, TILE), 0.0, kept)
+                    token, best = challenge(token, best, kept, first + tile, noise)
+                first += TILES
+                if (first >= tiles) & ((token < 0) & (draft >= 0)):
+                    first, draft = 0, -1
+            tl.store(destination, tl.cast(token, token_ids.dtype.element_ty))
+        request += tl.num_programs(0)

@@ -26,13 +26,12 @@ def rows_of(
     flags: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the request's first row and its number of rows, which is 0 if the bounds are bad."""
-    start = rows_per_req.to(tl.int64) * request
-    end = start + rows_per_req
+    start, count = request * rows_per_req, rows_per_req
     if has(flags, RAGGED):
-        start = tl.load(bounds + request)
-        end = tl.load(bounds + request + 1)
-    sound = ((start >= 0) & (end <= num_rows)) & ((end > start) & (end - start <= rows_per_req))
-    return start.to(tl.int32), tl.where(sound, end - start, 0).to(tl.int32)
+        low, high = tl.load(bounds + request), tl.load(bounds + request + 1)
+        sound = ((low >= 0) & (high <= num_rows)) & ((high > low) & (high - low <= rows_per_req))
+        start, count = low.to(tl.int32), tl.where(sound, high - low, 0).to(tl.int32)
+    return start, count
 
 
 @triton.jit
@@ -52,15 +51,18 @@ def is_coupled(request: tl.tensor, coupled: tl.tensor, flags: tl.tensor) -> tl.t
 
 @triton.jit
 def parameters_valid(
+    request: tl.tensor,
     temperature: tl.tensor,
-    position: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
-    min_p: tl.tensor,
+    positions: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
     max_top_k: tl.tensor,  # 0 if there is no such hint
     flags: tl.tensor,
 ) -> tl.tensor:
     """Returns whether the values are in range and agree with the hints. NaN is never in range."""
+    position = tl.load(positions + request)
+    top_k, top_p, min_p = filters_of(request, top_ks, top_ps, min_ps, flags)
     valid = ((temperature >= 0) & (temperature < INF)) & ((position >= 0) & (top_k >= 0))
     valid = valid & ((top_p > 0) & (top_p <= 1)) & ((min_p >= 0) & (min_p <= 1))
     within_hint = (max_top_k == 0) | ((top_k > 0) & (top_k <= max_top_k))

@@ -12,19 +12,28 @@ import triton
 import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
+    FILTERED,
     GREEDY_BELOW,
-    MAX_LOGIT,
-    SEARCH,
-    STATS_PER_ROW,
-    SUM_EXP,
-    THRESHOLD,
+    INF,
+    SEARCHED,
+    SPAN,
+    has,
     is_lane,
     kernel,
+    larger,
     row_at,
     weights,
 )
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.request_params import rows_of
+from ascend_spec.ops.triton_backend.row_stats import (
+    MAX_LOGIT,
+    SEARCH,
+    SUM_EXP,
+    THRESHOLD,
+    partial_sums,
+    unfiltered,
+)
 
 # What a row is searched for: min-p with top-k, then top-p on what those kept.
 BY_COUNT, BY_MASS, SETTLED = map(tl.constexpr, (0, 1, 2))
@@ -34,13 +43,12 @@ _SPARE_BITS = tl.constexpr(SEARCH.value + 2)
 _BRACKETS = tl.constexpr(SEARCH.value + 3)  # Two of (low, high, stride), as the bits of int32.
 
 MOST_PIVOTS = 41  # The fewest with which bf16 takes three passes.
-MOST_PARTS = tl.constexpr(16)
-_USUAL_PIVOTS = tl.constexpr(16)
+_USUAL_PIVOTS = tl.constexpr(8)
 _PIVOTS = tl.constexpr(64)
-# For each part, the amounts and then any masses. A pass reads one side and writes the other.
-_SIDE = tl.constexpr(MOST_PARTS.value * 2 * _PIVOTS.value)
-SUMS_PER_ROW = tl.constexpr(2 * _SIDE.value)
-CHUNK = tl.constexpr(2048)
+_MOST_PARTS = tl.constexpr(32)
+# Each part has two sides, of amounts and then any masses. A pass reads one and writes the other.
+_SIDE = tl.constexpr(2 * _PIVOTS.value)
+SUMS_PER_PART = tl.constexpr(2 * _SIDE.value)
 _INF_BITS = tl.constexpr(0x7F800000)
 
 
@@ -50,6 +58,18 @@ def passes(spare_bits: int) -> int:
     Ranks count with fp32's exponent, so those of fp16 have 19 bits.
     """
     return math.ceil((32 - spare_bits) / math.log2(MOST_PIVOTS))
+
+
+def parts_of(vocab: int) -> int:
+    """Returns the fewest parts that keep a part as short as it can be."""
+    spans = math.ceil(vocab / SPAN.value)
+    return math.ceil(spans / math.ceil(spans / _MOST_PARTS.value))
+
+
+@triton.jit
+def _num_parts(vocab: tl.tensor) -> tl.tensor:
+    spans = tl.cdiv(vocab, SPAN)
+    return tl.cdiv(spans, tl.cdiv(spans, _MOST_PARTS))
 
 
 @triton.jit
@@ -106,44 +126,49 @@ def begin_search(
 
 
 @triton.jit
-def _add_parts(sums: tl.tensor, parts: tl.tensor) -> tl.tensor:
-    part = tl.arange(0, MOST_PARTS)[:, None]
-    at = part * (2 * _PIVOTS) + tl.arange(0, _PIVOTS)[None, :]
-    return tl.sum(tl.load(sums + at, mask=part < parts, other=0.0), 0)
+def _add_parts(sums: tl.tensor, vocab: tl.tensor, num_pivots: tl.tensor) -> tl.tensor:
+    part, pivot = tl.arange(0, _MOST_PARTS)[:, None], tl.arange(0, _PIVOTS)[None, :]
+    is_summed = (part < _num_parts(vocab)) & (pivot < num_pivots)
+    return tl.sum(tl.load(sums + part * SUMS_PER_PART + pivot, mask=is_summed, other=0.0), 0)
 
 
 @triton.jit
 def _narrowed(
-    stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, side: tl.tensor
+    stats: tl.tensor, vocab: tl.tensor, side: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the bracket after a pass, and the last pivot whose amount reached the goal."""
     bracket = stats + _BRACKETS + 3 * side
     low, high, stride = _load_int(bracket), _load_int(bracket + 1), _load_int(bracket + 2)
     pivot = 0
     if stride > 0:
-        amounts = _add_parts(sums + side * _SIDE, parts)
-        reached = tl.where(amounts >= tl.load(stats + _GOAL), 1.0, 0.0)
-        pivot = tl.maximum(tl.sum(reached, 0).to(tl.int32) - 1, 0)
+        num_pivots = ((high - low) // stride + 1).to(tl.int32)
+        amounts = _add_parts(partial_sums(stats, vocab) + side * _SIDE, vocab, num_pivots)
+        indices = tl.arange(0, _PIVOTS).to(tl.float32)
+        pivot = tl.max(tl.where(amounts >= tl.load(stats + _GOAL), indices, 0.0), 0).to(tl.int32)
         low = tl.minimum(low + stride * pivot, high)
         high = tl.minimum(low + stride - 1, high)
     return low, high, pivot
 
 
 @triton.jit
-def found_threshold(
-    stats: tl.tensor, sums: tl.tensor, parts: tl.tensor, row: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a row's threshold and sum_exp, once the filter and any search have run."""
-    threshold, sum_exp = tl.load(stats + THRESHOLD), tl.load(stats + SUM_EXP)
-    stage = tl.load(stats + STAGE)
-    if stage != SETTLED:
-        its_sums = row_at(sums, row, SUMS_PER_ROW)
-        rank, _, pivot = _narrowed(stats, its_sums, parts, 0)
-        spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
-        threshold = tl.maximum(threshold, _value_of(rank, spare_bits))
-        masses = _add_parts(its_sums + tl.where(stage == BY_COUNT, _PIVOTS, 0), parts)
-        sum_exp = tl.sum(tl.where(is_lane(pivot, _PIVOTS), masses, 0.0), 0)
-    return threshold, sum_exp
+def summary_of(
+    source: tl.tensor, stats: tl.tensor, vocab: tl.tensor, temperature: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a sampled row's summary, once the scan and any filter and search have run."""
+    if has(flags, FILTERED):
+        max_logit, threshold = tl.load(stats + MAX_LOGIT), tl.load(stats + THRESHOLD)
+        sum_exp, stage = tl.load(stats + SUM_EXP), tl.load(stats + STAGE)
+        if has(flags, SEARCHED) & (stage != SETTLED):
+            rank, _, pivot = _narrowed(stats, vocab, 0)
+            spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
+            threshold = larger(threshold, _value_of(rank, spare_bits))
+            masses = partial_sums(stats, vocab) + tl.where(stage == BY_COUNT, _PIVOTS, 0)
+            masses = _add_parts(masses, vocab, pivot + 1)
+            sum_exp = tl.sum(tl.where(is_lane(pivot, _PIVOTS), masses, 0.0), 0)
+    else:
+        max_logit, sum_exp = unfiltered(source, stats, vocab, temperature)
+        threshold = -INF
+    return max_logit, threshold, tl.where(max_logit > -INF, sum_exp, 0.0)
 
 
 @kernel
@@ -161,28 +186,27 @@ def search_kernel(
     copies: tl.tensor,
     counts: tl.tensor,
     prompts: tl.tensor,
-    row_stats: tl.tensor,  # in; out: the bracket
-    sums: tl.tensor,  # in; out
-    parts: tl.tensor,
-    side: tl.tensor,  # The half of `sums` to write, which is 0 in the last pass.
+    row_stats: tl.tensor,  # in; out: the bracket and the parts' sums
+    stats_stride: tl.tensor,
+    side: tl.tensor,  # The half of the sums to write, which is 0 in the last pass.
     max_stride: tl.tensor,  # As many ranks as the later passes can tell apart; 1 in the last.
     flags: tl.tensor,
 ) -> None:
+    parts = _num_parts(vocab)
     for item in range(tl.program_id(0), num_reqs * rows_per_req * parts, tl.num_programs(0)):
-        request = item // parts // rows_per_req
-        step = item // parts % rows_per_req
-        part = item % parts
+        request, step = item // parts // rows_per_req, item // parts % rows_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         row, temperature = start + step, tl.load(temperatures + request)
-        stats, stage = row_at(row_stats, row, STATS_PER_ROW), SETTLED * 1.0
+        stats, stage = row_at(row_stats, row, stats_stride), SETTLED * 1.0
         if (step < count) & (temperature >= GREEDY_BELOW):
             stage = tl.load(stats + STAGE)
         if stage != SETTLED:
-            its_sums = row_at(sums, row, SUMS_PER_ROW)
-            low, high, _ = _narrowed(stats, its_sums, parts, 1 - side)
+            low, high, _ = _narrowed(stats, vocab, 1 - side)
             stride = tl.minimum((high - low) // _USUAL_PIVOTS + 1, max_stride)
-            num_pivots = ((high - low) // stride + 1).to(tl.int32)
-            idle = (num_pivots == 1) & (max_stride > 1)
+            num_pivots, part = ((high - low) // stride + 1).to(tl.int32), item % parts
+            # The bracket's own start matters only in the last pass, for its mass.
+            first_pivot = (max_stride > 1).to(tl.int32)
+            idle = num_pivots == first_pivot
             if part == 0:
                 _store_bracket(stats, side, low, high, tl.where(idle, 0, stride))
 
@@ -192,17 +216,18 @@ def search_kernel(
             spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
             # Under top-k the last pass also sums the masses, which saves a pass for sum_exp.
             kinds = tl.where((stage == BY_COUNT) & (max_stride == 1), 2, 1)
-            totals, columns = tl.zeros((2 * _PIVOTS,), tl.float32), tl.arange(0, 2 * _PIVOTS)
-            for first in range(part * CHUNK, tl.where(idle, 0, vocab), parts * CHUNK):
+            totals = tl.zeros((_SIDE,), tl.float32)
+            for first in range(part * SPAN, tl.where(idle, 0, vocab), parts * SPAN):
                 x = read(
-                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, CHUNK
+                    source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
                 )
-                mass = weights(x, max_logit, temperature)
                 for kind in range(kinds):
-                    by_mass = (stage == BY_MASS) | (kind == 1)
-                    amounts = tl.where(x >= threshold, tl.where(by_mass, mass, 1.0), 0.0)
-                    for pivot in range(num_pivots):
-                        level = _value_of(low + stride * pivot, spare_bits)
+                    amounts = tl.full((SPAN,), 1.0, tl.float32)
+                    if (stage == BY_MASS) | (kind == 1):
+                        amounts = weights(x, max_logit, temperature)
+                    for pivot in range(first_pivot, num_pivots):
+                        level = larger(_value_of(low + stride * pivot, spare_bits), threshold)
                         above = tl.sum(tl.where(x >= level, amounts, 0.0), 0)
-                        totals += tl.where(is_lane(kind * _PIVOTS + pivot, 2 * _PIVOTS), above, 0.0)
-            tl.store(its_sums + side * _SIDE + part * 2 * _PIVOTS + columns, totals)
+                        totals += tl.where(is_lane(kind * _PIVOTS + pivot, _SIDE), above, 0.0)
+            sums = partial_sums(stats, vocab) + part * SUMS_PER_PART + side * _SIDE
+            tl.store(sums + tl.arange(0, _SIDE), totals)

@@ -133,8 +133,8 @@ def test_faulty_kernels_are_refused_when_asked_for(monkeypatch, faulty, cause):
     ("job", "kernels"),
     [
         ("argmax", ["finish"]),
-        ("small top-k", ["scan", "pick", "finish"]),
-        ("deep cut", ["scan", "pick", "finish"]),
+        ("small top-k", ["scan", "score", "finish", "recover"]),
+        ("deep cut", ["scan", "score", "finish", "recover"]),
     ],
 )
 def test_native_operators_take_a_job_at_their_sizes_and_give_the_same_tokens(job, kernels):

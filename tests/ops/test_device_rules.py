@@ -109,7 +109,7 @@ def operators():
 
 def test_a_310p_runs_every_path_on_its_vector_cores(operators):
     """The fixture stops at the first operator that it would not."""
-    assert {torch.ops.aten.sort.default, torch.ops.aten.topk.default} <= operators
+    assert {torch.ops.aten.sort.values, torch.ops.aten.topk.default} <= operators
 
 
 def test_a_910b_does_too():

@@ -42,14 +42,13 @@ def test_copies_and_penalties(backend, method, params):
     in_prompt, edited = make_rows("normal", 2, VOCAB, 2) > 1, logits.float()
     edited[[1, 3]] = edited[[1, 3]].flip(2)
     copies, batch = edited[[1, 3]].flatten(0, 1), make_batch(SIZE, method=method, **params)
-    drafts, summaries = torch.zeros(SIZE, WIDTH, dtype=torch.int64), []
+    drafts, summaries = torch.zeros(SIZE, WIDTH, dtype=torch.int64), torch.empty(SIZE, WIDTH, 3)
+    q = DraftDistributions(torch.empty_like(edited), summaries, torch.arange(SIZE))
     for step in range(WIDTH):
         for slot, request in enumerate((3, 2)):
             history = counts[slot], in_prompt[slot], drafts[request, :step]
             edited[request, step] = penalised(edited[request, step], *history)
-        drafts[:, step], summary = TorchBackend().sample_draft(edited[:, step] * 1.5, batch, step)
-        summaries.append(summary)
-    q = DraftDistributions(edited * 1.5, torch.stack(summaries, 1), torch.arange(SIZE))
+        drafts[:, step] = TorchBackend().sample_draft(edited[:, step] * 1.5, batch, step, q)
 
     places = torch.tensor([[-1.0, -1], [0, -1], [-1, 1], [WIDTH, 0]])
     rows = torch.arange(SIZE * WIDTH).view(SIZE, WIDTH)

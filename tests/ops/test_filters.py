@@ -10,6 +10,7 @@ from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.stats import _weigh
+from ascend_spec.trial.warmup import draw_drafts
 from tests.support.reference import distribution
 from tests.support.rows import ROW_KINDS, make_rows
 from tests.support.simulation import DTYPES, logs, make_batch
@@ -22,7 +23,7 @@ def summarised(backend, logits, **params):
         backend.summarise(logits[:, None], batch)[:, 0].double().split(1, dim=1)
     )
     x = logits.double()
-    weight = torch.where(x == max_logit, 1.0, ((x - max_logit) / batch.temperature[:, None]).exp())
+    weight = torch.where(x >= max_logit, 1.0, ((x - max_logit) / batch.temperature[:, None]).exp())
     return weight * (x >= threshold) / sum_exp
 
 
@@ -105,17 +106,23 @@ def test_a_row_whose_two_thresholds_both_lie_deep(backend, dtype):
     torch.testing.assert_close(found, distribution(logits[0], **params), rtol=1e-4, atol=1e-9)
 
 
+def drawn(backend, logits, **params):
+    drafts, q = draw_drafts(backend, logits[:, None], make_batch(len(logits), **params))
+    return drafts, q.summaries[q.slots]
+
+
 def test_a_draft_skips_only_a_costly_filter(triton):
     """The draft's summary describes the distribution that it was really drawn from."""
     logits = torch.cat([make_rows("peaked", 1, 9001, 0), make_rows("normal", 1, 9001, 0) / 8] * 2)
-    batch = make_batch(4, top_p=0.9)
-    may_skip_filter = make_batch(
-        4, top_p=0.9, hints=Hints(may_skip_filter=torch.tensor([1, 1, 0, 0]))
-    )
-    expected = TorchBackend().sample_draft(logits, batch, 0)
-    unfiltered = TorchBackend().sample_draft(logits, make_batch(4), 0)
-    for found, right, skipped in zip(
-        triton.sample_draft(logits, may_skip_filter, 0), expected, unfiltered, strict=True
-    ):
+    hints = Hints(may_skip_filter=torch.tensor([1, 1, 0, 0]))
+    expected = drawn(TorchBackend(), logits, top_p=0.9)
+    found = drawn(triton, logits, top_p=0.9, hints=hints)
+    for actual, right, skipped in zip(found, expected, drawn(TorchBackend(), logits), strict=True):
         right[1] = skipped[1]
-        torch.testing.assert_close(found, right)
+        torch.testing.assert_close(actual, right)
+
+
+def test_on_the_torch_back_end_a_min_p_stands_in_for_a_drafts_top_p():
+    logits, hints = make_rows("normal", 4, 9001, 0), Hints(may_skip_filter=True)
+    found = drawn(TorchBackend(), logits, top_p=[0.5, 0.5, 1, 1], min_p=[0, 0.3] * 2, hints=hints)
+    torch.testing.assert_close(found, drawn(TorchBackend(), logits, min_p=[0.1, 0.3, 0, 0.3]))

@@ -85,9 +85,10 @@ def test_every_argument_of_every_kernel_is_in_the_key():
         def _launch(self, kernel, items, args):
             launched[kernel] = copy(args)
 
-    for call in Calls(300, torch.bfloat16, CPU).warmup().values():
+    spec = WarmupSpec(draft_mode=DraftMode.ADAPTIVE)
+    for call in Calls(300, torch.bfloat16, CPU, spec=spec).warmup().values():
         call(Recording(CPU))
-    assert len(launched) == 11
+    assert len(launched) == 15
     for kernel, args in launched.items():
         key_of = _Binaries(kernel, args).key_of
         keys = [key_of(args)]
@@ -122,6 +123,8 @@ def test_a_server_compiles_only_what_it_can_reach():
         return {name.removesuffix("_kernel") for name, *_ in launches(calls, False)}
 
     plain = kernels(draft_mode=DraftMode.ARGMAX, grammar_masks=False, lookup="never")
-    assert plain == {"scan", "filter", "search", "pick", "finish"}
-    assert kernels(method="coupled", lookup="never") - plain == {"mask"}
-    assert kernels() - plain == {"mask", "residual", "recovered_tokens", "extend", "match", "copy"}
+    by_picks = {"scan", "edited_scan", "filter", "search", "pick", "finish"}
+    drafting = {"draft_scan", "draft", "mask"}
+    assert plain == by_picks - {"pick"} | {"score", "recover"}
+    assert kernels(method="coupled", lookup="never") == by_picks | drafting
+    assert kernels() - plain == drafting | {"surplus", "extend", "match", "copy"}

@@ -7,6 +7,8 @@ import torch
 
 from ascend_spec import sample_draft, verify
 from ascend_spec.ops import noise
+from ascend_spec.ops.torch_backend import backend as torch_backend
+from ascend_spec.ops.torch_backend import rejection
 from tests.support.reference import distribution, fits
 from tests.support.simulation import DTYPES, METHODS, Simulation, logs, make_batch, over_accepting
 
@@ -180,22 +182,25 @@ class TestKnownMistakesAreCaught:
         assert not fits(simulation.run(), simulation.joint())
 
     def test_block_noise_keyed_by_position_alone(self, monkeypatch):
-        keys, uniforms = noise.keys, noise.uniforms
+        def key_at(batch, offset):
+            return noise.keys(batch.seeds, batch.positions + offset)
 
-        def by_position(key, stream, count, step=0):
-            seeds, positions = key
-            if stream == noise.Stream.ACCEPT:
-                tests = [uniforms(keys(seeds, positions + i), stream, 1) for i in range(count)]
-                return torch.cat(tests, dim=1)
-            return uniforms(keys(seeds, positions + step), stream, count)
+        def for_drafts(batch, step, vocab, coupled):
+            return noise.make_exp_noise(key_at(batch, step), noise.Stream.DRAFT, vocab)
 
-        def in_two_calls(key, count, vocab, coupled):
-            tests = noise.uniforms(key, noise.Stream.ACCEPT, count)
-            return tests, noise.make_exp_noise(key, noise.Stream.RECOVER, vocab)
+        def for_rejection(key, count, vocab, coupled):
+            batch = batches[-1]
+            tests = [noise.uniforms(key_at(batch, i), noise.Stream.ACCEPT, 1) for i in range(count)]
+            return torch.cat(tests, dim=1), noise.make_exp_noise(key, noise.Stream.RECOVER, vocab)
 
-        monkeypatch.setattr(noise, "keys", lambda *key: key)
-        monkeypatch.setattr(noise, "uniforms", by_position)
-        monkeypatch.setattr(noise, "for_rejection", in_two_calls)
+        def noting(batch, positions, keys_at=rejection.keys_at):
+            batches.append(batch)
+            return keys_at(batch, positions)
+
+        batches = []
+        monkeypatch.setattr(torch_backend, "draft_noise", for_drafts)
+        monkeypatch.setattr(rejection, "keys_at", noting)
+        monkeypatch.setattr(noise, "for_rejection", for_rejection)
         simulation = Simulation(P, Q, "block", trials=TRIALS)
         assert not fits(simulation.run(), simulation.joint())
         # The same keys do no harm where no later test decides an earlier token.

@@ -29,16 +29,28 @@ def test_a_full_cache_takes_from_an_idle_request():
 
 
 @pytest.mark.parametrize("as_step", [int, torch.tensor])
-def test_each_slot_and_step_keeps_its_own_row_until_it_is_forgotten(as_step):
+def test_each_slot_and_step_keeps_its_own_row_until_it_is_forgotten(backend, as_step):
     cache, slots = DraftCache(4, 2, 3, torch.float32, torch.device("cpu")), torch.tensor([3, 0, 1])
-    logits = torch.arange(1.0, 19.0).view(3, 2, 3)
-    for step in range(2):
-        cache.store(slots, as_step(step), logits[:, step], -logits[:, step])
-    cache.forget(slots[:1])
+    logits, batch = torch.arange(1.0, 19.0).view(3, 2, 3), make_batch(3)
     q = cache.distributions(slots)
+    for step in range(2):
+        backend.sample_draft(logits[:, step], batch, as_step(step), q)
+    cache.forget(slots[:1])
     assert q.logits[slots].equal(logits)
-    assert q.summaries[slots[1:]].equal(-logits[1:])
+    torch.testing.assert_close(q.summaries[slots[1:]], backend.summarise(logits, batch)[1:])
     assert not q.summaries[slots[0]].any()
+
+
+def test_greedy_coupled_and_failed_draws_leave_no_q_in_the_slot_that_they_share(backend):
+    cache, logits = make_cache(1), torch.zeros(5, 3, dtype=torch.bfloat16)
+    logits[2, 1], logits[3] = torch.nan, -torch.inf
+    batch, coupled = make_batch(5, temperature=[0, 1, 1, 1, 1]), torch.tensor([0, 1, 0, 0, 0])
+    for row in range(5):
+        q = cache.distributions((torch.arange(5) != row).long())
+        q.summaries.fill_(1)
+        tokens = backend.sample_draft(logits, batch, 0, q, coupled=coupled, filler=7)
+        assert q.summaries[0, 0, 2] == (3 if row == 4 else 0)
+        assert tokens[2:4].tolist() == [7, 7]
 
 
 @pytest.mark.parametrize("method", ["standard", "block"])
@@ -47,10 +59,8 @@ def test_the_output_is_exact_with_a_slot_and_without_but_not_with_anothers(metho
     cache, batch = make_cache(trials), make_batch(trials, method=method)
     q = logs([0.5, 0.4, 0.1], [0.1, 0.2, 0.7]).bfloat16().repeat(trials // 2, 1)
     slots = torch.tensor(cache.assign([str(request) for request in range(trials)]))
-    drafts, summaries = backend.sample_draft(q, batch, 0)
-    cache.store(slots, 0, q, summaries)
+    drafts = backend.sample_draft(q, batch, 0, cache.distributions(slots))
     spare = torch.full_like(slots, cache.spare_slot)
-    cache.store(spare, 0, q, summaries)
 
     def is_exact(slots):
         result = backend.verify(

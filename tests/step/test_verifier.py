@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ascend_spec import sample_draft, verify
-from ascend_spec.ops.interface import Fault
+from ascend_spec.ops.interface import Fault, Hints
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.step.drafts import DraftSampler
 from ascend_spec.step.faults import NanDrafts
@@ -89,7 +89,7 @@ def test_steps_give_the_tokens_of_the_public_functions(method, captured):
     sampler = DraftSampler(TorchBackend(), method, (8, depth, vocab), torch.float32, CPU)
     verifier, requests = (
         Verifier(TorchBackend(), sampler),
-        batch_of([params] * num_reqs, vocab, method),
+        batch_of([params | {"seeded": True}] * num_reqs, vocab, method),
     )
     positions, drafts, draft = (
         torch.arange(num_reqs),
@@ -112,7 +112,9 @@ def test_steps_give_the_tokens_of_the_public_functions(method, captured):
         padded = torch.nn.functional.pad(draft, (0, 0, 0, 0, 0, 20), value=torch.nan)
         on_top = [sampler.logits_with_draw_on_top(padded[:, i], i, captured) for i in range(depth)]
         drafts = torch.stack(on_top, 1).argmax(2)[:num_reqs]
-        batch = make_batch(num_reqs, method=method, positions=positions, **params)
+        # A seed's text does not depend on coupled drafts, so those may skip the sort.
+        hints = Hints(may_skip_filter=method == "coupled")
+        batch = make_batch(num_reqs, method=method, positions=positions, hints=hints, **params)
         assert drafts.T.tolist() == [sample_draft(draft[:, i], batch, i).tolist() for i in (0, 1)]
     assert len(result.num_accepted.unique()) > 1
 

@@ -22,6 +22,7 @@ class RequestTracker:
     def __init__(self, vllm_config: VllmConfig, rule: Method, device: torch.device) -> None:
         self._rule, self._device = rule, device
         self._max_unconfirmed_tokens = 2 * (vllm_config.num_speculative_tokens + 1)
+        self._max_model_len = vllm_config.model_config.max_model_len
         self._reasoning = vllm_config.reasoning_config
         self._described: dict[str, Request] = {}
         self._metadata = None
@@ -40,8 +41,9 @@ class RequestTracker:
         if batch.sampling_metadata is not self._metadata:
             self._metadata = batch.sampling_metadata
             requests = [self._describe(states[request_id]) for request_id in batch.req_ids]
+            limits = self._max_unconfirmed_tokens, self._max_model_len
             self._requests = RequestBatch(
-                requests, self._rule, batch.vocab_size, self._device, self._max_unconfirmed_tokens
+                requests, self._rule, batch.vocab_size, self._device, *limits
             )
             batch.generators.clear()  # Nothing draws from them, so the host must not rewind them.
         return self._requests

@@ -20,7 +20,6 @@ from vllm_ascend.utils import adapt_patch
 
 from ascend_spec.hosts.patching import set_existing_attrs
 from ascend_spec.ops.interface import Backend
-from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
 from ascend_spec.trial.workloads import Workload
 
@@ -77,7 +76,7 @@ def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
     drafter = work.draft_sampler(backend)
     verifier = Verifier(backend, drafter, torch.int32)
     sampler = SpecRejectionSampler(plain, verifier=verifier)
-    batch = RequestBatch(work.requests(), work.batch.method, logits.shape[1], logits.device)
+    batch = work.request_batch()
     positions, inputs = work.batch.positions, {"q": work.q, "grammar": work.grammar()}
     spec, sampling = spec_metadata(drafts), sampling_metadata(work.params, logits)
     if drafter is not None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from ascend_spec.ops.interface import Backend
 from ascend_spec.step.inputs import StepInputs
 from ascend_spec.step.layout import layout_of
-from ascend_spec.step.requests import RequestBatch
 from ascend_spec.step.verifier import Verifier
 from ascend_spec.trial.workloads import Workload
 
@@ -54,7 +53,7 @@ def _step(work: Workload, backend: Backend) -> Call:
     drafter = work.draft_sampler(backend)
     verifier = Verifier(backend, drafter)
     inputs = StepInputs(
-        requests=RequestBatch(work.requests(), work.batch.method, logits.shape[1], logits.device),
+        requests=work.request_batch(),
         layout=layout_of([num_spec_tokens + 1] * size, logits.device),
         logits=logits,
         drafts=work.drafts.clone(),

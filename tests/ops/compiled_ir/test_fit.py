@@ -24,7 +24,7 @@ MOST_BYTES = 160 << 10
 @pytest.mark.parametrize("server", EACH_SERVER)
 def test_every_kernel_fits(server, chip):
     binaries = compiled_by(server)
-    assert len({binary.name for binary in binaries}) == 11
+    assert len({binary.name for binary in binaries}) == 15
     for binary in binaries:
         text = final_ir(binary.src, chip)
         print(f"{binary.name}: {buffer_bytes(text) >> 10} KiB")
@@ -34,7 +34,7 @@ def test_every_kernel_fits(server, chip):
 
 def test_the_kernel_that_reads_edits_compiles_for_a5():
     """Its choice of one lane once crashed that compiler."""
-    (edited,) = (each for each in compiled_by("bf16") if each.src.constants.get("EDITED_ROWS"))
+    (edited,) = (each for each in compiled_by("bf16") if each.name == "edited_scan_kernel")
     assert buffer_bytes(final_ir(edited.src, A5)) < MOST_BYTES
 
 
