@@ -91,7 +91,7 @@ class DraftSampler:
     ) -> None:
         self._backend, self._method, self._dtype, self._device = backend, method, dtype, device
         self._capacity, self._num_passes, self.vocab = shape
-        self._mode, self._wanted = mode, True
+        self._mode, self.is_wanted = mode, True
         self._requests: RequestBatch | None = None
         self._buffers = {
             name: torch.zeros(
@@ -120,10 +120,15 @@ class DraftSampler:
         has_seeds = self._requests is not None and self._requests.has_seeded_draws
         return has_seeds and self.cache is not None and self._mode is DraftMode.SAMPLED
 
+    @property
+    def draws(self) -> bool:
+        """Returns whether some request's next drafts are drawn."""
+        return bool(self._draws)
+
     def want(self, sampled: bool) -> None:
         """Follows the policy's choice from the next drafts on, if the mode is ADAPTIVE."""
-        if self._mode is DraftMode.ADAPTIVE and sampled != self._wanted:
-            self._wanted, self._requests = sampled, None
+        if self._mode is DraftMode.ADAPTIVE and sampled != self.is_wanted:
+            self.is_wanted, self._requests = sampled, None
 
     def use_rule(self, method: Method) -> None:
         if method != self._method:
@@ -193,7 +198,7 @@ class DraftSampler:
 
     def _assign_modes(self, batch: RequestBatch) -> list[DraftMode]:
         """Returns each request's kind of draft, and gives those that need one a slot for q."""
-        server_mode = self._mode if self._wanted else DraftMode.ARGMAX
+        server_mode = self._mode if self.is_wanted else DraftMode.ARGMAX
         mode_of = partial(draft_mode_of, server_mode=server_mode, rule=self._method)
         if (cache := self.cache) is None:
             return [mode_of(request) for request in batch.requests]

@@ -25,7 +25,7 @@ class Softmax(NamedTuple):
         return self._replace(threshold=threshold)
 
     def of_rows(self, rows: slice) -> "Softmax":
-        return self._make(part if part is None else part[rows] for part in self)
+        return Softmax(self.finite_max[rows], *(x if x is None else x[rows] for x in self[1:]))
 
     def weights(self, logits: Tensor, counts_inf: bool = True) -> Tensor:
         """Returns exp((x - max_logit) / T) in a new fp32 tensor, with 0 below the threshold.

@@ -74,8 +74,8 @@ class TritonBackend:
         may_skip_filter = batch.hints.may_skip_filter
         searches = 0 if may_skip_filter is True else _searches(batch)
         args = _arguments(logits, 1, batch, searches, coupled, q)
-        is_tensor = isinstance(step, Tensor)
-        args.steps = step.long().contiguous() if is_tensor else _steps(logits.device)[step]
+        steps = step if isinstance(step, Tensor) else _steps(logits.device)[step]
+        args.steps = steps.long().contiguous()
         if args.steps.numel() == 1:
             args.flags |= common.SHARED_STEP.value
         if isinstance(may_skip_filter, Tensor):

@@ -135,10 +135,8 @@ def filter_kernel(
                 max_steps = tl.where(may_stop & (count_goal > WALKED_TOP_K), _MAX_STEPS, INF)
                 left, level, amount, taken, steps = maxima, max_logit, 0.0, 0.0, 0.0
                 # Each step's level and the mass so far, from which top-p can follow a top-k.
-                levels, masses = (
-                    tl.zeros((_KEPT_STEPS,), tl.float32),
-                    tl.zeros((_KEPT_STEPS,), tl.float32),
-                )
+                levels = tl.full((_KEPT_STEPS,), -INF, tl.float32)
+                masses = tl.zeros((_KEPT_STEPS,), tl.float32)
                 going = _may_arrive(goal, 1.0, steps, max_steps)
                 while going & ((level >= new_threshold) & (level > -INF)):
                     lane, tied, below = first_equal(left, level, _LANES), 0.0, -INF
@@ -155,7 +153,8 @@ def filter_kernel(
                     amount = tl.where(by_mass, taken, amount + tied)
                     new_threshold = tl.where(amount >= goal, level, new_threshold)
                     levels = tl.where(is_lane(steps, _KEPT_STEPS), level, levels)
-                    masses = tl.where(is_lane(steps, _KEPT_STEPS), taken, masses)
+                    is_later = tl.arange(0, _KEPT_STEPS).to(tl.float32) >= steps
+                    masses += tl.where(is_later, tied * gain, 0.0)
                     left = tl.where(is_lane(lane, _LANES), below, left)
                     level, steps = tl.max(left, 0), steps + 1
                     gain = tl.where(by_mass, gain, 1.0)

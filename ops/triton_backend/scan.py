@@ -62,8 +62,8 @@ def reduce_spans(
     else:
         gaps = values - finite(maxima)[:, None]
         if COUNTS_INF:
-            gaps = at_most(gaps, 0.0)
-        if temperature != 1:
+            gaps = at_most(gaps, 0.0) / temperature
+        elif temperature != 1:
             gaps /= temperature
         masses = tl.reshape(tl.sum(tl.exp(gaps), 1), (COUNT, SPAN_TILES))
         masses *= weights(by_span, of_spans[:, None], temperature)

@@ -126,8 +126,10 @@ def begin_search(
 
 
 @triton.jit
-def _add_parts(sums: tl.tensor, vocab: tl.tensor, num_pivots: tl.tensor) -> tl.tensor:
-    part, pivot = tl.arange(0, _MOST_PARTS)[:, None], tl.arange(0, _PIVOTS)[None, :]
+def _add_parts(
+    sums: tl.tensor, vocab: tl.tensor, num_pivots: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    part, pivot = tl.arange(0, _MOST_PARTS)[:, None], tl.arange(0, WIDTH)[None, :]
     is_summed = (part < _num_parts(vocab)) & (pivot < num_pivots)
     return tl.sum(tl.load(sums + part * SUMS_PER_PART + pivot, mask=is_summed, other=0.0), 0)
 
@@ -142,7 +144,7 @@ def _narrowed(
     pivot = 0
     if stride > 0:
         num_pivots = ((high - low) // stride + 1).to(tl.int32)
-        amounts = _add_parts(partial_sums(stats, vocab) + side * _SIDE, vocab, num_pivots)
+        amounts = _add_parts(partial_sums(stats, vocab) + side * _SIDE, vocab, num_pivots, _PIVOTS)
         indices = tl.arange(0, _PIVOTS).to(tl.float32)
         pivot = tl.max(tl.where(amounts >= tl.load(stats + _GOAL), indices, 0.0), 0).to(tl.int32)
         low = tl.minimum(low + stride * pivot, high)
@@ -163,8 +165,7 @@ def summary_of(
             spare_bits = tl.load(stats + _SPARE_BITS).to(tl.int32)
             threshold = larger(threshold, _value_of(rank, spare_bits))
             masses = partial_sums(stats, vocab) + tl.where(stage == BY_COUNT, _PIVOTS, 0)
-            masses = _add_parts(masses, vocab, pivot + 1)
-            sum_exp = tl.sum(tl.where(is_lane(pivot, _PIVOTS), masses, 0.0), 0)
+            sum_exp = tl.sum(_add_parts(masses + pivot, vocab, 1, 8), 0)
     else:
         max_logit, sum_exp = unfiltered(source, stats, vocab, temperature)
         threshold = -INF

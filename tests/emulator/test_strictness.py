@@ -45,7 +45,7 @@ def test_it_nests_and_can_be_suspended():
                 assert in_the_plugin(axpy)().item() == 2**28 + 65
         with pytest.raises(UnfitForTheDevice, match=r"310P.*int64"):
             divide()
-        in_the_plugin(divide, "ascend_spec.hosts.worker.length_votes")()
+        in_the_plugin(divide, "ascend_spec.hosts.worker.votes")()
     divide()
 
 

@@ -185,6 +185,35 @@ def test_moe_ranks_share_a_draft_length(tmp_path, schedule, graphs, method):
     assert sum(counts[step] for step in counts if mode in step) > 0.8 * counts.total(), counts
 
 
+@EXTENDED
+@pytest.mark.parametrize("options", [{}, {"draft_len_schedule": BY_LOAD}], ids=["K=3", "by load"])
+def test_moe_ranks_replay_the_draw_only_while_one_of_them_needs_it(tmp_path, options):
+    def replays(temperatures):
+        """Each rank gets a request at its temperature, or none. Top-k makes all of them greedy."""
+        before = [len(server.log_file.read_text()) for server in servers]
+        asked = {s.url: t for s, t in zip(servers, temperatures, strict=True) if t is not None}
+        params = [{"temperature": temperature, "top_k": 1} for temperature in asked.values()]
+        replies = OverHttp([*asked], servers).complete(["abc"] * len(asked), params, max_tokens=40)
+        assert [reply.tokens for reply in replies] == [expected] * len(asked)
+        logs = (s.log_file.read_text()[start:] for s, start in zip(servers, before, strict=True))
+        return [Counter(re.findall(r"REPLAY (\w+)", log)) for log in logs]
+
+    with Engine(**model_args(MODEL)) as engine:
+        (expected,) = engine.tokens(["abc"], temperature=0, max_tokens=40, ignore_eos=True)
+    meeting = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
+    watched = {"worker_cls": "tests.support.workers.DrawLoggingWorker"}
+    nodes = [DP2 | meeting | FULL | watched | {"data_parallel_rank": rank} for rank in (0, 1)]
+    speculation = drafting("deepseek_mtp", sampled=True)
+    with cluster(tmp_path, nodes, "standard", speculation, **options) as servers:
+        for temperatures in ((0, None), (0, 0), (None, 1), (0, 1), (0, None)):
+            for rank in replays(temperatures):
+                assert rank["draw" if 1 in temperatures else "argmax"] > 10, temperatures
+                # The target's first replay comes before the drafter's first choice.
+                assert 1 in temperatures or rank["draw"] <= 1, temperatures
+        first, second = (re.findall(r"REPLAY (\w+)", s.log_file.read_text()) for s in servers)
+    assert all(ours == theirs for ours, theirs in zip(first, second, strict=False))
+
+
 def looked_up_and_accepted(server):
     found = re.findall(
         r'ascend_spec:accepted_tokens_total{.*"lookup"} (.*)',

@@ -86,6 +86,26 @@ class StepLoggingWorker(NPUWorker):
             probes.before(runner, "_dummy_run", lambda *args, **kwargs: busy.clear())
 
 
+class DrawLoggingWorker(NPUWorker):
+    """Prints, for each step of the drafter, whether its graphs have the draw."""
+
+    def init_device(self):
+        super().init_device()
+        from ascend_spec.hosts.worker.second_graphs import ARGMAX, SecondGraphs
+
+        graphs, use, replay = [], SecondGraphs.use, torch.npu.NPUGraph.replay
+
+        def noting(self, *names):
+            use(self, *names)
+            graphs[:] = [self]
+
+        def logged(graph):
+            replay(graph)
+            print(f"REPLAY {'argmax' if ARGMAX in graphs[0]._in_use else 'draw'}", flush=True)
+
+        SecondGraphs.use, torch.npu.NPUGraph.replay = noting, logged
+
+
 class Mc2Worker(StepLoggingWorker):
     """Uses MC2, as the host does from 16 ranks. Decode ranks then skip their all-reduce."""
 

@@ -64,6 +64,11 @@ class SpecProposer(Mixin):
         if not self._drafts_all:
             self._made = shape
 
+    def use_graphs(self, is_argmax: bool) -> None:
+        """Chooses the version of the graphs for the next drafts."""
+        if not self.second_graphs.is_recapturing:
+            self.second_graphs.use_for(self._made.passes, is_argmax)
+
     def draft_all(self) -> None:
         """Makes it draft the most from now on. A step then uses the first few."""
         self._drafts_all = True
@@ -85,9 +90,9 @@ class SpecProposer(Mixin):
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         if self._spec.draft_sampler is not None:
             self._spec.draft_sampler.idle()
-        batch, graphs = kwargs.get("batch_descriptor"), self.second_graphs
-        if not graphs.is_recapturing:
-            graphs.use_for(self._made.passes, is_argmax=False)
+        self.use_graphs(is_argmax=False)
+        if not self.second_graphs.is_recapturing:
+            batch = kwargs.get("batch_descriptor")
             is_full = kwargs.get("aclgraph_runtime_mode") == CUDAGraphMode.FULL
             if is_full and not self._has_full_graph(batch):
                 kwargs["aclgraph_runtime_mode"] = CUDAGraphMode.NONE
@@ -100,14 +105,9 @@ class SpecProposer(Mixin):
     def _propose(
         self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
-        sampler, passes, batch = (
-            self._spec.draft_sampler,
-            self._made.passes,
-            target_model_batch_desc,
-        )
-        self.second_graphs.use_for(
-            passes, sampler is not None and sampler.is_argmax(captured=False)
-        )
+        sampler, passes = self._spec.draft_sampler, self._made.passes
+        self.use_graphs(sampler is not None and sampler.is_argmax(captured=False))
+        batch = target_model_batch_desc
         if passes < self.runner.num_spec_tokens and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():
             kwargs["num_speculative_tokens"] = max(passes, 1)
         batch = batch if self._has_full_graph(batch) else replace(batch, uniform=False)

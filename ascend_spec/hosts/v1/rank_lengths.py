@@ -14,8 +14,8 @@ from vllm_ascend.worker.worker import NPUWorker
 from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
-from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
+from ascend_spec.hosts.worker.votes import count_votes, exchange_votes
 
 _GRAPH_MODES = 1  # Their row in the host's tensor, of which it takes the lowest.
 

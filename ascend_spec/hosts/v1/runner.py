@@ -21,10 +21,12 @@ from ascend_spec.hosts.v1.batch import RequestTracker, grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.optional_graphs import OptionalGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
+from ascend_spec.hosts.v1.rank_draws import SharedDraw
 from ascend_spec.hosts.v1.rank_lengths import SharedLength
 from ascend_spec.hosts.v1.recurrent_states import delta_groups
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedSampling
+from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.sampling.batch import upload
@@ -47,6 +49,8 @@ class SpecRunner(Mixin):
         if self.drafter is not None and plan.extends_drafter:
             proposer = inject_mixin(self.drafter, SpecProposer)
             proposer.attach(state)
+            if ranks_share_a_version(plan, self.vllm_config):
+                SharedDraw(self, state).attach()
         by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
         self._optional_graphs = OptionalGraphs(self, state, proposer, by_length)
         self._optional_graphs.attach()

@@ -132,6 +132,8 @@ class SpecProposer(WorkerWrapper):
         if shape is None or shape.length != num_speculative_tokens:  # The host can skip drafts.
             shape = self.state.plan.shape_of(num_speculative_tokens)
         is_argmax = sampler is not None and sampler.is_argmax(captured=False)
+        if self.state.some_rank_draws is not None:
+            is_argmax = not self.state.some_rank_draws
         self._second_graphs.use_for(shape.passes, is_argmax, None if shape.length else _HEADLESS)
         count = self._count_for(shape)
         drafts: Tensor = stock(*args, dummy_run=dummy_run, num_speculative_tokens=count, **kwargs)

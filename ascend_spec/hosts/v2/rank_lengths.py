@@ -16,8 +16,8 @@ from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
 from ascend_spec.hosts.messages import LengthVote
 from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
-from ascend_spec.hosts.worker.length_votes import count_votes, exchange_votes
 from ascend_spec.hosts.worker.state import WorkerWrapper
+from ascend_spec.hosts.worker.votes import count_votes, exchange_votes
 from ascend_spec.policy.schedule import Shape
 
 # Rows of the tensor that the host all-reduces.

@@ -23,8 +23,10 @@ from ascend_spec.hosts.v2.nan_guard import (
     faults_in,
 )
 from ascend_spec.hosts.v2.proposer import SpecProposer, proposer_for
+from ascend_spec.hosts.v2.rank_draws import SharedDraw
 from ascend_spec.hosts.v2.rank_lengths import SharedLength
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
+from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 from ascend_spec.policy.draft_mode import DraftMode
@@ -74,6 +76,8 @@ class SpecRunner(Mixin):
                 NanWithoutDrafts(self.speculator, state).attach()
             self._spec_proposer = proposer_for(self.speculator, state)
             self._spec_proposer.attach()
+            if ranks_share_a_version(plan, self.vllm_config):
+                SharedDraw(self, state).attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.effective_rule, self.num_speculative_steps)
             hooks = (grammar.take_nan_rows, plan.sharded, lambda: state.step_config)

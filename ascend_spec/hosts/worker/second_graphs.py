@@ -11,6 +11,8 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts.planning.common import ranks_draft_in_step
+from ascend_spec.hosts.planning.plan import Plan
+from ascend_spec.policy.draft_mode import DraftMode
 
 Place = tuple[dict[Any, Any], Any]  # One of the host's tables, and a key of it.
 
@@ -23,11 +25,17 @@ ARGMAX = "argmax"  # The name of the version that has all passes, and no draw.
 
 def sizes_with_a_second_graph(sizes: Iterable[int], vllm_config: VllmConfig) -> list[int]:
     """Returns those of a drafter's captured sizes that get one."""
-    # A MoE model's data-parallel ranks replay collectives together, and so need the same graph.
-    if ranks_draft_in_step(vllm_config) or vllm_config.lora_config:
+    if vllm_config.lora_config:
         return []
     has_piecewise = vllm_config.compilation_config.cudagraph_mode.has_piecewise_cudagraphs()
     return sorted(set(sizes))[: _MOST_BESIDE_PIECEWISE if has_piecewise else None]
+
+
+def ranks_share_a_version(plan: Plan, vllm_config: VllmConfig) -> bool:
+    """Returns whether ranks must agree on the draw, as their graphs hold common collectives."""
+    has_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    may_draw = plan.draft_mode is not DraftMode.ARGMAX
+    return bool(has_graphs and may_draw and ranks_draft_in_step(vllm_config))
 
 
 def num_sizes_with_fewer_passes(num_versions: int, vllm_config: VllmConfig) -> int:

@@ -10,6 +10,7 @@ from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
+from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Backend
 from ascend_spec.policy.draft_mode import DraftMode
@@ -43,7 +44,9 @@ class SpecWorker(Mixin):
         state = self.spec_state
         # Only now, so that the KV cache is as large as on the stock host.
         if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
-            state.sample_drafts_within(free_memory())
+            # Ranks that capture the drafter's versions together must all have the same ones.
+            together = ranks_share_a_version(state.plan, self.vllm_config)
+            state.sample_drafts_within(free_memory(all_replicas=together))
         if (state.plan.has_lookup_shapes or state.plan.rescues) and get_pp_group().is_last_rank:
             state.start_lookup(free_memory())
         targets = [self, *self._spec_runner.patch_targets()]
