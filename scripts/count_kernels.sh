@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/count_kernels.sh [--cases NAMES] [--batch SIZES] [--vocab SIZE]
+# Usage: scripts/count_kernels.sh [--cases NAMES] [--batch SIZES] [--vocab SIZE] [--drafts K]
 # Counts the work in the compiler's output for the plugin's kernels and those of host 0.35.
 # The cases are those of `ascend-spec bench`, and `lookup` and `repetitive-lookup`.
 set -euo pipefail

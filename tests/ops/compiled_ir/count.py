@@ -71,6 +71,7 @@ def main() -> None:
     )
     parser.add_argument("--batch", default="1,16")
     parser.add_argument("--vocab", type=int, default=151_936)
+    parser.add_argument("--drafts", type=int, default=3)
     given, cpu = parser.parse_args(), torch.device("cpu")
     print(f"| {_COLUMNS} | Torch operators |\n" + "|---" * 8 + "|")
     with executing() as launches, torch.inference_mode():
@@ -80,7 +81,8 @@ def main() -> None:
                     make = partial(lookup_step, size, case == "repetitive-lookup")
                     print(f"| {' | '.join([case, str(size), 'plugin', *cells(make, launches)])} |")
                     continue
-                work = make_workload(CASES[case], size, 3, given.vocab, torch.bfloat16, cpu)
+                shape = size, given.drafts, given.vocab
+                work = make_workload(CASES[case], *shape, torch.bfloat16, cpu)
                 plugin = partial(standalone.plugin_sampler, work, TritonBackend(cpu, CORES))
                 makers = {"plugin": plugin, "host 0.35": partial(standalone.host_sampler, work)}
                 for who, make in makers.items():

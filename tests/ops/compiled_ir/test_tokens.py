@@ -10,7 +10,7 @@ from ascend_spec import sample_draft, verify
 from ascend_spec.ops.native import TIMED_ROWS
 from ascend_spec.ops.torch_backend import TorchBackend
 from ascend_spec.ops.triton_backend import TritonBackend
-from ascend_spec.ops.triton_backend.common import SPAN
+from ascend_spec.ops.triton_backend.common import SCAN_WIDTH
 from ascend_spec.trial.warmup import Calls
 from tests.ops.compiled_ir.device import CORES, executing
 from tests.ops.compiled_ir.memory import DeviceFault
@@ -96,15 +96,15 @@ def test_nan_is_caught_in_any_lane_and_beside_infinities(temperature):
     assert result.token_ids[:, 0].tolist() == [-1] * 5 + [5]
 
 
-@pytest.mark.parametrize(("temperature", "most_repeats"), [(0.0, 260), (1.0, 750)])
-def test_the_scans_work_for_a_span(temperature, most_repeats):
-    """Each core takes many spans here, as it does in a large batch."""
+@pytest.mark.parametrize(("temperature", "most_repeats"), [(0.0, 262), (1.0, 460), (0.7, 590)])
+def test_the_scans_work_for_a_piece_of_a_row(temperature, most_repeats):
+    """Each core takes many pieces here, as it does in a large batch. Each row has a draw's noise."""
     target = make_rows("normal", 4, VOCAB, seed=0).bfloat16()[:, None]
     batch = make_batch(4, temperature=temperature)
     with executing() as launches:
         verify(target, torch.zeros(4, 0).int(), batch, backend=TritonBackend(CPU, 2))
     counts = sum(launches[0].by_core, Counter())
-    assert counts["repeats"] / (4 * -(-VOCAB // SPAN.value)) <= most_repeats
+    assert counts["repeats"] / (4 * -(-VOCAB // SCAN_WIDTH.value)) <= most_repeats
     assert counts["overlapped bytes"] > 0.9 * target.nbytes
 
 
@@ -122,7 +122,7 @@ FAULTS = {
         "out of bounds",
     ),
     "a flag that is never set": (
-        "pick",
+        "recover",
         lambda text: re.sub(r'.*"hivm.hir.set_flag"\(\).*\n', "", text, count=1),
         "would wait for ever",
     ),
