@@ -1,7 +1,7 @@
 """Builds the calls that compile and check a back end at start-up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from ascend_spec.ops.interface import (
     Backend,
     Batch,
     DraftDistributions,
+    DraftRound,
     Edits,
     Hints,
     Histories,
@@ -109,6 +110,7 @@ class Calls:
         """Returns those and further calls, for all the paths that serving takes in the kernels."""
         calls = self.warmup() | self.jobs()
         calls["ragged rows"] = partial(self._run, row_counts=[1, 3, 2, 3, 2])
+        calls["a batch that lasts"] = self._as_in_a_server
         if self._spec.draft_mode is not DraftMode.ARGMAX:
             in_graph = capture if self._spec.drafts_in_graphs else lambda work: work
             calls["a drafter's graph"] = partial(self._draft_twice, in_graph)
@@ -124,6 +126,14 @@ class Calls:
             "deep cut": partial(self._run, repeatable=False, **deep),
         }
 
+    def _as_in_a_server(self, backend: Backend) -> Tensor:
+        """Runs with all that a back end may keep from step to step."""
+        hints = Hints(max_position=len(self._batch), unit_temperature=True)
+        ones = torch.ones_like(self._batch.temperature)
+        return self._run(
+            backend, temperature=ones, hints=hints, memo={}, draft_round=DraftRound(_DRAFTS)
+        )
+
     def _small_top_k(self, backend: Backend, repeatable: bool = True) -> Tensor:
         top_k, hints = torch.full_like(self._batch.seeds, 20), Hints(max_top_k=20)
         return self._run(backend, repeatable=repeatable, top_k=top_k, hints=hints)
@@ -138,7 +148,7 @@ class Calls:
         has_q: bool = True,
         **changes: Any,
     ) -> Tensor:
-        spec, batch = self._spec, replace(self._batch, **changes)
+        spec, batch = self._spec, self._batch.changed(**changes)
         logits, drafts, q, bounds = self._target, self._best, None, None
         if spec.draft_mode is not DraftMode.ARGMAX and has_q:
             drafts, q = draw_drafts(backend, self._draft, batch, coupled)

@@ -341,7 +341,7 @@ _RULE_FLAGS = {"standard": 0, "block": common.BLOCK.value, "coupled": common.COU
 @cache
 def _stats_stride(vocab: int, is_searched: bool) -> int:
     of_a_search = is_searched * search.parts_of(vocab) * search.SUMS_PER_PART.value
-    return row_stats.fixed_width(vocab) + int(max(of_a_search, row_stats.SPANS.value))
+    return row_stats.stride_for(vocab, of_a_search)
 
 
 @cache

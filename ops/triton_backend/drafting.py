@@ -37,6 +37,7 @@ from ascend_spec.ops.triton_backend.row_stats import (
     THRESHOLD,
     best_tile,
     exp_noise,
+    offsets_of,
     span_maxima,
 )
 from ascend_spec.ops.triton_backend.scan import reduce_spans
@@ -69,6 +70,7 @@ def draft_scan_kernel(
     """Does what `scan_kernel` does, and copies the logits to q while it has them."""
     core, cores = tl.program_id(0), tl.num_programs(0)
     pieces, chunks = tl.cdiv(vocab, SCAN_WIDTH), num_noise_chunks(vocab)
+    masses_at, maxima_at, totals_at = offsets_of(vocab)
     for item in range(core, num_reqs * pieces, cores):
         request, piece = item // pieces, item % pieces
         ids, temperature = (
@@ -82,7 +84,7 @@ def draft_scan_kernel(
             q_row = tl.load(q_slots + request) * q_depth + _step_of(request, steps, flags)
             tl.store(row_at(q_logits, q_row, vocab) + ids, x, mask=ids < vocab)
         stats = row_at(row_stats, request, stats_stride)
-        reduce_spans(x.to(tl.float32), stats, vocab, piece, temperature)
+        reduce_spans(x.to(tl.float32), stats, masses_at, maxima_at, totals_at, piece, temperature)
 
     for item in range(cores - 1 - core, num_reqs * chunks, cores):
         request = item // chunks

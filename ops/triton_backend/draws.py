@@ -10,7 +10,6 @@ import triton.language as tl
 
 from ascend_spec.ops.triton_backend.common import (
     INF,
-    SPAN,
     SPAN_TILES,
     TILE,
     first_equal,
@@ -18,7 +17,7 @@ from ascend_spec.ops.triton_backend.common import (
     load_padded,
     weights,
 )
-from ascend_spec.ops.triton_backend.row_stats import SPAN_MAXIMA, TILE_MAXIMA, tile_masses
+from ascend_spec.ops.triton_backend.row_stats import TILE_MAXIMA, offsets_of, span_maxima
 
 TILES = tl.constexpr(2048)  # The tiles that a draw orders at once.
 _SPANS = tl.constexpr(TILES.value // SPAN_TILES.value)
@@ -35,9 +34,9 @@ def tile_bounds(
     temperature: tl.tensor,
 ) -> tl.tensor:
     """Returns the bounds of the tiles from `first` on, with 0 for those that cannot be drawn."""
-    count, spans = tl.cdiv(vocab, TILE), tl.cdiv(vocab, SPAN)
-    maxima = load_padded(stats + SPAN_MAXIMA, first // SPAN_TILES, spans, -INF, _SPANS)
-    masses = load_padded(tile_masses(stats, vocab), first, count, 0.0, TILES)
+    masses_at, _, _ = offsets_of(vocab)
+    count, maxima = tl.cdiv(vocab, TILE), span_maxima(stats, vocab, first // SPAN_TILES, _SPANS)
+    masses = load_padded(stats + masses_at, first, count, 0.0, TILES)
     masses = tl.reshape(masses, (_SPANS, SPAN_TILES))
     masses = tl.reshape(masses * weights(maxima, max_logit, temperature)[:, None], (TILES,))
     if threshold > -INF:

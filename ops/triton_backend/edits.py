@@ -47,11 +47,18 @@ def is_edited(request: tl.tensor, edits: tl.tensor, flags: tl.tensor) -> tl.tens
 def load_bits(
     words: tl.tensor, first: tl.tensor, num_words: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Returns each token's bit as 0.0 or 1.0, from token `first`, which is a multiple of 32."""
+    """Returns the bits from token `first`, a multiple of 32, as [WIDTH / 32, 32] flags."""
     offsets = first // 32 + tl.arange(0, WIDTH // 32)
     packed = tl.load(words + offsets, mask=offsets < num_words, other=0)
-    is_set = (packed[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
-    return tl.reshape(tl.where(is_set, 1.0, 0.0), (WIDTH,))
+    return (packed[:, None] & (1 << tl.arange(0, 32))[None, :]) != 0
+
+
+@triton.jit
+def _one_hot(lane: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Multiplies a short row by a short column, which takes less of the buffer than `is_lane`."""
+    rows = tl.where(is_lane(lane >> 5, WIDTH // 32), 1.0, 0.0)
+    columns = tl.where(is_lane(lane & 31, 32), 1.0, 0.0)
+    return tl.reshape(rows[:, None] * columns[None, :], (WIDTH,))
 
 
 @triton.jit
@@ -77,10 +84,11 @@ def read(
     if slot >= 0:
         count = load_padded(row_at(counts, slot, vocab), first, vocab, 0, WIDTH)
         for earlier in range(step):
-            count += tl.where(is_lane(tl.load(drafts + earlier) - first, WIDTH), 1.0, 0.0)
+            count += _one_hot(tl.load(drafts + earlier) - first, WIDTH)
         words = tl.cdiv(vocab, 32)
-        seen = count + load_bits(row_at(prompts, slot, words), first, words, WIDTH)
-        repetition = tl.where(seen > 0, tl.load(edit + _REPETITION), 1.0)
+        in_prompt = load_bits(row_at(prompts, slot, words), first, words, WIDTH)
+        seen = in_prompt | (tl.reshape(count, (WIDTH // 32, 32)) > 0)
+        repetition = tl.reshape(tl.where(seen, tl.load(edit + _REPETITION), 1.0), (WIDTH,))
         x = tl.where(x > 0, x / repetition, x * repetition)
         x -= tl.load(edit + _FREQUENCY) * count
         x -= tl.where(count > 0, tl.load(edit + _PRESENCE), 0.0)
@@ -103,6 +111,7 @@ def mask_kernel(
         ids = first + tl.arange(0, SPAN)
         at = row_at(logits, tl.load(rows + index), row_stride) + ids
         x = tl.load(at, mask=ids < vocab, other=0.0)
-        is_allowed = load_bits(row_at(allowed, index, words), first, words, SPAN) > 0
+        bits = load_bits(row_at(allowed, index, words), first, words, SPAN)
+        is_allowed = tl.reshape(tl.where(bits, 1.0, 0.0), (SPAN,)) > 0
         masked = tl.full((SPAN,), -INF, tl.float32).to(x.dtype)
         tl.store(at, tl.where(is_allowed | is_nan(x.to(tl.float32)), x, masked), mask=ids < vocab)

@@ -57,7 +57,8 @@ def surplus_kernel(
 ) -> None:
     """Sums the residuals that the block rule tests: those of each sampled draft but the first."""
     spans, steps = tl.cdiv(vocab, SPAN), rows_per_req - 2
-    for item in range(tl.program_id(0), num_reqs * steps * spans, tl.num_programs(0)):
+    item = tl.program_id(0)
+    while item < num_reqs * steps * spans:
         request, step = item // spans // steps, item // spans % steps + 1
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         if step < tl.where(is_coupled(request, coupled, flags), 0, count - 1):
@@ -76,6 +77,7 @@ def surplus_kernel(
                 q = probabilities(q_x, row_at(q_summaries, q_row, 3), temperature)
                 surplus = tl.sum(larger(probabilities(x, stats, temperature) * weight - q, 0.0), 0)
             tl.store(partial_sums(stats, vocab) + span, surplus)
+        item += tl.num_programs(0)
 
 
 @kernel

@@ -28,18 +28,17 @@ IS_SAMPLED = tl.constexpr(5)  # 1 if the row's draft has a q, and 0 if that is o
 SCORES = tl.constexpr(8)  # Room for those fields, which `score_kernel` stores at once.
 TOKEN = tl.constexpr(8)  # The row's own draw under `coupled`; -1 if it has none.
 SEARCH = tl.constexpr(16)  # The state of the search for the threshold.
+TILE_MAXIMA = tl.constexpr(32)  # The parts from here on are as long as the vocabulary needs.
 
 SPANS = tl.constexpr(MAX_VOCAB // SPAN.value)
-SPAN_MAXIMA = tl.constexpr(32)  # NaN for a span that holds one.
-SPAN_MASSES = tl.constexpr(SPAN_MAXIMA.value + SPANS.value)  # Relative to the span's maximum.
-TILE_MAXIMA = tl.constexpr(SPAN_MASSES.value + SPANS.value)
 _SCAN_TILES = tl.constexpr(SCAN_WIDTH.value // TILE.value)
 
 
-def fixed_width(vocab: int) -> int:
-    """Returns the offset of `partial_sums`, which only some calls need."""
+def stride_for(vocab: int, sums: int) -> int:
+    """Returns a row's length, with room for so many `partial_sums`, or for one in each span."""
     tiles = math.ceil(vocab / SCAN_WIDTH.value) * _SCAN_TILES.value
-    return int(TILE_MAXIMA.value + TILE.value + 3 * tiles)
+    spans = tiles // SPAN_TILES.value
+    return int(TILE_MAXIMA.value + 3 * tiles + TILE.value + 2 * spans + max(sums, spans))
 
 
 @triton.jit
@@ -49,26 +48,35 @@ def num_tiles(vocab: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_masses(stats: tl.tensor, vocab: tl.tensor) -> tl.tensor:
-    """Returns where the tiles' masses are. Each is relative to the maximum of its span."""
-    return stats + (num_tiles(vocab) + TILE_MAXIMA)
+def offsets_of(vocab: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the offsets of the tiles' masses, the spans' maxima and the spans' masses.
+
+    Masses are relative to their span's maximum, which is NaN if the span holds one.
+    """
+    tiles = num_tiles(vocab)
+    of_spans = 2 * tiles + TILE_MAXIMA
+    return tiles + TILE_MAXIMA, of_spans, of_spans + tiles // SPAN_TILES
 
 
 @triton.jit
 def exp_noise(stats: tl.tensor, vocab: tl.tensor) -> tl.tensor:
     """Returns where a draw's noise is: that of a tile's tokens, and then that of the tiles."""
-    return stats + (2 * num_tiles(vocab) + TILE_MAXIMA)
+    _, _, span_masses_at = offsets_of(vocab)
+    return stats + (span_masses_at + num_tiles(vocab) // SPAN_TILES)
 
 
 @triton.jit
 def partial_sums(stats: tl.tensor, vocab: tl.tensor) -> tl.tensor:
     """Returns where the cores that share a row leave their sums: of a search, then of a surplus."""
-    return stats + (3 * num_tiles(vocab) + (TILE_MAXIMA + TILE))
+    return exp_noise(stats, vocab) + (num_tiles(vocab) + TILE)
 
 
 @triton.jit
-def span_maxima(stats: tl.tensor, vocab: tl.tensor) -> tl.tensor:
-    return load_padded(stats + SPAN_MAXIMA, 0, tl.cdiv(vocab, SPAN), -INF, SPANS)
+def span_maxima(
+    stats: tl.tensor, vocab: tl.tensor, first: tl.tensor = 0, WIDTH: tl.constexpr = SPANS
+) -> tl.tensor:
+    _, maxima_at, _ = offsets_of(vocab)
+    return load_padded(stats + maxima_at, first, tl.cdiv(vocab, SPAN), -INF, WIDTH)
 
 
 @triton.jit
@@ -78,7 +86,8 @@ def unfiltered(
     """Returns a sampled row's largest logit, or NaN if it holds one, and the sum of its weights."""
     maxima = span_maxima(stats, vocab)
     max_logit = max_or_nan(maxima, 0)
-    masses = load_padded(stats + SPAN_MASSES, 0, tl.cdiv(vocab, SPAN), 0.0, SPANS)
+    _, _, masses_at = offsets_of(vocab)
+    masses = load_padded(stats + masses_at, 0, tl.cdiv(vocab, SPAN), 0.0, SPANS)
     sum_exp = tl.sum(masses * weights(maxima, max_logit, temperature), 0)
     if sum_exp == INF:  # The scan has left it to us to count the logits that are +inf.
         sum_exp, first = 0.0, 0

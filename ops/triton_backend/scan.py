@@ -29,19 +29,16 @@ from ascend_spec.ops.triton_backend.noise import (
     store_noise,
 )
 from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
-from ascend_spec.ops.triton_backend.row_stats import (
-    SPAN_MASSES,
-    SPAN_MAXIMA,
-    TILE_MAXIMA,
-    tile_masses,
-)
+from ascend_spec.ops.triton_backend.row_stats import TILE_MAXIMA, offsets_of
 
 
 @triton.jit
 def reduce_spans(
     x: tl.tensor,
     stats: tl.tensor,
-    vocab: tl.tensor,
+    masses_at: tl.tensor,  # These three are from `offsets_of`.
+    maxima_at: tl.tensor,
+    totals_at: tl.tensor,
     piece: tl.tensor,  # The place of `x` in its row, in units of its own length.
     temperature: tl.tensor,
     COUNTS_INF: tl.constexpr = False,  # If not, a +inf makes its mass infinite, which saves a pass.
@@ -68,11 +65,11 @@ def reduce_spans(
         masses = tl.reshape(tl.sum(tl.exp(gaps), 1), (COUNT, SPAN_TILES))
         masses *= weights(by_span, of_spans[:, None], temperature)
         totals = tl.sum(masses, 1)
-        tl.store(tile_masses(stats, vocab) + tiles, tl.reshape(masses, (COUNT * SPAN_TILES,)))
-        tl.store(stats + SPAN_MASSES + spans, totals)
+        tl.store(stats + masses_at + tiles, tl.reshape(masses, (COUNT * SPAN_TILES,)))
+        tl.store(stats + totals_at + spans, totals)
     tl.store(stats + TILE_MAXIMA + tiles, maxima)
     # Not every device's maximum shows NaN. A sum does, and any other sum adds 0 here.
-    tl.store(stats + SPAN_MAXIMA + spans, of_spans + at_most(totals, 0.0))
+    tl.store(stats + maxima_at + spans, of_spans + at_most(totals, 0.0))
 
 
 @kernel
@@ -97,6 +94,7 @@ def scan_kernel(
     """Scans the rows that have no edits, and makes the noise for all."""
     core, cores = tl.program_id(0), tl.num_programs(0)
     pieces, chunks = tl.cdiv(vocab, SCAN_WIDTH), num_noise_chunks(vocab)
+    masses_at, maxima_at, totals_at = offsets_of(vocab)
     for item in range(core, num_reqs * rows_per_req * pieces, cores):
         request, step = item // pieces // rows_per_req, item // pieces % rows_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
@@ -104,7 +102,8 @@ def scan_kernel(
             row, piece = start + step, item % pieces
             source, stats = row_at(logits, row, row_stride), row_at(row_stats, row, stats_stride)
             x = load_padded(source, piece * SCAN_WIDTH, vocab, -INF, SCAN_WIDTH)
-            reduce_spans(x, stats, vocab, piece, tl.load(temperatures + request))
+            temperature = tl.load(temperatures + request)
+            reduce_spans(x, stats, masses_at, maxima_at, totals_at, piece, temperature)
 
     # From the last core down, as those have had the fewest pieces.
     for item in range(cores - 1 - core, num_reqs * draws_per_req * chunks, cores):
@@ -140,6 +139,7 @@ def edited_scan_kernel(
 ) -> None:
     """Scans the other rows, whose branches would keep the loads of all from running ahead."""
     item, spans = tl.program_id(0), tl.cdiv(vocab, SPAN)
+    masses_at, maxima_at, totals_at = offsets_of(vocab)
     while item < num_reqs * rows_per_req * spans:
         request, step = item // spans // rows_per_req, item // spans % rows_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
@@ -149,5 +149,6 @@ def edited_scan_kernel(
             edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
             first = span * SPAN
             x = read(source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN)
-            reduce_spans(x, stats, vocab, span, tl.load(temperatures + request), COUNTS_INF=True)
+            temperature = tl.load(temperatures + request)
+            reduce_spans(x, stats, masses_at, maxima_at, totals_at, span, temperature, True)
         item += tl.num_programs(0)

@@ -129,9 +129,13 @@ def begin_search(
 def _add_parts(
     sums: tl.tensor, vocab: tl.tensor, num_pivots: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    part, pivot = tl.arange(0, _MOST_PARTS)[:, None], tl.arange(0, WIDTH)[None, :]
-    is_summed = (part < _num_parts(vocab)) & (pivot < num_pivots)
-    return tl.sum(tl.load(sums + part * SUMS_PER_PART + pivot, mask=is_summed, other=0.0), 0)
+    totals, parts, pivot = tl.zeros((WIDTH,), tl.float32), _num_parts(vocab), tl.arange(0, WIDTH)
+    for first in range(0, parts, 16):  # All at once would crowd the core's buffer.
+        part = first + tl.arange(0, 16)[:, None]
+        is_summed = (part < parts) & (pivot[None, :] < num_pivots)
+        at = sums + part * SUMS_PER_PART + pivot[None, :]
+        totals += tl.sum(tl.load(at, mask=is_summed, other=0.0), 0)
+    return totals
 
 
 @triton.jit
@@ -194,7 +198,8 @@ def search_kernel(
     flags: tl.tensor,
 ) -> None:
     parts = _num_parts(vocab)
-    for item in range(tl.program_id(0), num_reqs * rows_per_req * parts, tl.num_programs(0)):
+    item = tl.program_id(0)
+    while item < num_reqs * rows_per_req * parts:
         request, step = item // parts // rows_per_req, item // parts % rows_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         row, temperature = start + step, tl.load(temperatures + request)
@@ -223,12 +228,12 @@ def search_kernel(
                     source, first, vocab, edit, copies, counts, prompts, before, step, flags, SPAN
                 )
                 for kind in range(kinds):
-                    amounts = tl.full((SPAN,), 1.0, tl.float32)
-                    if (stage == BY_MASS) | (kind == 1):
-                        amounts = weights(x, max_logit, temperature)
+                    least = tl.where((stage == BY_MASS) | (kind == 1), 0.0, 1.0)  # 1 counts them.
+                    amounts = larger(weights(x, max_logit, temperature), least)
                     for pivot in range(first_pivot, num_pivots):
                         level = larger(_value_of(low + stride * pivot, spare_bits), threshold)
                         above = tl.sum(tl.where(x >= level, amounts, 0.0), 0)
                         totals += tl.where(is_lane(kind * _PIVOTS + pivot, _SIDE), above, 0.0)
             sums = partial_sums(stats, vocab) + part * SUMS_PER_PART + side * _SIDE
             tl.store(sums + tl.arange(0, _SIDE), totals)
+        item += tl.num_programs(0)

@@ -103,7 +103,7 @@ def test_audit_catches_the_stock_hosts_block_verify():
 def test_bench_counts_stay_within_the_kernels_budget():
     flags = ["--cases", "greedy,temperature", "--batch", "1", "--count-at", "1", "--vocab", "32768"]
     _, report, _ = command("bench", *flags)
-    for result, launches, loaded in zip(report["results"], (2, 3), (1.1, 1.3), strict=True):
+    for result, launches, loaded in zip(report["results"], (2, 4), (1.1, 1.3), strict=True):
         kernels, host, whole = (
             result["counts"]["triton"],
             result["counts"]["host"],

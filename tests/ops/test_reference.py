@@ -82,3 +82,19 @@ def test_the_reference_is_exact_for_the_true_q_alone(method):
     joint = chain(p[0], p, 2)
     assert fits([first_two_tokens(seed, q) for seed in range(1000)], joint)
     assert not fits([first_two_tokens(seed, q.flip(1)) for seed in range(200)], joint)
+
+
+@pytest.mark.parametrize("method", ["standard", "block"])
+def test_a_residual_that_lies_in_the_targets_lightest_tile(backend, method):
+    """The tiles with the highest bounds have none of it, so a draw must read on."""
+    target = make_rows("normal", 8, 1500, 0).view(4, 2, -1) / 9
+    target[..., 1408:] -= 3
+    target[..., 0] = -torch.inf
+    draft = target[:, :1].clone()
+    draft[..., 1408:], draft[..., 0] = -torch.inf, -3
+    batch, drafts = make_batch(4, method=method), torch.zeros(4, 1, dtype=torch.int64)
+    found = verify(target, drafts, batch, draft_logits=draft, backend=backend).token_ids[:, 0]
+    for request, token in enumerate(found.tolist()):
+        p, q = (torch.stack([*map(distribution, rows[request])]) for rows in (target, draft))
+        assert [token] == reference.verify(p, q, [0], int(batch.seeds[request]), 7, method)
+        assert token >= 1408

@@ -5,7 +5,8 @@ import torch
 
 from ascend_spec import sample_draft, verify
 from ascend_spec.ops import noise
-from ascend_spec.ops.torch_backend import tiles
+from ascend_spec.ops.interface import DraftRound, Hints
+from ascend_spec.ops.torch_backend import TorchBackend, tiles
 from tests.support.reference import fits
 from tests.support.rows import make_rows
 from tests.support.simulation import METHODS, Simulation, make_batch
@@ -117,3 +118,24 @@ def test_the_size_of_chunks_changes_nothing(monkeypatch, method, params):
     in_one_chunk = run()
     monkeypatch.setattr(tiles, "CHUNK_ELEMENTS", 2500)
     assert run().equal(in_one_chunk)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("as_step", [int, torch.tensor])
+def test_what_a_server_keeps_between_steps_changes_no_token(method, as_step):
+    """The last request stands at the end of the table of positions."""
+    logits, backend = make_rows("normal", 16, 300, seed=4).view(4, 4, -1) / 3, TorchBackend()
+    plain = make_batch(4, method=method, seeds=[1, -2, 2**50, 4], positions=[0, 9, 300, 5000])
+    hints, coupled = Hints(max_position=5000, unit_temperature=True), torch.tensor([0, 1, 0, 1])
+
+    def run(batch, coupled):
+        steps = [as_step(step) for step in range(3)]
+        drafts = [backend.sample_draft(logits[:, i], batch, i, coupled=coupled) for i in steps]
+        drafts = torch.stack(drafts, 1)
+        result = backend.verify(logits.flatten(0, 1), None, drafts, batch, None, coupled=coupled)
+        return drafts.tolist(), result.token_ids.tolist()
+
+    for flags in (None, coupled):
+        lasting = plain.changed(hints=hints, memo={}, draft_round=DraftRound(3))
+        assert run(lasting, flags) == run(plain, flags)
+        assert lasting.memo and lasting.draft_round.noise is not None

@@ -10,12 +10,17 @@ from vllm_ascend.worker import model_runner_v1
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
 
 from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
-from ascend_spec.hosts.worker.state import WorkerWrapper
+from ascend_spec.hosts.v1.proposer import SpecProposer
+from ascend_spec.hosts.worker.state import SpecState, WorkerWrapper
 from ascend_spec.hosts.worker.votes import any_rank_draws
 
 
 class SharedDraw(WorkerWrapper):
     HOST = NPUModelRunner
+
+    def __init__(self, runner: Any, state: SpecState, proposer: SpecProposer) -> None:
+        super().__init__(runner, state)
+        self._proposer = proposer
 
     @override
     def _sync_metadata_across_dp(
@@ -30,7 +35,7 @@ class SharedDraw(WorkerWrapper):
         def with_the_vote(by_rank: Tensor, group: dist.ProcessGroup) -> None:
             all_reduce = partial(dist.all_reduce, group=group)
             is_argmax = not any_rank_draws(by_rank, draws, self.host.dp_rank, all_reduce)
-            self.host.drafter.use_graphs(is_argmax)
+            self._proposer.use_graphs(is_argmax)
 
         set_existing_attrs(model_runner_v1, dist=SimpleNamespace(all_reduce=with_the_vote))
         try:

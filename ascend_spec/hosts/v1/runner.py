@@ -50,7 +50,7 @@ class SpecRunner(Mixin):
             proposer = inject_mixin(self.drafter, SpecProposer)
             proposer.attach(state)
             if ranks_share_a_version(plan, self.vllm_config):
-                SharedDraw(self, state).attach()
+                SharedDraw(self, state, proposer).attach()
         by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
         self._optional_graphs = OptionalGraphs(self, state, proposer, by_length)
         self._optional_graphs.attach()

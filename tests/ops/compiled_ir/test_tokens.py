@@ -98,7 +98,7 @@ def test_nan_is_caught_in_any_lane_and_beside_infinities(temperature):
 
 @pytest.mark.parametrize(("temperature", "most_repeats"), [(0.0, 262), (1.0, 460), (0.7, 590)])
 def test_the_scans_work_for_a_piece_of_a_row(temperature, most_repeats):
-    """Each core takes many pieces here, as it does in a large batch. Each row has a draw's noise."""
+    """Each core takes many pieces here, as in a large batch. Each row also has a draw's noise."""
     target = make_rows("normal", 4, VOCAB, seed=0).bfloat16()[:, None]
     batch = make_batch(4, temperature=temperature)
     with executing() as launches:
