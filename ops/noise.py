@@ -20,6 +20,8 @@ STEP_SHIFT = 20
 MAX_DRAFTS = 255
 MAX_VOCAB = 1 << 20
 
+Steps = int | range | Tensor  # Several broadcast against the keys, as their last axis but one.
+
 
 class Stream(IntEnum):
     """Separates the uses of one key, so that they get independent random numbers.
@@ -69,11 +71,13 @@ def keys(seeds: Tensor, positions: Tensor) -> Tensor:
     return pairs[:, 0] + pairs[:, 1]
 
 
-def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) -> Tensor:
+def uniforms(key: Tensor, stream: Stream, count: int, step: Steps = 0) -> Tensor:
     """Returns [..., count] uniforms in (0, 1) for [..., 2] keys. Those near 0 keep all 32 bits."""
     # CANN adds with an `alpha` in fp32, and does not vouch for an `arange` this far up.
     counters = _counters(key.device)[stream, :count]
-    if isinstance(step, Tensor):
+    if isinstance(step, range):
+        counters = _counters_by_step(stream, count, step, key.device)
+    elif isinstance(step, Tensor):
         steps = torch.empty_like(step, dtype=torch.int32)
         counters = counters + torch.mul(step, 1 << STEP_SHIFT, out=steps)[..., None]
     elif step:
@@ -81,7 +85,7 @@ def uniforms(key: Tensor, stream: Stream, count: int, step: int | Tensor = 0) ->
     return _uniforms_at(key, counters)
 
 
-def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: int | Tensor = 0) -> Tensor:
+def make_exp_noise(key: Tensor, stream: Stream, vocab: int, step: Steps = 0) -> Tensor:
     """Returns the Exp(1) noise for one draw per key, as [..., TILE + tiles], positive and finite.
 
     argmax(mass / noise) is the Gumbel-max trick without its logarithms. A vocabulary of one tile
@@ -121,6 +125,13 @@ def _counters(device: torch.device) -> Tensor:
     rows = [
         range(stream << STREAM_SHIFT, (stream << STREAM_SHIFT) + _MOST_WORDS) for stream in Stream
     ]
+    return torch.tensor(rows, dtype=torch.int32, device=device)
+
+
+@cache
+def _counters_by_step(stream: Stream, count: int, steps: range, device: torch.device) -> Tensor:
+    firsts = (stream << STREAM_SHIFT | step << STEP_SHIFT for step in steps)
+    rows = [range(first, first + count) for first in firsts]
     return torch.tensor(rows, dtype=torch.int32, device=device)
 
 

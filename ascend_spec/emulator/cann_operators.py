@@ -122,13 +122,10 @@ def _gather(call: Call) -> str | None:
 def _scatter(call: Call) -> str | None:
     target, dim = call.args[:2]
     if call.chip == "310P":
-        length = target.shape[dim]
-        has_newer_kernel = target.ndim == 2 and len(target) >= 3 and length < 48_000
         if dim % target.ndim != target.ndim - 1:
-            return "may run on the AI CPU, as it is not along the last axis"
-        row_bytes = length * target.itemsize
-        if not has_newer_kernel and row_bytes % 32 and math.lcm(row_bytes, 32) > 128 * 1024:
-            return "runs on the AI CPU, as its rows are long and no multiple of 32 bytes"
+            return "runs on the AI CPU, as it is not along the last axis"
+        if target.ndim != 2 or len(target) < 3 or target.shape[dim] >= 48_000:
+            return "runs on the AI CPU, as its rows are long or fewer than three"
     return _strided_target(call)
 
 

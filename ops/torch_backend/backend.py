@@ -19,7 +19,7 @@ from ascend_spec.ops.interface import (
 from ascend_spec.ops.torch_backend import filters, lookup, rules
 from ascend_spec.ops.torch_backend.drafting import draft_noise, keep
 from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
-from ascend_spec.ops.torch_backend.forms import constant, integer, real
+from ascend_spec.ops.torch_backend.forms import constant, flat_places, integer, real, store
 from ascend_spec.ops.torch_backend.rejection import Decision, decide
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.stats import RowStats, row_stats
@@ -61,7 +61,7 @@ class TorchBackend:
         if q is not None:
             has_no_q = params.greedy
             if batch.method == "coupled":
-                has_no_q = drawable
+                has_no_q = drawable.new_full(drawable.shape, True)
             elif coupled is not None:
                 couples = coupled[:, None].bool()
                 has_no_q = couples if has_no_q is None else has_no_q | couples
@@ -105,7 +105,8 @@ class TorchBackend:
         fault, (_, kept, last) = _faults(decision, drafts, invalid), decision
         failed = fault.bool()
         kept = torch.where(failed, constant(0, kept), kept)
-        drafts.scatter_(1, kept, last.int().masked_fill_(failed, filler))
+        last = last.int().masked_fill_(failed, filler)
+        store(drafts.view(-1), flat_places(kept, max_drafts + 1), last)
         token_ids = drafts.masked_fill_(table.steps > kept, -1).to(token_dtype)
         return VerifyResult(token_ids, kept[:, 0], failed[:, 0], fault[:, 0])
 
@@ -173,6 +174,6 @@ def _drawable(max_logit: Tensor, invalid: Tensor | None) -> Tensor:
 
 def _summaries(stats: RowStats, drawable: Tensor, left_out: Tensor | None) -> Tensor:
     """Returns the [B, 3] summaries, with a sum_exp of 0 in the rows that are not sampled."""
-    sampled = drawable if left_out is None else drawable > left_out
+    sampled = drawable if left_out is None else drawable > left_out  # "And not", in one launch.
     sum_exp = torch.where(sampled, stats.sum_exp, real(0.0, sampled.device))
     return stats._replace(sum_exp=sum_exp).summaries()

@@ -1,4 +1,4 @@
-"""Draws a draft from each row, and keeps its q."""
+"""Makes a draft's noise, and keeps its q."""
 
 from torch import Tensor
 
@@ -10,31 +10,29 @@ from ascend_spec.ops.torch_backend.tiles import indices
 
 def draft_noise(batch: Batch, step: int | Tensor, vocab: int, coupled: Tensor | None) -> Tensor:
     """Returns the [B, length] noise of a step. A round's first step makes that of all its steps."""
-    device, ahead = batch.seeds.device, batch.draft_round
-    if ahead is None:
-        steps = (
-            step.reshape(-1, 1)
-            if isinstance(step, Tensor)
-            else indices(step + 1, device)[None, step:]
-        )
+    if (ahead := batch.draft_round) is None:
+        steps = step.reshape(-1, 1) if isinstance(step, Tensor) else range(step, step + 1)
         return _noise_at(batch, steps, vocab, coupled)[:, 0]
     if ahead.noise is None:
-        ahead.noise = _noise_at(batch, indices(ahead.num_steps, device)[None], vocab, coupled)
+        ahead.noise = _noise_at(batch, range(ahead.num_steps), vocab, coupled)
     if isinstance(step, Tensor):
-        return ahead.noise[indices(len(batch), device), step.expand(len(batch))]
+        return ahead.noise[indices(len(batch), step.device), step.expand(len(batch))]
     return ahead.noise[:, step]
 
 
-def _noise_at(batch: Batch, steps: Tensor, vocab: int, coupled: Tensor | None) -> Tensor:
-    """Returns [B, N, length], for [B or 1, N] steps."""
+def _noise_at(batch: Batch, steps: range | Tensor, vocab: int, coupled: Tensor | None) -> Tensor:
+    """Returns [B, N, length], for N steps that all requests share or that each has for itself."""
     positions = batch.positions[:, None]
-    if batch.method == "coupled":
+    if batch.method != "coupled" and coupled is None:
+        return noise.make_exp_noise(keys_at(batch, positions), noise.Stream.DRAFT, vocab, steps)
+    if isinstance(steps, range):
+        steps = indices(steps.stop, positions.device)[steps.start :]
+    if coupled is None or batch.method == "coupled":
         return noise.make_exp_noise(keys_at(batch, positions + steps), noise.Stream.COUPLED, vocab)
-    if coupled is not None:
-        couples = coupled[:, None]
-        positions = positions + couples * steps
-        steps = couples * (noise.COUPLED_STEP - steps) + steps
-    return noise.make_exp_noise(keys_at(batch, positions), noise.Stream.DRAFT, vocab, steps)
+    couples = coupled[:, None]
+    key = keys_at(batch, positions + couples * steps)
+    steps = couples * (noise.COUPLED_STEP - steps) + steps
+    return noise.make_exp_noise(key, noise.Stream.DRAFT, vocab, steps)
 
 
 def keep(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.noise import TILE
-from ascend_spec.ops.torch_backend.forms import quotient, real
+from ascend_spec.ops.torch_backend.forms import flat_places, quotient, real
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.rules import first_true
 from ascend_spec.ops.torch_backend.softmax import Softmax
@@ -117,7 +117,9 @@ def in_best_tiles(
     excess = weight.sub_(least).clamp_(min=0)
     # Summed before they are scattered: a device adds in any order, and ranks must agree.
     by_tile = (excess[:, None] * (quotient(places, TILE)[:, None] == ranks[:, None])).sum(2)
-    return threshold, (tile_counts * least).scatter_add_(1, best_tiles, by_tile)
+    masses, at = tile_counts * least, flat_places(best_tiles, tiled.shape[1])
+    masses.view(-1).index_add_(0, at.flatten(), by_tile.flatten())
+    return threshold, masses
 
 
 def _with_min_p(threshold: Tensor | None, softmax: Softmax, params: RowParams) -> Tensor | None:

@@ -41,3 +41,11 @@ def store(target: Tensor, at: Tensor, values: Tensor) -> Tensor:
     """
     values = values.expand(*at.shape, *target.shape[1:]).flatten(0, at.ndim - 1)
     return target.index_copy_(0, at.flatten().long(), values)
+
+
+def flat_places(columns: Tensor, width: int) -> Tensor:
+    """Returns where [rows, n] columns lie in a flattened [rows, width].
+
+    With them, `store` stands for a scatter, which a 310P does on its AI CPU for few or long rows.
+    """
+    return torch.add(columns, indices(len(columns), columns.device)[:, None], alpha=width)

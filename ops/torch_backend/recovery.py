@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ascend_spec.ops.interface import DraftDistributions
-from ascend_spec.ops.torch_backend.forms import real
+from ascend_spec.ops.torch_backend.forms import flat_places, real, store
 from ascend_spec.ops.torch_backend.rows import RowParams, RowTable
 from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.stats import TRACE, RowStats, draw
@@ -78,13 +78,13 @@ class Distributions:
         """Draws from the residual in column `kept`, or from p if rounding has left that empty."""
         is_fixed = self._is_draft
         if self._is_sampled is not None:
-            is_fixed = is_fixed > self._is_sampled
+            is_fixed = is_fixed > self._is_sampled  # "And not", in one launch.
 
         def tokens(chunk: slice) -> list[Tensor]:
             at = indices(len(kept), kept.device)[chunk, None], kept[chunk]
             both = self._masses(chunk, at, chain)[:, :, 0]
-            p, draft = both[0], self._token_ids[at].long()
-            p.scatter_(1, draft, p.gather(1, draft).masked_fill_(is_fixed[at], TRACE))
+            p, draft = both[0], flat_places(self._token_ids[at], both.shape[2])
+            store(p.view(-1), draft, p.view(-1)[draft].masked_fill_(is_fixed[at], TRACE))
             tiled = as_tiles(both.flatten(0, 1))
             masses, rows = tiled.sum(2), indices(len(p), p.device)[:, None]
             if self._is_sampled is not None:
@@ -105,12 +105,8 @@ class Distributions:
             self._summaries[:, at[0], at[1]],
         )
         if self._q is not None:
-            logits = torch.cat(
-                [
-                    logits,
-                    self._q.logits[self._slots[chunk, :1].expand_as(at[0]), self._steps[at]][None],
-                ]
-            )
+            slots = self._slots[chunk, :1].expand_as(at[0])
+            logits = torch.cat([logits, self._q.logits[slots, self._steps[at]][None]])
         padded = as_tiles(logits.flatten(0, 2)).view(*logits.shape[:3], -1)
         both = self._weights(padded, summaries, chunk)
         if self._q is not None:

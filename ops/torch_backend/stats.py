@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_spec.ops.noise import TILE
 from ascend_spec.ops.torch_backend import filters
-from ascend_spec.ops.torch_backend.forms import quotient, real
+from ascend_spec.ops.torch_backend.forms import flat_places, quotient, real, store
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.tiles import as_tiles, by_chunk, indices, read_tiles
@@ -103,7 +103,8 @@ def _leave_out(drafts: Tensor, masses: Tensor, weights_in: WeightsIn) -> tuple[T
     weights = weights_in(tile)
     is_draft = draft_in(tile, weights)
     of_drafts = (weights * is_draft).sum(1, keepdim=True)
-    masses.scatter_(1, tile, weights.masked_fill_(is_draft, TRACE).sum(1, keepdim=True))
+    others = weights.masked_fill_(is_draft, TRACE).sum(1, keepdim=True)
+    store(masses.view(-1), flat_places(tile, masses.shape[1]), others)
     return of_drafts, others_in
 
 

@@ -127,15 +127,7 @@ def draft_kernel(
         )
         temperature = tl.load(temperatures + request)
         token, max_logit, threshold, sum_exp = -1, 0.0, 0.0, 0.0
-        if temperature < GREEDY_BELOW:
-            maxima = span_maxima(stats, vocab)
-            max_logit = max_or_nan(maxima, 0)
-            if max_logit > -INF:
-                at = best_tile(stats, maxima, max_logit)
-                token = at + first_equal(
-                    load_padded(source, at, vocab, -INF, TILE), max_logit, TILE
-                )
-        else:
+        if temperature >= GREEDY_BELOW:
             max_logit, threshold, sum_exp = summary_of(source, stats, vocab, temperature, flags)
             best, noise = 0.0, exp_noise(stats, vocab)
             for first in range(0, tl.where(max_logit > -INF, tl.cdiv(vocab, TILE), 0), TILES):
@@ -146,6 +138,14 @@ def draft_kernel(
                     x = load_padded(source, (first + tile) * TILE, vocab, -INF, TILE)
                     kept = kept_weights(x, max_logit, threshold, temperature)
                     token, best = challenge(token, best, kept, first + tile, noise)
+        else:
+            maxima = span_maxima(stats, vocab)
+            max_logit = max_or_nan(maxima, 0)
+            if max_logit > -INF:
+                at = best_tile(stats, maxima, max_logit)
+                token = at + first_equal(
+                    load_padded(source, at, vocab, -INF, TILE), max_logit, TILE
+                )
 
         valid = parameters_valid(
             request, temperature, positions, top_ks, top_ps, min_ps, max_top_k, flags

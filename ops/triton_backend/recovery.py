@@ -138,7 +138,7 @@ def recover_kernel(
                 bound = tl.max(left, 0)
                 while bound > best:
                     tile, left, bound = take_tile(left, bound)
-                    at = (first + tile) * TILE
+                    at = (tile + first) * TILE
                     x = read(
                         source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                     )
@@ -150,7 +150,7 @@ def recover_kernel(
                         kept = larger(kept - q * q_scale, 0.0)
                     else:
                         kept = tl.where(is_lane(draft - at, TILE), 0.0, kept)
-                    token, best = challenge(token, best, kept, first + tile, noise)
+                    token, best = challenge(token, best, kept, tile + first, noise)
                 first += TILES
                 if (first >= tiles) & ((token < 0) & (draft >= 0)):
                     first, draft = 0, -1

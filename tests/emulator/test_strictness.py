@@ -83,6 +83,7 @@ def test_a_replay_rounds_as_its_capture_did():
         ("310P", lambda rows, ids: rows.float()[:, 0] * ids, "casts torch.int64"),
         ("310P", lambda rows, ids: rows.nan_to_num(), "nan_to_num"),
         ("310P", lambda rows, ids: rows.scatter(1, ids[:, None], 1.0), "rows are long"),
+        ("310P", lambda rows, ids: rows.new_zeros(2, 16).scatter(1, ids[:, None], 1.0), "fewer"),
         ("310P", lambda rows, ids: rows.gather(1, ids.repeat(2, 501)), "2,000 entries"),
         ("310P", lambda rows, ids: rows.index_put_((ids,), rows + 0), "put.* in torch.float16"),
     ],

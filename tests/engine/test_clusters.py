@@ -214,6 +214,23 @@ def test_moe_ranks_replay_the_draw_only_while_one_of_them_needs_it(tmp_path, opt
     assert all(ours == theirs for ours, theirs in zip(first, second, strict=False))
 
 
+@EXTENDED
+def test_moe_ranks_serve_in_graphs_if_one_lacks_the_plugin(tmp_path):
+    commands = []
+    for index, node in enumerate(nodes_of("headless DP")):
+        args = engine_args(
+            **model_args(MODEL) | drafting("deepseek_mtp", sampled=False) | node | FULL
+        )
+        variables = {"ASCEND_SPEC": "0"} if index else {}
+        commands.append((args.pop("model"), as_flags(args), tmp_path / f"{index}.log", variables))
+    with serve_together(commands) as (server,):
+        replies = OverHttp([server.url], [server]).complete(
+            ["abc"] * 4, temperature=0, max_tokens=9
+        )
+    assert [len(reply.tokens) for reply in replies] == [9] * 4
+    assert len({tuple(reply.tokens) for reply in replies}) == 1
+
+
 def looked_up_and_accepted(server):
     found = re.findall(
         r'ascend_spec:accepted_tokens_total{.*"lookup"} (.*)',

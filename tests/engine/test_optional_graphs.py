@@ -6,7 +6,7 @@ from ascend_spec import emulator
 from ascend_spec.emulator.graph_limit import LIMIT
 from tests.support import probes, shapes, steering
 from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_V1, extended_on_v2, on_v1
+from tests.support.host import IS_V1, extended_on_v2, on_v1, on_v2
 from tests.support.rollouts import SLEEPY_WITH_CLEANUP
 
 pytestmark = pytest.mark.skipif(not emulator.is_active(), reason="limits the emulator's graphs")
@@ -97,3 +97,24 @@ def test_a_sleep_that_frees_the_hosts_graphs_frees_ours_whatever_the_last_step(o
             engine.call(lambda llm: llm.wake_up())
             assert engine.on_workers(graphs_of) == awake
             assert_serves_in_graphs(engine, oracle)
+
+
+def capture_anew(worker):
+    """Does what the host's recovery from a fault does, with a manager of its own."""
+    from vllm.config import set_current_vllm_config
+
+    runner = worker.model_runner
+    type(worker.sleep_wakeup_manager.acl_graph)(runner.vllm_config, lambda: runner).sleep()
+    left = graphs_of(worker)
+    with set_current_vllm_config(runner.vllm_config):
+        runner.capture_model()
+    return left
+
+
+@on_v2
+@EXTENDED
+def test_a_recovery_that_frees_the_hosts_graphs_frees_ours(oracle):
+    with mtp() as engine:
+        engine.generate(["abc"], max_tokens=6, temperature=0)
+        assert engine.on_workers(capture_anew) == [(0, set())]
+        assert_serves_in_graphs(engine, oracle)

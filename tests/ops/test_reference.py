@@ -98,3 +98,14 @@ def test_a_residual_that_lies_in_the_targets_lightest_tile(backend, method):
         p, q = (torch.stack([*map(distribution, rows[request])]) for rows in (target, draft))
         assert [token] == reference.verify(p, q, [0], int(batch.seeds[request]), 7, method)
         assert token >= 1408
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("method", METHODS)
+def test_a_token_past_the_tiles_that_a_kernel_orders_at_once(backend, method):
+    target = make_rows("normal", 2, 270_001, 0).view(1, 2, -1) / 3
+    target[..., 262_144:] += 9
+    found, expected = both_ways(backend, target, target[:, 1:], method, True, 0, 5)
+    assert found == expected
+    assert min(found[0][1]) >= 262_144

@@ -138,4 +138,5 @@ def test_what_a_server_keeps_between_steps_changes_no_token(method, as_step):
     for flags in (None, coupled):
         lasting = plain.changed(hints=hints, memo={}, draft_round=DraftRound(3))
         assert run(lasting, flags) == run(plain, flags)
-        assert lasting.memo and lasting.draft_round.noise is not None
+        assert lasting.memo
+        assert lasting.draft_round.noise is not None

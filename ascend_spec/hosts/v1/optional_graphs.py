@@ -1,12 +1,13 @@
 """Adds the plugin's own graphs once the host has all that it needs, the most useful first."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from vllm.compilation.monitor import set_cudagraph_capturing_enabled
+from vllm_ascend.device_allocator.sleep_mem_optimized import AclGraphSleepWakeupManager
 from vllm_ascend.worker.model_runner_v1 import NPUModelRunner, graph_capture
 
-from ascend_spec.hosts.patching import Stock, override
+from ascend_spec.hosts.patching import Stock, Wrapper, override
 from ascend_spec.hosts.v1.drafter_graphs import DrafterGraphs, FirstGraph
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
 from ascend_spec.hosts.v1.proposer import SpecProposer
@@ -14,6 +15,7 @@ from ascend_spec.hosts.worker.device import free_memory
 from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import (
     ARGMAX,
+    may_capture_without_the_draw,
     num_sizes_with_fewer_passes,
     sizes_with_a_second_graph,
     version_for,
@@ -61,10 +63,11 @@ class OptionalGraphs(WorkerWrapper):
 
     def _capture_the_drafter_again(self, graphs: list[FirstGraph]) -> None:
         plan, config = self.state.plan, self.host.vllm_config
+        has_argmax = bool(graphs) and may_capture_without_the_draw(self.state, config)
         for_argmax = [
             (graph, plan.shape_of(graph.length))
             for graph in graphs
-            if self.state.draft_sampler is not None
+            if has_argmax
             and graph.batch.num_tokens
             in sizes_with_a_second_graph(
                 (other.batch.num_tokens for other in graphs if other.length == graph.length), config
@@ -96,6 +99,8 @@ class OptionalGraphs(WorkerWrapper):
                     self._by_length.draft(shape)
                 self._graphs.capture_again(name, graph, is_argmax, self.host)
 
+        if not wanted:  # A rank that lacks the plugin would not join the others in trying.
+            return True
         if not (is_captured := self._try(capture, what)):
             self._graphs.free(name)
         return is_captured
@@ -105,3 +110,18 @@ class OptionalGraphs(WorkerWrapper):
         if self._proposer is not None:
             runs.append((self._proposer, "dummy_run"))
         return try_capture(capture, runs, self.host.vllm_config, what)
+
+
+class ReleasedForSleep(Wrapper):
+    """Frees the optional graphs, which the host does not know of, when it frees its own."""
+
+    HOST = AclGraphSleepWakeupManager
+
+    def __init__(self, host: Any, release: Callable[[], None]) -> None:
+        super().__init__(host)
+        self._release = release
+
+    @override
+    def sleep(self, stock: Stock) -> None:
+        self._release()
+        stock()

@@ -106,6 +106,7 @@ class SpecProposer(Mixin):
         self, *, next_token_ids: Tensor, target_model_batch_desc: BatchDescriptor, **kwargs: Any
     ) -> Tensor:
         sampler, passes = self._spec.draft_sampler, self._made.passes
+        # Where ranks vote, the result replaces this choice before the replay.
         self.use_graphs(sampler is not None and sampler.is_argmax(captured=False))
         batch = target_model_batch_desc
         if passes < self.runner.num_spec_tokens and traits.TELLS_THE_PROPOSER_ITS_LENGTH.holds():

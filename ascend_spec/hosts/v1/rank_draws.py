@@ -27,8 +27,8 @@ class SharedDraw(WorkerWrapper):
         self, stock: Stock, num_tokens: int, is_draft_model: bool = False, *args: Any, **kw: Any
     ) -> Any:
         """Votes in the drafter's all-reduce. Ranks that skip it replay unlike graphs anyway."""
-        if not is_draft_model:
-            return stock(num_tokens, False, *args, **kw)
+        if not (is_draft_model and self.state.ranks_vote_on_draws):
+            return stock(num_tokens, is_draft_model, *args, **kw)
         sampler, theirs = self.state.draft_sampler, model_runner_v1.dist
         draws = sampler is not None and sampler.draws
 

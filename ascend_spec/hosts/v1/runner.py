@@ -16,17 +16,17 @@ from vllm_ascend.worker.model_runner_v1 import ExecuteModelState, NPUModelRunner
 from ascend_spec.hosts import traits
 from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override, set_existing_attrs
+from ascend_spec.hosts.planning.common import ranks_draft_in_step
 from ascend_spec.hosts.planning.plan_v1 import refuse_a_captured_drafter
 from ascend_spec.hosts.v1.batch import RequestTracker, grammar_mask
 from ascend_spec.hosts.v1.length_graphs import LengthGraphs
-from ascend_spec.hosts.v1.optional_graphs import OptionalGraphs
+from ascend_spec.hosts.v1.optional_graphs import OptionalGraphs, ReleasedForSleep
 from ascend_spec.hosts.v1.proposer import SpecProposer
 from ascend_spec.hosts.v1.rank_draws import SharedDraw
 from ascend_spec.hosts.v1.rank_lengths import SharedLength
 from ascend_spec.hosts.v1.recurrent_states import delta_groups
 from ascend_spec.hosts.v1.sampler import SpecRejectionSampler, layout_in
 from ascend_spec.hosts.v1.sharding import ShardedSampling
-from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.policy.draft_mode import DraftMode
 from ascend_spec.sampling.batch import upload
@@ -49,14 +49,12 @@ class SpecRunner(Mixin):
         if self.drafter is not None and plan.extends_drafter:
             proposer = inject_mixin(self.drafter, SpecProposer)
             proposer.attach(state)
-            if ranks_share_a_version(plan, self.vllm_config):
+            if ranks_draft_in_step(self.vllm_config):
                 SharedDraw(self, state, proposer).attach()
         by_length = self._follow_the_schedule(proposer, worker) if plan.lengths else None
-        self._optional_graphs = OptionalGraphs(self, state, proposer, by_length)
-        self._optional_graphs.attach()
-
-    def release_optional_graphs(self) -> None:
-        self._optional_graphs.release()
+        graphs = OptionalGraphs(self, state, proposer, by_length)
+        graphs.attach()
+        ReleasedForSleep(worker.sleep_wakeup_manager.acl_graph, graphs.release).attach()
 
     def _follow_the_schedule(self, proposer: SpecProposer | None, worker: Any) -> LengthGraphs:
         """Makes each step verify its own length, and draft no more than that where it can."""

@@ -16,7 +16,7 @@ from vllm_ascend.sample.rejection_sampler import AscendRejectionSampler
 
 from ascend_spec.hosts.v1.sampling_metadata import requests_in
 from ascend_spec.hosts.worker.device import device_has_nan
-from ascend_spec.ops.torch_backend.forms import store
+from ascend_spec.ops.torch_backend.forms import flat_places, store
 from ascend_spec.sampling.batch import upload
 from ascend_spec.step.drafts import distributions_from
 from ascend_spec.step.inputs import StepInputs, StepResult
@@ -80,7 +80,8 @@ class SpecRejectionSampler(AscendRejectionSampler):
             bonus = self.sampler(bonus_logits, plain, predict_bonus_token=True).sampled_token_ids
             last = upload(layout.counts[:, None] - 1, device)
             reached = token_ids.gather(1, last) >= 0
-            token_ids.scatter_(1, last, torch.where(reached, bonus.view(-1, 1), -1).int())
+            bonus = torch.where(reached, bonus.view(-1, 1), -1).int()
+            store(token_ids.view(-1), flat_places(last, token_ids.shape[1]), bonus)
         token_ids.masked_fill_(result.faults[:, None] != 0, -1)
         return SamplerOutput(
             token_ids, self._logprobs(result, token_ids, layout, sampling_metadata)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
@@ -18,11 +19,12 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend.device.device_config import is_310p
 
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
+from ascend_spec.hosts.patching import Stock, Wrapper, override, set_existing_attrs
 from ascend_spec.hosts.worker.optional_graphs import try_capture
 from ascend_spec.hosts.worker.second_graphs import (
     ARGMAX,
     SecondGraphs,
+    may_capture_without_the_draw,
     num_sizes_with_fewer_passes,
     sizes_with_a_second_graph,
     version_for,
@@ -41,6 +43,21 @@ def proposer_for(speculator: DraftModelSpeculator, state: SpecState) -> "SpecPro
     return next(kind for kind in kinds if isinstance(speculator, kind.HOST))(speculator, state)
 
 
+class _ReleasedTogether(Wrapper):
+    """Frees the second graphs when the host frees its own: for sleep, scaling or a recovery."""
+
+    HOST = CudaGraphManager
+
+    def __init__(self, host: CudaGraphManager, graphs: SecondGraphs) -> None:
+        super().__init__(host)
+        self._graphs = graphs
+
+    @override
+    def release_graphs(self, stock: Stock) -> None:
+        self._graphs.free()
+        stock()
+
+
 class SpecProposer(WorkerWrapper):
     """Holds what all kinds of drafter share: their graphs, and the draw from hidden states."""
 
@@ -49,7 +66,7 @@ class SpecProposer(WorkerWrapper):
     def __init__(self, speculator: DraftModelSpeculator, state: SpecState) -> None:
         super().__init__(speculator, state)
         self._eager = speculator.speculative_config.enforce_eager
-        self._capturing = self._captures_argmax = False
+        self._capturing = self._captures_argmax = self._has_argmax = False
         # The host's capture of a draft model raises, so such a server could not start.
         self._uses_graphs = not (self._eager or speculator.method == "draft_model")
 
@@ -58,6 +75,8 @@ class SpecProposer(WorkerWrapper):
         if not (self._uses_graphs or self._eager) and cudagraph_mode != CUDAGraphMode.NONE:
             logger.warning("ascend_spec: this host cannot capture a draft model.")
         stock(cudagraph_mode if self._uses_graphs else CUDAGraphMode.NONE)
+        for manager in filter(None, self._graph_managers()):
+            _ReleasedTogether(manager, self._second_graphs).attach()
 
     @override
     def capture(self, stock: Stock) -> None:
@@ -65,16 +84,13 @@ class SpecProposer(WorkerWrapper):
             return
         if self.state.draft_sampler is not None:
             self.state.draft_sampler.idle()
-        self.release_second_graphs()
+        self._second_graphs.free()
         self._capturing = True
         try:
             stock()
             self._capture_second_graphs(stock)
         finally:
             self._capturing = False
-
-    def release_second_graphs(self) -> None:
-        self._second_graphs.free()
 
     @property
     def _second_graphs(self) -> SecondGraphs:
@@ -83,7 +99,8 @@ class SpecProposer(WorkerWrapper):
         return held.get("second_graphs") or held.setdefault("second_graphs", SecondGraphs())
 
     def _capture_second_graphs(self, capture: Stock) -> None:
-        if self.state.draft_sampler is not None:
+        self._has_argmax = may_capture_without_the_draw(self.state, self.host.vllm_config)
+        if self._has_argmax:
             wanted = [self._with_a_second_graph(each) for each in self._graph_managers()]
             self._capture_again(ARGMAX, "greedy batches", wanted, capture, is_argmax=True)
 
@@ -256,7 +273,7 @@ class AutoRegressiveProposer(SpecProposer):
         """Adds graphs for a schedule's passes, as the host's one holds all after the first."""
         plan, manager = self.state.plan, self.host.decode_cudagraph_manager
         fewer = sorted({shape.passes for shape in plan.shapes} - {0, 1, plan.num_passes})
-        has_argmax = self.state.draft_sampler is not None and self._with_a_second_graph(manager)
+        has_argmax = self._has_argmax and self._with_a_second_graph(manager)
         versions = [*itertools.product((False, True) if has_argmax else (False,), fewer)]
         count = num_sizes_with_fewer_passes(len(versions), self.host.vllm_config)
         batches = sorted(manager.graphs, key=lambda batch: batch.num_tokens)[:count][::-1]

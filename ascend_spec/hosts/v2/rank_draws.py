@@ -24,7 +24,7 @@ class SharedDraw(WorkerWrapper):
         """Votes in the next all-reduce. Ranks that skip it replay unlike graphs anyway."""
         batch, _ = gathered = stock(scheduler_output, dummy_run)
         self.state.some_rank_draws = None
-        if should_skip_dp_coordination():
+        if not self.state.ranks_vote_on_draws or should_skip_dp_coordination():
             return gathered
         sampler, group, draws = self.state.draft_sampler, get_dp_group(), False
         if batch is not None and sampler is not None and sampler.is_wanted:

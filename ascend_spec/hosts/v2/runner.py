@@ -15,6 +15,7 @@ from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
 from ascend_spec.hosts.messages import step_config_of
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override, set_existing_attrs
+from ascend_spec.hosts.planning.common import ranks_draft_in_step
 from ascend_spec.hosts.planning.schedule_v2 import capture_each_length_for_any_batch
 from ascend_spec.hosts.v2.nan_guard import (
     GuardedSampler,
@@ -26,7 +27,6 @@ from ascend_spec.hosts.v2.proposer import SpecProposer, proposer_for
 from ascend_spec.hosts.v2.rank_draws import SharedDraw
 from ascend_spec.hosts.v2.rank_lengths import SharedLength
 from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
-from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
 from ascend_spec.ops.interface import Fault
 from ascend_spec.policy.draft_mode import DraftMode
@@ -43,10 +43,6 @@ class SpecRunner(Mixin):
         self._spec_proposer: SpecProposer | None = None
         if state.plan.lengths:
             capture_each_length_for_any_batch()
-
-    def release_optional_graphs(self) -> None:
-        if self._spec_proposer is not None:
-            self._spec_proposer.release_second_graphs()
 
     def patch_targets(self) -> list[object]:
         """Returns the host's objects that patches may wrap in this engine."""
@@ -76,7 +72,7 @@ class SpecRunner(Mixin):
                 NanWithoutDrafts(self.speculator, state).attach()
             self._spec_proposer = proposer_for(self.speculator, state)
             self._spec_proposer.attach()
-            if ranks_share_a_version(plan, self.vllm_config):
+            if ranks_draft_in_step(self.vllm_config):
                 SharedDraw(self, state).attach()
         if plan.serves_sampling:
             settings = (state.verifier, plan.effective_rule, self.num_speculative_steps)

@@ -48,7 +48,9 @@ class SpecRejectionSampler(RejectionSampler):
     ) -> None:
         # The base class would need a speculative config, and a `coupled` server may have none.
         self.sampler, self.verifier, self.num_speculative_steps = sampler, verifier, max_drafts
-        self._slots = RequestSlots(sampler.sampling_states.max_num_reqs, method)
+        self._slots = RequestSlots(
+            sampler.sampling_states.max_num_reqs, method, sampler.req_states.max_model_len
+        )
         self._take_nan_rows, self._step_config = take_nan_rows, step_config
         self._sharded, self._editor = sharded, HostEditor(sampler)
         inject_mixin(sampler.sampling_states, _UnfilteredStates)
@@ -172,12 +174,12 @@ class _UnfilteredStates(Mixin):
 class RequestSlots:
     """Keeps the step's requests by the slot that the host gives to each."""
 
-    def __init__(self, count: int, method: Method) -> None:
+    def __init__(self, count: int, method: Method, max_model_len: int) -> None:
         self._method, self._ids = method, map(str, itertools.count())
         # The host's dummy runs sample for slots that hold no request.
         self._by_slot = [Request(id="idle", seed=0)] * count
         # Under sharded sampling a step has two batches: this rank's share, and all.
-        self._batch_of = lru_cache(maxsize=2)(RequestBatch)
+        self._batch_of = lru_cache(maxsize=2)(partial(RequestBatch, max_model_len=max_model_len))
 
     def replace(self, slot: int, params: SamplingParams) -> Request:
         """Puts a new request in the slot, and returns the one that had it."""

@@ -22,7 +22,6 @@ from ascend_spec.trial.workloads import Workload
 
 HOST_NEEDS_TRITON = True
 _GPU = "vllm.v1.worker.gpu"
-_PAST_ANY_PREFILL = 1 << 20  # Within one, the host takes drafts for placeholders.
 
 
 def host_sampler(work: Workload) -> Callable[[], Tensor]:
@@ -30,7 +29,7 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
 
     The host has no `coupled`, for which its `standard` stands in.
     """
-    plain, batch, logits = _plain_sampler(work), _input_batch(work.drafts), work.logits
+    plain, batch, logits = _plain_sampler(work), _input_batch(work), work.logits
     (size, num_spec_tokens), states = work.drafts.shape, plain.sampling_states
     settings = SimpleNamespace(
         num_speculative_tokens=num_spec_tokens,
@@ -70,7 +69,7 @@ def host_sampler(work: Workload) -> Callable[[], Tensor]:
 
 def plugin_sampler(work: Workload, backend: Backend) -> Callable[[], Tensor]:
     plain = _plain_sampler(work)
-    batch = _input_batch(work.drafts)
+    batch = _input_batch(work)
     size, num_spec_tokens = work.drafts.shape
     from ascend_spec.hosts.v2.sampler import SpecRejectionSampler
 
@@ -119,16 +118,20 @@ def _plain_sampler(work: Workload) -> Any:
     config = _start_host()
     size, num_spec_tokens = work.drafts.shape
     rows, vocab = work.logits.shape
-    max_history = max(len(prompt + output) for prompt, output in work.histories)
     device = work.logits.device
     states = import_module(f"{_GPU}.states").RequestState(
-        size, max_history + num_spec_tokens + 1, rows, num_spec_tokens, vocab, device
+        size, _max_history(work) + num_spec_tokens + 1, rows, num_spec_tokens, vocab, device
     )
     sampler = import_module(f"{_GPU}.sample.sampler").Sampler
     return sampler(config, size, vocab, device, states, num_speculative_tokens=num_spec_tokens + 1)
 
 
-def _input_batch(drafts: Tensor) -> Any:
+def _max_history(work: Workload) -> int:
+    return max(len(prompt + output) for prompt, output in work.histories)
+
+
+def _input_batch(work: Workload) -> Any:
+    drafts = work.drafts
     host, device = import_module(f"{_GPU}.input_batch"), drafts.device
     size, width = len(drafts), drafts.shape[1] + 1
     batch = host.InputBatch.make_dummy(
@@ -138,7 +141,7 @@ def _input_batch(drafts: Tensor) -> Any:
     return replace(
         batch,
         input_ids=torch.nn.functional.pad(drafts, (1, 0)).flatten(),
-        positions=rows % width + _PAST_ANY_PREFILL,
+        positions=rows % width + _max_history(work),  # In a prefill, drafts are placeholders.
         logits_indices=rows,
         expanded_idx_mapping=rows // width,
         expanded_local_pos=(rows % width).int(),

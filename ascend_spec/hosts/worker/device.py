@@ -32,10 +32,9 @@ def end_failed_capture(pool: object) -> None:
     generator.graphsafe_set_state(generator.clone_state())
 
 
-def free_memory(all_replicas: bool = False) -> int:
+def free_memory() -> int:
     """Returns the fewest free bytes on any rank of this pipeline stage. They must all call it."""
-    own = int(import_module("torch_npu").npu.mem_get_info()[0])
-    return min(of_all_ranks(own, all_replicas=all_replicas))
+    return min(of_all_ranks(int(import_module("torch_npu").npu.mem_get_info()[0])))
 
 
 def first_among_ranks(value: Value | None, **further: bool) -> Value | None:

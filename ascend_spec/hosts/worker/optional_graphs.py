@@ -7,10 +7,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
-from vllm_ascend.device_allocator.sleep_mem_optimized import AclGraphSleepWakeupManager
 
 from ascend_spec.hosts.log import logger
-from ascend_spec.hosts.patching import Stock, Wrapper, override
+from ascend_spec.hosts.patching import Stock
 from ascend_spec.hosts.planning.common import ranks_draft_in_step
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import end_failed_capture, first_among_ranks
@@ -64,18 +63,3 @@ def try_capture(
             *(KEY, what, failure),
         )
     return failure is None
-
-
-class ReleasedForSleep(Wrapper):
-    """Frees the optional graphs, which the host does not know of, when it frees its own."""
-
-    HOST = AclGraphSleepWakeupManager
-
-    def __init__(self, host: Any, release: Callable[[], None]) -> None:
-        super().__init__(host)
-        self._release = release
-
-    @override
-    def sleep(self, stock: Stock) -> None:
-        self._release()
-        stock()

@@ -11,8 +11,8 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ascend_spec.hosts.planning.common import ranks_draft_in_step
-from ascend_spec.hosts.planning.plan import Plan
-from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.votes import all_have_a_draft_sampler
 
 Place = tuple[dict[Any, Any], Any]  # One of the host's tables, and a key of it.
 
@@ -31,11 +31,15 @@ def sizes_with_a_second_graph(sizes: Iterable[int], vllm_config: VllmConfig) -> 
     return sorted(set(sizes))[: _MOST_BESIDE_PIECEWISE if has_piecewise else None]
 
 
-def ranks_share_a_version(plan: Plan, vllm_config: VllmConfig) -> bool:
-    """Returns whether ranks must agree on the draw, as their graphs hold common collectives."""
-    has_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-    may_draw = plan.draft_mode is not DraftMode.ARGMAX
-    return bool(has_graphs and may_draw and ranks_draft_in_step(vllm_config))
+def may_capture_without_the_draw(state: SpecState, vllm_config: VllmConfig) -> bool:
+    """Returns whether there is to be such a version, and from then on lets the ranks vote on it.
+
+    A MoE model's data-parallel ranks replay collectives together, and so need the same version.
+    """
+    if not ranks_draft_in_step(vllm_config):
+        return state.draft_sampler is not None
+    state.ranks_vote_on_draws = all_have_a_draft_sampler()
+    return state.ranks_vote_on_draws
 
 
 def num_sizes_with_fewer_passes(num_versions: int, vllm_config: VllmConfig) -> int:

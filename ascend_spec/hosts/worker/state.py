@@ -45,6 +45,7 @@ class SpecState:
         self.verifier = Verifier(backend, None, token_dtype, mixes_rules, plan.is_offline)
         self.reporter = StepReporter(max_num_reqs, device, plan.extends_drafter)
         self.step_config = SpecStepConfig()
+        self.ranks_vote_on_draws = False
         self.some_rank_draws: bool | None = None  # In this step, if ranks have voted on it.
         self._max_model_len = model.max_model_len
         self._lookup: Lookup | None = None

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_dp_group
 
 from ascend_spec.hosts.messages import LengthVote
+from ascend_spec.options import KEY
 from ascend_spec.policy.schedule import Shape
 
 AllReduce = Callable[[Tensor], object]
@@ -32,6 +34,21 @@ def exchange_votes(
 ) -> list[LengthVote]:
     columns = exchange(by_rank, (vote.verified, *vote.ordered, *vote.proposed), rank, all_reduce)
     return [LengthVote(each[0], Shape(*each[1:3]), Shape(*each[3:])) for each in columns]
+
+
+def announce_a_draft_sampler() -> None:
+    group = get_dp_group()
+    group.cpu_group.get_group_store().set(f"{KEY}/draws/{group.rank_in_group}", "1")
+
+
+def all_have_a_draft_sampler() -> bool:
+    """Returns whether all ranks have announced one. All have met since, in the host's captures.
+
+    It takes no collective, in which a rank that lacks the plugin would leave the others waiting.
+    """
+    group = get_dp_group()
+    names = [f"{KEY}/draws/{rank}" for rank in range(group.world_size)]
+    return bool(group.cpu_group.get_group_store().check(names))
 
 
 def any_rank_draws(by_rank: Tensor, draws: bool, rank: int, all_reduce: AllReduce) -> bool:

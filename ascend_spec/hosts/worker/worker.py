@@ -7,11 +7,11 @@ from vllm.distributed import get_pp_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override
+from ascend_spec.hosts.planning.common import ranks_draft_in_step
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import free_memory
-from ascend_spec.hosts.worker.optional_graphs import ReleasedForSleep
-from ascend_spec.hosts.worker.second_graphs import ranks_share_a_version
 from ascend_spec.hosts.worker.state import SpecState
+from ascend_spec.hosts.worker.votes import announce_a_draft_sampler
 from ascend_spec.ops.interface import Backend
 from ascend_spec.policy.draft_mode import DraftMode
 
@@ -34,8 +34,6 @@ class SpecWorker(Mixin):
         )
         self._spec_runner = inject_mixin(runner, runner_mixin)
         self._spec_runner.attach(self.spec_state, self)
-        release = self._spec_runner.release_optional_graphs
-        ReleasedForSleep(self.sleep_wakeup_manager.acl_graph, release).attach()
 
     @override
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
@@ -44,9 +42,9 @@ class SpecWorker(Mixin):
         state = self.spec_state
         # Only now, so that the KV cache is as large as on the stock host.
         if state.plan.draft_mode is DraftMode.ADAPTIVE and get_pp_group().is_last_rank:
-            # Ranks that capture the drafter's versions together must all have the same ones.
-            together = ranks_share_a_version(state.plan, self.vllm_config)
-            state.sample_drafts_within(free_memory(all_replicas=together))
+            state.sample_drafts_within(free_memory())
+        if state.draft_sampler is not None and ranks_draft_in_step(self.vllm_config):
+            announce_a_draft_sampler()
         if (state.plan.has_lookup_shapes or state.plan.rescues) and get_pp_group().is_last_rank:
             state.start_lookup(free_memory())
         targets = [self, *self._spec_runner.patch_targets()]
