@@ -225,7 +225,7 @@ def test_moe_ranks_serve_in_graphs_if_one_lacks_the_plugin(tmp_path):
         commands.append((args.pop("model"), as_flags(args), tmp_path / f"{index}.log", variables))
     with serve_together(commands) as (server,):
         replies = OverHttp([server.url], [server]).complete(
-            ["abc"] * 4, temperature=0, max_tokens=9
+            ["abc"] * 4, [{}] * 4, temperature=0, max_tokens=9
         )
     assert [len(reply.tokens) for reply in replies] == [9] * 4
     assert len({tuple(reply.tokens) for reply in replies}) == 1

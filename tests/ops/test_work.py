@@ -23,7 +23,7 @@ def work_of(case, backend, vocab):
 
 @pytest.mark.parametrize("case", ["drafting", "unfiltered-drafting"])
 def test_the_torch_back_ends_operators_in_a_step_with_sampled_drafts(case):
-    assert work_of(case, TorchBackend(), 2000)[0].launches <= 250
+    assert work_of(case, TorchBackend(), 2048)[0].launches <= 250
 
 
 def test_the_torch_back_ends_memory_under_top_p():
