@@ -22,12 +22,12 @@ from ascend_spec.ops.triton_backend.common import (
     max_or_nan,
     row_at,
 )
-from ascend_spec.ops.triton_backend.draws import TILES, challenge, take_tile, tile_bounds
+from ascend_spec.ops.triton_backend.draws import TILES, begin_draw, challenge, take_tile
 from ascend_spec.ops.triton_backend.noise import (
     COUPLED_STREAM,
     DRAFT_STREAM,
     PER_STEP,
-    num_noise_chunks,
+    noise_parts,
     store_noise,
 )
 from ascend_spec.ops.triton_backend.request_params import is_coupled, parameters_valid
@@ -69,7 +69,7 @@ def draft_scan_kernel(
 ) -> None:
     """Does what `scan_kernel` does, and copies the logits to q while it has them."""
     core, cores = tl.program_id(0), tl.num_programs(0)
-    pieces, chunks = tl.cdiv(vocab, SCAN_WIDTH), num_noise_chunks(vocab)
+    pieces, parts = tl.cdiv(vocab, SCAN_WIDTH), noise_parts(vocab, num_reqs)
     masses_at, maxima_at, totals_at = offsets_of(vocab)
     for item in range(core, num_reqs * pieces, cores):
         request, piece = item // pieces, item % pieces
@@ -86,14 +86,16 @@ def draft_scan_kernel(
         stats = row_at(row_stats, request, stats_stride)
         reduce_spans(x.to(tl.float32), stats, masses_at, maxima_at, totals_at, piece, temperature)
 
-    for item in range(cores - 1 - core, num_reqs * chunks, cores):
-        request = item // chunks
+    for item in range(cores - 1 - core, num_reqs * parts, cores):
+        request = item // parts
         if tl.load(temperatures + request) >= GREEDY_BELOW:
             step, couples = _step_of(request, steps, flags), is_coupled(request, coupled, flags)
             position = tl.load(positions + request) + tl.where(couples, step, 0)
             counter = tl.where(couples, COUPLED_STREAM, step.to(tl.int32) * PER_STEP + DRAFT_STREAM)
             stats = row_at(row_stats, request, stats_stride)
-            store_noise(stats, vocab, item % chunks, tl.load(seeds + request), position, counter)
+            store_noise(
+                stats, vocab, item % parts, parts, tl.load(seeds + request), position, counter
+            )
 
 
 @kernel
@@ -131,13 +133,16 @@ def draft_kernel(
             max_logit, threshold, sum_exp = summary_of(source, stats, vocab, temperature, flags)
             best, noise = 0.0, exp_noise(stats, vocab)
             for first in range(0, tl.where(max_logit > -INF, tl.cdiv(vocab, TILE), 0), TILES):
-                left = tile_bounds(stats, noise, vocab, first, max_logit, threshold, temperature)
-                bound = tl.max(left, 0)
+                bound, scales, left, taken = begin_draw(
+                    stats, noise, vocab, first, max_logit, threshold, temperature
+                )
                 while bound > best:
-                    tile, left, bound = take_tile(left, bound)
-                    x = load_padded(source, (first + tile) * TILE, vocab, -INF, TILE)
+                    tile, bound, left, taken = take_tile(
+                        bound, scales, left, taken, stats, noise, vocab, first, threshold
+                    )
+                    x = load_padded(source, tile * TILE, vocab, -INF, TILE)
                     kept = kept_weights(x, max_logit, threshold, temperature)
-                    token, best = challenge(token, best, kept, first + tile, noise)
+                    token, best = challenge(token, best, kept, tile, noise)
         else:
             maxima = span_maxima(stats, vocab)
             max_logit = max_or_nan(maxima, 0)

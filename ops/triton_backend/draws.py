@@ -24,7 +24,26 @@ _SPANS = tl.constexpr(TILES.value // SPAN_TILES.value)
 
 
 @triton.jit
-def tile_bounds(
+def _tile_bounds(
+    stats: tl.tensor,
+    noise: tl.tensor,
+    vocab: tl.tensor,
+    first: tl.tensor,
+    threshold: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Returns the bounds of the tiles from `first` on, relative to their spans' maxima."""
+    masses_at, _, _ = offsets_of(vocab)
+    count = tl.cdiv(vocab, TILE)
+    masses = load_padded(stats + masses_at, first, count, 0.0, WIDTH)
+    if threshold > -INF:
+        is_kept = load_padded(stats + TILE_MAXIMA, first, count, -INF, WIDTH) >= threshold
+        masses = tl.where(is_kept, masses, 0.0)
+    return masses / load_padded(noise + TILE, first, count, 1.0, WIDTH)
+
+
+@triton.jit
+def begin_draw(
     stats: tl.tensor,
     noise: tl.tensor,
     vocab: tl.tensor,
@@ -32,25 +51,39 @@ def tile_bounds(
     max_logit: tl.tensor,
     threshold: tl.tensor,
     temperature: tl.tensor,
-) -> tl.tensor:
-    """Returns the bounds of the tiles from `first` on, with 0 for those that cannot be drawn."""
-    masses_at, _, _ = offsets_of(vocab)
-    count, maxima = tl.cdiv(vocab, TILE), span_maxima(stats, vocab, first // SPAN_TILES, _SPANS)
-    masses = load_padded(stats + masses_at, first, count, 0.0, TILES)
-    masses = tl.reshape(masses, (_SPANS, SPAN_TILES))
-    masses = tl.reshape(masses * weights(maxima, max_logit, temperature)[:, None], (TILES,))
-    if threshold > -INF:
-        is_kept = load_padded(stats + TILE_MAXIMA, first, count, -INF, TILES) >= threshold
-        masses = tl.where(is_kept, masses, 0.0)
-    return masses / load_padded(noise + TILE, first, count, 1.0, TILES)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the largest bound from tile `first` on, and three vectors about those tiles' spans.
+
+    They hold each span's weight, the largest bound that it has left, and its tiles taken so far.
+    """
+    scales = weights(span_maxima(stats, vocab, first // SPAN_TILES, _SPANS), max_logit, temperature)
+    bounds = _tile_bounds(stats, noise, vocab, first, threshold, TILES)
+    left = scales * tl.max(tl.reshape(bounds, (_SPANS, SPAN_TILES)), 1)
+    return tl.max(left, 0), scales, left, tl.zeros((_SPANS,), tl.float32)
 
 
 @triton.jit
-def take_tile(left: tl.tensor, bound: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the tile that has the largest `bound`, the bounds without it, and their largest."""
-    tile = first_equal(left, bound, TILES)
-    left = tl.where(is_lane(tile, TILES), 0.0, left)
-    return tile, left, tl.max(left, 0)
+def take_tile(
+    bound: tl.tensor,
+    scales: tl.tensor,
+    left: tl.tensor,
+    taken: tl.tensor,
+    stats: tl.tensor,
+    noise: tl.tensor,
+    vocab: tl.tensor,
+    first: tl.tensor,
+    threshold: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the tile that has the largest `bound`, and the next bound, `left` and `taken`."""
+    span = first_equal(left, bound, _SPANS)
+    here, start = is_lane(span, _SPANS), span * SPAN_TILES + first
+    bounds, lane = _tile_bounds(stats, noise, vocab, start, threshold, SPAN_TILES), span * 0
+    taken += tl.where(here, 1.0, 0.0)
+    for _ in range(tl.max(tl.where(here, taken, 0.0), 0).to(tl.int32)):
+        lane = first_equal(bounds, tl.max(bounds, 0), SPAN_TILES)
+        bounds = tl.where(is_lane(lane, SPAN_TILES), 0.0, bounds)
+    left = tl.where(here, scales * tl.max(bounds, 0), left)
+    return start + lane, tl.max(left, 0), left, taken
 
 
 @triton.jit

@@ -19,7 +19,7 @@ _FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
 _BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
 _WORD = tl.constexpr(2.0**32)
 _PER_WORD = tl.constexpr(2.0**-32)
-NOISE_CHUNK = tl.constexpr(512)
+NOISE_CHUNK = tl.constexpr(256)
 
 
 @triton.jit
@@ -46,24 +46,34 @@ def uniforms(key0: tl.tensor, key1: tl.tensor, counters: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def num_noise_chunks(vocab: tl.tensor) -> tl.tensor:
-    return tl.cdiv(num_tiles(vocab) + TILE, NOISE_CHUNK)
+def noise_parts(vocab: tl.tensor, num_draws: tl.tensor) -> tl.tensor:
+    """Returns how many cores share the noise of one draw."""
+    even_share = tl.maximum(tl.num_programs(0) // tl.maximum(num_draws, 1), 1)
+    return tl.minimum(even_share, tl.cdiv(num_tiles(vocab) + TILE, NOISE_CHUNK))
 
 
 @triton.jit
 def store_noise(
     stats: tl.tensor,
     vocab: tl.tensor,
-    chunk: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
     seed: tl.tensor,
     position: tl.tensor,
     counter: tl.tensor,  # The draw's first.
 ) -> None:
-    """Stores a chunk of the Exp(1) noise for a row's draw."""
+    """Stores a part of the Exp(1) noise for a row's draw."""
     key0, key1 = make_key(seed, position)
-    indices = chunk * NOISE_CHUNK + tl.arange(0, NOISE_CHUNK)
-    u = uniforms(key0, key1, counter + indices)
-    # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
-    values = tl.where(u < 1 / 16, series, -tl.log(1 - u))
-    tl.store(exp_noise(stats, vocab) + indices, values, indices < num_tiles(vocab) + TILE)
+    first, length, destination = (
+        part * NOISE_CHUNK,
+        num_tiles(vocab) + TILE,
+        exp_noise(stats, vocab),
+    )
+    while first < length:
+        indices = first + tl.arange(0, NOISE_CHUNK)
+        u = uniforms(key0, key1, counter + indices)
+        # Portable Triton has no log1p, and 1 - u would round away the small values that matter.
+        series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+        values = tl.where(u < 1 / 16, series, -tl.log(1 - u))
+        tl.store(destination + indices, values, indices < length)
+        first += parts * NOISE_CHUNK

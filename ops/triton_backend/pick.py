@@ -10,7 +10,7 @@ from ascend_spec.ops.triton_backend.common import (
     kernel,
     row_at,
 )
-from ascend_spec.ops.triton_backend.draws import TILES, challenge, take_tile, tile_bounds
+from ascend_spec.ops.triton_backend.draws import TILES, begin_draw, challenge, take_tile
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
 from ascend_spec.ops.triton_backend.row_stats import MAX_LOGIT, TOKEN, exp_noise
@@ -49,16 +49,19 @@ def pick_kernel(
             max_logit, threshold, _ = summary_of(source, stats, vocab, temperature, flags)
             token, best, noise = -1, 0.0, exp_noise(stats, vocab)
             for first in range(0, tl.where(max_logit > -INF, tl.cdiv(vocab, TILE), 0), TILES):
-                left = tile_bounds(stats, noise, vocab, first, max_logit, threshold, temperature)
-                bound = tl.max(left, 0)
+                bound, scales, left, taken = begin_draw(
+                    stats, noise, vocab, first, max_logit, threshold, temperature
+                )
                 while bound > best:
-                    tile, left, bound = take_tile(left, bound)
-                    at = (first + tile) * TILE
+                    tile, bound, left, taken = take_tile(
+                        bound, scales, left, taken, stats, noise, vocab, first, threshold
+                    )
+                    at = tile * TILE
                     x = read(
                         source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                     )
                     kept = kept_weights(x, max_logit, threshold, temperature)
-                    token, best = challenge(token, best, kept, first + tile, noise)
+                    token, best = challenge(token, best, kept, tile, noise)
             tl.store(stats + MAX_LOGIT, max_logit)
             tl.store(stats + TOKEN, tl.cast(token, tl.float32))
         item += tl.num_programs(0)

@@ -16,7 +16,7 @@ from ascend_spec.ops.triton_backend.common import (
     load_padded,
     row_at,
 )
-from ascend_spec.ops.triton_backend.draws import TILES, challenge, take_tile, tile_bounds
+from ascend_spec.ops.triton_backend.draws import TILES, begin_draw, challenge, take_tile
 from ascend_spec.ops.triton_backend.edits import edit_of, read
 from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
 from ascend_spec.ops.triton_backend.row_stats import (
@@ -134,11 +134,14 @@ def recover_kernel(
             # If rounding has left the residual empty, a second turn draws from p itself.
             token, best, first, tiles = -1, 0.0, 0, tl.cdiv(vocab, TILE)
             while first < tiles:
-                left = tile_bounds(stats, noise, vocab, first, max_logit, threshold, temperature)
-                bound = tl.max(left, 0)
+                bound, scales, left, taken = begin_draw(
+                    stats, noise, vocab, first, max_logit, threshold, temperature
+                )
                 while bound > best:
-                    tile, left, bound = take_tile(left, bound)
-                    at = (tile + first) * TILE
+                    tile, bound, left, taken = take_tile(
+                        bound, scales, left, taken, stats, noise, vocab, first, threshold
+                    )
+                    at = tile * TILE
                     x = read(
                         source, at, vocab, edit, copies, counts, prompts, before, step, flags, TILE
                     )
@@ -150,7 +153,7 @@ def recover_kernel(
                         kept = larger(kept - q * q_scale, 0.0)
                     else:
                         kept = tl.where(is_lane(draft - at, TILE), 0.0, kept)
-                    token, best = challenge(token, best, kept, tile + first, noise)
+                    token, best = challenge(token, best, kept, tile, noise)
                 first += TILES
                 if (first >= tiles) & ((token < 0) & (draft >= 0)):
                     first, draft = 0, -1

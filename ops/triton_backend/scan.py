@@ -25,7 +25,7 @@ from ascend_spec.ops.triton_backend.edits import edit_of, is_edited, read
 from ascend_spec.ops.triton_backend.noise import (
     COUPLED_STREAM,
     RECOVER_STREAM,
-    num_noise_chunks,
+    noise_parts,
     store_noise,
 )
 from ascend_spec.ops.triton_backend.request_params import is_coupled, rows_of
@@ -93,7 +93,7 @@ def scan_kernel(
 ) -> None:
     """Scans the rows that have no edits, and makes the noise for all."""
     core, cores = tl.program_id(0), tl.num_programs(0)
-    pieces, chunks = tl.cdiv(vocab, SCAN_WIDTH), num_noise_chunks(vocab)
+    pieces, parts = tl.cdiv(vocab, SCAN_WIDTH), noise_parts(vocab, num_reqs * draws_per_req)
     masses_at, maxima_at, totals_at = offsets_of(vocab)
     for item in range(core, num_reqs * rows_per_req * pieces, cores):
         request, step = item // pieces // rows_per_req, item // pieces % rows_per_req
@@ -106,8 +106,8 @@ def scan_kernel(
             reduce_spans(x, stats, masses_at, maxima_at, totals_at, piece, temperature)
 
     # From the last core down, as those have had the fewest pieces.
-    for item in range(cores - 1 - core, num_reqs * draws_per_req * chunks, cores):
-        request, step = item // chunks // draws_per_req, item // chunks % draws_per_req
+    for item in range(cores - 1 - core, num_reqs * draws_per_req * parts, cores):
+        request, step = item // parts // draws_per_req, item // parts % draws_per_req
         start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
         couples = is_coupled(request, coupled, flags)
         is_sampled = tl.load(temperatures + request) >= GREEDY_BELOW
@@ -115,7 +115,7 @@ def scan_kernel(
             seed, position = tl.load(seeds + request), tl.load(positions + request) + step
             counter = tl.where(couples, COUPLED_STREAM, RECOVER_STREAM)
             stats = row_at(row_stats, start + step, stats_stride)
-            store_noise(stats, vocab, item % chunks, seed, position, counter)
+            store_noise(stats, vocab, item % parts, parts, seed, position, counter)
 
 
 @kernel
