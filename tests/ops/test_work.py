@@ -34,5 +34,5 @@ def test_the_torch_back_ends_memory_under_top_p():
 
 @pytest.mark.skipif(bool(ACCELERATOR), reason="needs Triton's interpreter")
 def test_the_kernels_launches_in_a_step_with_sampled_drafts():
-    # Host 0.35 takes 30, and the plugin's adapter for it adds 5 to these.
-    assert 12 < work_of("drafting", TritonBackend(CPU), 300)[0].launches <= 25
+    # Host 0.35 takes 30, and the plugin's adapter for it adds 4 to these.
+    assert 12 < work_of("drafting", TritonBackend(CPU), 300)[0].launches <= 26

@@ -89,7 +89,7 @@ class SpecRejectionSampler(RejectionSampler):
                 logprobs_mode=sampler.logprobs_mode if logprobs_dims else None,
             )
         )
-        emitted = result.num_accepted.int() + 1
+        emitted = torch.add(result.num_accepted, 1, out=torch.empty_like(result.faults))
         logprobs = logprobs_dims and self._get_logprobs_tensors(
             result.token_ids,
             emitted,
