@@ -14,8 +14,8 @@ CPU = torch.device("cpu")
 _V1 = {"draft_mode": DraftMode.ADAPTIVE, "token_dtype": torch.int32}
 SERVERS = {
     "bf16": (torch.bfloat16, WarmupSpec(**_V1)),
-    "fp16": (torch.float16, WarmupSpec()),
-    "fp32": (torch.float32, WarmupSpec(method="standard")),
+    "fp16": (torch.float16, WarmupSpec(draft_mode=DraftMode.ADAPTIVE)),
+    "fp32": (torch.float32, WarmupSpec(draft_mode=DraftMode.ADAPTIVE)),
     "an fp32 head": (torch.float32, WarmupSpec(**_V1, draft_dtype=torch.bfloat16)),
 }
 EACH_SERVER = [
