@@ -3,6 +3,7 @@
 import pytest
 
 from tests.engine.test_clusters import DP2, FULL, ONE_FRONT_END, RECOMPUTE, cluster
+from tests.engine.test_model_families import DSA_CP, EP2, SPLIT_BY_TOKEN
 from tests.support import shapes
 from tests.support.features import runs
 from tests.support.host import IS_V1, oldest_and_newest, on_v2
@@ -41,6 +42,11 @@ def connected(connector, sides):
         pair(
             *("a pipeline prefills", "MooncakeConnectorV1", EXTENDED, runs("pipeline parallelism")),
             prefill={"pipeline_parallel_size": 2},
+        ),
+        pair(
+            *("sparse CP prefills", "MooncakeConnectorV1", EXTENDED, *SPLIT_BY_TOKEN),
+            model="deepseek_v32",
+            prefill=EP2 | DSA_CP,
         ),
         pair(
             *("V4", "MooncakeHybridConnector", EXTENDED),

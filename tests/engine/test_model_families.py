@@ -5,11 +5,19 @@ from functools import cache
 
 import pytest
 
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import POISON, checkpoint
 from tests.support import probes, shapes
 from tests.support.engine import Engine, with_graphs
 from tests.support.features import runs
-from tests.support.host import IS_V1, SLICES_FOR_THE_DRAFTER, oldest_and_newest, on_v1, on_v2
+from tests.support.host import (
+    IS_V1,
+    SLICES_FOR_THE_DRAFTER,
+    oldest_and_newest,
+    on_v1,
+    on_v2,
+    only_with,
+)
 from tests.support.oracle import Oracle
 from tests.support.shapes import InProcess, drafting, model_args
 
@@ -17,6 +25,8 @@ FULL = with_graphs("FULL_DECODE_ONLY", [8, 16])
 TP2 = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": True}}
 EP2 = {**TP2, "enable_expert_parallel": True}
 SHARED_DP = {"additional_config": {"enable_flashcomm1": True, "enable_shared_expert_dp": True}}
+DSA_CP = {"additional_config": {"enable_flashcomm1": True, "enable_dsa_cp": True}}
+SPLIT_BY_TOKEN = only_with(Releases(23, 23)), runs("sparse-attention CP")
 V4, W8A8, W4A8 = "DeepSeek-V4's attention", "W8A8_DYNAMIC weights", "W4A8_DYNAMIC weights"
 EAGER = {"enforce_eager": True}
 EXTENDED = pytest.mark.extended
@@ -33,6 +43,12 @@ def shape(name, model, method, rule, *marks, settings=None, in_ci=False, **args)
 def plain_drafts(model, method):
     with Engine(**model_args(model), **drafting(method, model=model)) as engine:
         return greedy_drafts(engine)
+
+
+def splits_attention_by_token(worker):
+    modules = worker.model_runner.get_model().modules()
+    parts = (part for module in modules for part in (module, getattr(module, "impl", None)))
+    return any(getattr(part, "enable_dsa_cp", False) is True for part in parts)
 
 
 def greedy_drafts(engine):
@@ -62,6 +78,18 @@ def greedy_drafts(engine):
         shape("W8A8", "deepseek_w8a8", "deepseek_mtp", "coupled", runs(W8A8), **FULL),
         shape("W4A8", "deepseek_w4a8", "deepseek_mtp", "standard", runs(W4A8), **FULL),
         shape("sparse", "deepseek_v32", "mtp", "coupled", runs("sparse attention"), **FULL),
+        shape("sparse, CP", "deepseek_v32", "mtp", "coupled", *SPLIT_BY_TOKEN, **EP2 | DSA_CP),
+        shape(
+            "sparse, CP, graphs",
+            "deepseek_v32",
+            "deepseek_mtp",
+            "standard",
+            *SPLIT_BY_TOKEN,
+            **EP2 | DSA_CP | FULL,
+        ),
+        shape(
+            "V4, CP", "v4", "mtp", "coupled", *SPLIT_BY_TOKEN, settings=EAGER, **EP2 | DSA_CP | FULL
+        ),
         shape("EAGLE3 on MLA", "deepseek", "eagle3", "coupled", **FULL),
         shape("DFlash on MLA", "deepseek", "dflash", "coupled", runs("dflash drafts"), **FULL),
         shape("DFlash on MLA", "deepseek", "dflash", "standard", on_v1, **FULL),
@@ -97,6 +125,8 @@ def test_promises(model, rule, drafter, args):
         assert all(engine.on_workers(probes.replays)) == ("compilation_config" in args)
         # V4's caches share their memory, so one's numbers can read as NaN in another's dtype.
         assert model.startswith("v4") or not any(engine.on_workers(probes.cache_holds_nan))
+        if "enable_dsa_cp" in args.get("additional_config", ()):
+            assert all(engine.on_workers(splits_attention_by_token))
         if "tensor_parallel_size" in args and (model, rule) == ("deepseek", "coupled"):
             assert ("with sequence parallelism" in engine.log) == SLICES_FOR_THE_DRAFTER
             steps = zip(greedy_drafts(engine), plain_drafts(model, drafter[0]), strict=True)
