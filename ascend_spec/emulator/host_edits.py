@@ -118,6 +118,7 @@ def _worker_on_cpu(module: Any) -> None:
 
 
 @edits.after("vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector")
+@edits_v1.after("vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend")
 @edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @edits_v1.after("vllm_ascend.ops.linear_op")
 @edits.after("vllm_ascend.quantization.methods.w4a8")

@@ -9,6 +9,7 @@ from ascend_spec.emulator import (
     device_path,
     engine_defaults,
     host_edits,
+    kv_store,
     memory,
     operators,
     runtime,
@@ -29,6 +30,7 @@ def install(torch_npu: ModuleType) -> None:
     memory.install()
     collectives.install()
     transfer_engine.install()
+    kv_store.install()
     for name in ("torch_npu.profiler", "torch_npu.op_plugin", "torch_npu.op_plugin.atb"):
         add_module(name)
     add_module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=do_nothing)

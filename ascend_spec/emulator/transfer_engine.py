@@ -29,6 +29,9 @@ class TransferEngine:
         threading.Thread(target=self._serve, daemon=True).start()
         return _DONE
 
+    def get_engine(self) -> "TransferEngine":
+        return self
+
     def get_rpc_port(self) -> int:
         return int(self._listener.address[1])
 

@@ -28,10 +28,13 @@ class NanDrafts:
         watched = hidden_states[: len(self._sums)].flatten(1)  # DeepSeek-V4's have streams.
         self._sums[: len(watched)].add_(watched.sum(1, dtype=torch.float32))
 
+    def so_far(self) -> Tensor:
+        return self._sums[: self._num_drafting].isnan()
+
     @torch.inference_mode()
     def take(self, num_drafting_next: int) -> Tensor:
         """Returns a NaN flag for each request that drafted since the last call, and resets them."""
-        flags = self._sums[: self._num_drafting].isnan()
+        flags = self.so_far()
         self._sums.zero_()
         self._num_drafting = num_drafting_next
         return flags

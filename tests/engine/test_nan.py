@@ -1,6 +1,7 @@
 """NaN ends the request that has it, with no made-up token, and no other."""
 
 import pytest
+import torch
 
 from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import POISON, checkpoint
@@ -124,16 +125,10 @@ def test_the_prefix_of_an_aborted_request_with_nan_is_not_served(crowded, oracle
 
 @extended_on_v2
 def test_nan_in_the_drafters_cache_alone_does_not_outlive_its_request(crowded, oracle):
-    def scale_the_drafters_norms(worker, factor):
-        layers = probes.drafter_of(worker).model.named_parameters()
-        for weight in (weight for name, weight in layers if "input_layernorm" in name):
-            worker.healthy = getattr(worker, "healthy", weight.data.clone())
-            weight.data.copy_(worker.healthy * factor)
-
-    crowded.on_workers(scale_the_drafters_norms, float("nan"))
+    crowded.on_workers(probes.scale_the_drafters_norms, float("nan"))
     assert crowded.tokens([STEM], temperature=0, max_tokens=4) == [oracle.greedy(STEM, 4)]
     assert crowded.on_workers(probes.cache_holds_nan) == [True], "nothing to wipe"
-    crowded.on_workers(scale_the_drafters_norms, 1.0)
+    crowded.on_workers(probes.scale_the_drafters_norms, 1.0)
     assert_no_nan_is_left(crowded, oracle)
 
 
@@ -238,3 +233,39 @@ def test_the_wipe_spares_the_constant_scales_of_an_mxfp_cache():
             engine.generate([prompt], temperature=0, max_tokens=8)
         (least,) = engine.on_workers(lambda w: [int(part.min()) for part in w.layer.kv_cache])
     assert least == [0, 0, 0, 127]
+
+
+@pytest.mark.extended
+def test_nan_that_a_connector_brings_does_not_outlive_a_request_that_never_ran(oracle, tmp_path):
+    """A layerwise connector sends KV before the prefill's logits show NaN."""
+
+    def write_nan(worker, file):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        caches = get_kv_transfer_group()._caches
+        torch.save([torch.full_like(cache[:1], torch.nan) for cache in caches], file)
+
+    args = speculating("eagle3") | connector(tmp_path, "kv_both") | {"num_gpu_blocks_override": 3}
+    with Engine(**args, async_scheduling=False) as engine:
+        engine.on_workers(write_nan, tmp_path / "sent")
+        receiving = STEM[:100], {"extra_args": {"kv_transfer_params": {"file": "sent"}}}
+        engine.call(run, [receiving], [0], (), {1: 0})
+        assert engine.on_workers(probes.cache_holds_nan) == [True], "nothing to wipe"
+        assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
+        assert engine.on_workers(probes.cache_holds_nan) == [False]
+
+
+def as_with_an_untried_family():
+    from ascend_spec.hosts.planning import features
+
+    features._FAMILIES["llama"] = features._FAMILIES["qwen"] = "Some family's layers"
+
+
+@pytest.mark.extended
+def test_a_cache_that_no_test_has_met_is_not_written_to():
+    args = speculating("eagle3") | {"model": checkpoint("poisoned"), "num_gpu_blocks_override": 8}
+    with Engine(**args, before=as_with_an_untried_family) as engine:
+        assert "NaN can outlive its request in: the blocks of Some family's layers" in engine.log
+        assert engine.generate([POISON])[0].finish_reason == "error"
+        assert engine.generate(["abc"])[0].finish_reason != "error"
+        assert engine.on_workers(probes.cache_holds_nan) == [True]

@@ -265,3 +265,10 @@ def record_drafter_work(worker):
             return propose(*args, **kwargs)
 
     setattr(drafter, name, recording)
+
+
+def scale_the_drafters_norms(worker, factor):
+    layers = drafter_of(worker).model.named_parameters()
+    for weight in (weight for name, weight in layers if "input_layernorm" in name):
+        worker.healthy = getattr(worker, "healthy", weight.data.clone())
+        weight.data.copy_(worker.healthy * factor)

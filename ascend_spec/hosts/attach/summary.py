@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 
 from ascend_spec.build import VERSION
 from ascend_spec.hosts.planning.common import host_varies_length
-from ascend_spec.hosts.planning.features import tested_and_untried
+from ascend_spec.hosts.planning.features import not_guarded, tested_and_untried
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.releases import installed
 from ascend_spec.options import KEY, OFF_SWITCH
@@ -39,6 +39,8 @@ def coverage_of(vllm_config: VllmConfig) -> str:
     lines = f"  tested without an NPU: {tested or 'none'}"
     if untried:
         lines += f"\n  untried: {untried}. Check this deployment with `ascend-spec qualify`."
+    if places := not_guarded(vllm_config):
+        lines += f"\n  NaN can outlive its request in: {', '.join(places)}"
     return lines
 
 

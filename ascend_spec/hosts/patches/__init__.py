@@ -18,6 +18,7 @@ from ascend_spec.hosts import traits
 from ascend_spec.hosts.patches import block_token_budget, lora_graphs, short_drafter
 from ascend_spec.hosts.patching import Wrapper, overrides_of
 from ascend_spec.hosts.planning.common import host_varies_length, options_of
+from ascend_spec.hosts.planning.connectors import KV_POOL, connectors_of
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.releases import Releases
 from ascend_spec.hosts.traits import V1_RUNNER, V2_RUNNER
@@ -86,6 +87,10 @@ def _is_asynchronous(config: Any) -> bool:
 
 def _drafts_asynchronously(config: Any) -> bool:
     return bool(config.speculative_config and _is_asynchronous(config))
+
+
+def _has_a_kv_pool(config: Any) -> bool:
+    return KV_POOL in connectors_of(config)
 
 
 def _may_sleep(config: Any) -> bool:
@@ -162,6 +167,7 @@ PATCHES = (
           "vllm#57356", when=_drafts_beside_embeds, essential=_is_asynchronous),
     Patch("sleeping_drafter_v1", "worker", "NPUWorker", V1_RUNNER, when=_may_sleep),
     Patch("sleeping_drafter_v2", "worker", "NPUWorker", V2_RUNNER, when=_may_sleep),
+    Patch("nan_in_kv_pool", "worker", "KVPoolWorker", Releases(23), when=_has_a_kv_pool),
     Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
           when=_replays_several_lengths, on_class=True),
 )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ascend_spec.hosts.planning.connectors import connectors_of, unguarded_connectors
 from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.hosts.releases import development_builds, host_series
 
@@ -24,13 +25,15 @@ _RUN_ON: dict[str, Sequence[int]] = {
         (*_V1_SUITE, 35),
     ),
     "eagle drafts": _V1_SUITE,
+    "sparse-attention CP": (23,),
     "LoRA": (*_V1_SUITE, 35),
     "dspark drafts": [26, 30, 35],
     **dict.fromkeys(
         [
             *("DeepSeek-V4's attention", "shared-expert DP", "images", "pipeline parallelism"),
             *("the connector MooncakeConnectorV1", "the connector MooncakeLayerwiseConnector"),
-            "the connector MooncakeHybridConnector",
+            *("the connector MooncakeHybridConnector", "the connector MultiConnector"),
+            "the connector AscendStoreConnector",
         ],
         (23, 35),
     ),
@@ -81,6 +84,20 @@ def tested_and_untried(config: Any) -> tuple[list[str], list[str]]:
     return [f for f in features if f in run], [f for f in features if f not in run]
 
 
+def unknown_cache(config: Any) -> str | None:
+    """Returns what gives the KV cache a layout that no test has met. Nothing wipes such a cache."""
+    if (dtype := config.cache_config.cache_dtype) not in ("auto", "bfloat16", "float16"):
+        return f"a KV cache in {dtype}"
+    attention = _attention(config.model_config)
+    return None if attention in _RUN_ON else attention
+
+
+def not_guarded(config: Any) -> list[str]:
+    """Returns where NaN can outlive its request, and then fail another."""
+    cache = unknown_cache(config)
+    return [*([f"the blocks of {cache}"] if cache else []), *unguarded_connectors(config)]
+
+
 def _features_of(config: Any) -> list[str]:
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
     transfer, speculative = config.kv_transfer_config, config.speculative_config
@@ -98,7 +115,7 @@ def _features_of(config: Any) -> list[str]:
         "external DP": parallel.data_parallel_external_lb,
         "Ray": "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend),
         "disaggregation": transfer is not None,
-        f"the connector {transfer and transfer.kv_connector}": transfer is not None,
+        **{f"the connector {name}": True for name in connectors_of(config)},
         "images": model.is_multimodal_model and not model.multimodal_config.language_model_only,
         "sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
         "LoRA": config.lora_config is not None,

@@ -48,6 +48,8 @@ class Quarantine(Wrapper):
         self._tainted: Blocks = {}  # Held, until no request uses them and they are zeroed.
         self._being_wiped: Blocks = {}
         self._to_wipe: list[int] = []
+        # By request, the blocks that a connector fills, until a step runs on them.
+        self._received: dict[str, list[KVCacheBlock]] = {}
         # The requests of the steps under way, and of the one before: its drafter reports later.
         self._unreported: deque[Collection[str]] = deque()
         self._num_steps = self._num_finished = 0
@@ -55,6 +57,8 @@ class Quarantine(Wrapper):
 
     def watch(self, request_id: str, hold: bool) -> None:
         """Notes the blocks of a request that leaves. Call it before the host frees them."""
+        # A sender may have met NaN, and no step has shown whether it did.
+        self._hold_for_a_wipe(self._received.pop(request_id, ()))
         if self._device_has_nan and any(request_id in step for step in self._unreported):
             blocks = {b.block_id: b for b in self._blocks_of(request_id) if self._is_on_device(b)}
             if hold:
@@ -68,7 +72,10 @@ class Quarantine(Wrapper):
     def taint(self, request_id: str) -> None:
         """Evicts the blocks of a request that met NaN, and holds them for a wipe."""
         left = (each.blocks for each in self._watched if each.request_id == request_id)
-        for block in itertools.chain(self._blocks_of(request_id), *map(dict.values, left)):
+        self._hold_for_a_wipe(itertools.chain(self._blocks_of(request_id), *map(dict.values, left)))
+
+    def _hold_for_a_wipe(self, blocks: Iterable[KVCacheBlock]) -> None:
+        for block in blocks:
             self._pool_of(block).evict_blocks({block.block_id})
             is_held = block.block_id in self._tainted or block.block_id in self._being_wiped
             if self._is_on_device(block) and not is_held:
@@ -79,6 +86,8 @@ class Quarantine(Wrapper):
         """Orders the wipe, unless the cache may be asleep."""
         self._num_steps += 1
         self._unreported.append(step.num_scheduled_tokens)
+        for request_id in self._received.keys() & step.num_scheduled_tokens:
+            del self._received[request_id]
         if is_awake or step.num_scheduled_tokens:
             self._wipe_unused()
             if self._to_wipe:
@@ -98,9 +107,13 @@ class Quarantine(Wrapper):
 
     @override
     def allocate_slots(self, stock: Stock, request: Request, *args: Any, **kwargs: Any) -> Any:
-        if self._num_finished < self._clean_after and kwargs.get("num_external_computed_tokens"):
+        receives = self._device_has_nan and kwargs.get("num_external_computed_tokens")
+        if receives and self._num_finished < self._clean_after:
             return None  # A connector may receive KV into a block ahead of its zeroing.
         new = stock(request, *args, **kwargs)
+        if receives and new is not None:  # The host's result may leave out the receiving blocks.
+            own = (block for block in self._blocks_of(request.request_id) if block.ref_cnt == 1)
+            self._received[request.request_id] = [*own]
         if not self._watched:
             return new
         if new is None and request.status == RequestStatus.RUNNING and self._let_go(self._watched):

@@ -22,6 +22,7 @@ class StepReporter:
         self._agreed: Shape | None = None
         self._replaced: tuple[Sequence[str], list[Tensor]] = (), []
         self._add_report: Callable[[Any], Any] | None = None
+        self._faults: Tensor | None = None
 
     def note_agreed(self, shape: Shape) -> None:
         self._agreed = shape
@@ -32,12 +33,18 @@ class StepReporter:
 
     def queue(self, faults: Tensor) -> None:
         """Starts the report's copy from the device. The host's wait for its tokens covers it."""
+        self._faults = faults
         (drafted, replaced), self._replaced, flags = self._replaced, ((), []), faults
         if self._watches_drafter:
             nan_drafts = self.nan_drafts.take(len(faults))
             flags = torch.cat([part.to(faults.dtype) for part in (faults, *replaced, nan_drafts)])
         on_cpu = flags.to("cpu", non_blocking=True)
         self._add_report = partial(_with_report, on_cpu, len(faults), drafted, self._agreed)
+
+    def met_nan(self) -> bool:
+        """Returns whether the latest step's target or drafter did. It waits for the device."""
+        in_logits = self._faults is not None and Fault.NAN in self._faults.cpu().numpy()
+        return bool(in_logits or self.nan_drafts.so_far().cpu().numpy().any())
 
     def send_with_empty_step(self, output: Any) -> Any:
         """Adds what the last step's drafter found, since no step with tokens may follow."""

@@ -12,6 +12,7 @@ from vllm.config import ModelConfig, VllmConfig
 from ascend_spec.hosts.log import logger
 from ascend_spec.hosts.messages import SpecStepConfig
 from ascend_spec.hosts.patching import Wrapper
+from ascend_spec.hosts.planning.features import unknown_cache
 from ascend_spec.hosts.planning.plan import Plan
 from ascend_spec.hosts.worker.device import synchronize
 from ascend_spec.hosts.worker.reports import StepReporter
@@ -47,6 +48,7 @@ class SpecState:
         self.step_config = SpecStepConfig()
         self.ranks_vote_on_draws = False
         self.some_rank_draws: bool | None = None  # In this step, if ranks have voted on it.
+        self._knows_the_cache = unknown_cache(vllm_config) is None
         self._max_model_len = model.max_model_len
         self._lookup: Lookup | None = None
         self._sampled: tuple[Sequence[str], Tensor]  # This step's requests, and their tokens.
@@ -103,8 +105,9 @@ class SpecState:
 
     def wipe_blocks(self, runner: object, num_blocks: int) -> None:
         """Zeroes the step's blocks in every layer, and waits: the scheduler then frees them."""
-        wipe(caches_to_wipe(runner), self.step_config.blocks_to_wipe, num_blocks, self._device)
-        synchronize()
+        if self._knows_the_cache:
+            wipe(caches_to_wipe(runner), self.step_config.blocks_to_wipe, num_blocks, self._device)
+            synchronize()
 
     def sample_drafts(self, slots: int | None = None) -> int:
         """Starts the draft sampler, and returns the bytes of its cache."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.distributed import get_pp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override
@@ -47,5 +48,13 @@ class SpecWorker(Mixin):
             announce_a_draft_sampler()
         if (state.plan.has_lookup_shapes or state.plan.rescues) and get_pp_group().is_last_rank:
             state.start_lookup(free_memory())
-        targets = [self, *self._spec_runner.patch_targets()]
+        targets = [self, *self._spec_runner.patch_targets(), *_connector_workers()]
         self._spec_patch(state.plan, targets, state).store_in(self.vllm_config)
+
+
+def _connector_workers() -> list[object]:
+    if not has_kv_transfer_group():
+        return []
+    group = get_kv_transfer_group()
+    connectors = getattr(group, "_connectors", [group])  # Those of a `MultiConnector`.
+    return [getattr(connector, "connector_worker", None) for connector in connectors]

@@ -10,7 +10,7 @@ from ascend_spec.tools.doctor import NEVER_RUN, Finding
 
 def check_command(engine_args: Any) -> Iterator[Finding]:
     from ascend_spec.hosts import traits
-    from ascend_spec.hosts.planning.features import tested_and_untried
+    from ascend_spec.hosts.planning.features import not_guarded, tested_and_untried
     from ascend_spec.hosts.planning.plan import Plan
     from ascend_spec.hosts.planning.storage import OFF_BECAUSE, recall
 
@@ -58,6 +58,8 @@ def check_command(engine_args: Any) -> Iterator[Finding]:
     )
     if untried:
         yield Finding("warning", NEVER_RUN, untried)
+    if places := not_guarded(config):
+        yield Finding("warning", "NaN guard", f"NaN can outlive its request in {', '.join(places)}")
 
 
 def _first_cause(error: Exception) -> Exception:

@@ -1,0 +1,150 @@
+"""The host's own KV pool, over the emulator's store."""
+
+import json
+
+import pytest
+
+from tests.checkpoints import POISON
+from tests.engine.test_clusters import RECOMPUTE, cluster
+from tests.engine.test_connectors import connected
+from tests.support import probes, shapes
+from tests.support.engine import Engine, sampling_params, speculating
+from tests.support.features import runs
+from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest
+from tests.support.proxy import proxy
+from tests.support.server import free_port
+from tests.support.shapes import OverHttp, drafting
+from tests.support.traffic import run
+
+EXTENDED = pytest.mark.extended
+pytestmark = oldest_and_newest
+PROMPT = "ponm" * 100  # Three whole blocks. The host drops a hit's last for the drafter's sake.
+
+
+def variables(folder):
+    (folder / "store").mkdir()
+    config = {"metadata_server": "P2PHANDSHAKE", "master_server_address": str(folder / "store")}
+    (folder / "mooncake.json").write_text(json.dumps(config))
+    return {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json"), "PYTHONHASHSEED": "0"}
+
+
+def pool(role, **settings):
+    settings |= {"lookup_rpc_port": str(free_port())}
+    return {
+        "kv_connector": "AscendStoreConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": settings,
+    }
+
+
+def pooled(folder, env=None, load_async=False, **args):
+    args |= {"kv_transfer_config": pool("kv_both", load_async=load_async), "max_model_len": 512}
+    args |= {"enable_prefix_caching": False, "max_num_batched_tokens": 256}
+    return Engine(**speculating("mtp"), **args, env=variables(folder) | (env or {}))
+
+
+def reply_and_hit(llm, prompt):
+    """Returns the reply, and how many of the prompt's tokens it did not compute."""
+    llm.generate("abc", sampling_params(max_tokens=3), use_tqdm=False)  # Lets the saves end.
+    params = sampling_params(temperature=0, max_tokens=24, ignore_eos=True)
+    (result,) = llm.generate(prompt, params, use_tqdm=False)
+    return list(result.outputs[0].token_ids), result.num_cached_tokens
+
+
+def reply_and_acceptance(engine, prompt):
+    """Leaves the few drafts of the request that lets the saves end in both of two counts."""
+    before = engine.metric("spec_decode_num_accepted_tokens")
+    tokens, hit = engine.call(reply_and_hit, prompt)
+    return tokens, hit, engine.metric("spec_decode_num_accepted_tokens") - before
+
+
+@pytest.fixture(
+    scope="module", params=[False, pytest.param(True, marks=EXTENDED)], ids=["sync", "async"]
+)
+def engine(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pool")
+    with pooled(folder, load_async=request.param, num_gpu_blocks_override=9) as engine:
+        yield engine
+
+
+@extended_on_v2
+@runs("the connector AscendStoreConnector")
+def test_a_passing_nan_does_not_reach_the_pool_and_a_hit_keeps_the_acceptance(engine, oracle):
+    (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
+    assert engine.generate([PROMPT])[0].finish_reason == "error"
+    engine.on_workers(probes.set_embedding, ord("p"), healthy)
+    tokens, hit, accepted = reply_and_acceptance(engine, PROMPT)
+    assert (tokens, hit) == (oracle.greedy(PROMPT, 24), 0)
+    assert accepted > 8
+    again, hit, accepted_again = reply_and_acceptance(engine, PROMPT)
+    assert (again, accepted_again) == (tokens, accepted)
+    assert hit >= 256
+
+
+@EXTENDED
+def test_nan_in_the_drafter_alone_does_not_reach_it_either(engine):
+    prompt = "mnop" * 100
+    engine.on_workers(probes.scale_the_drafters_norms, float("nan"))
+    assert engine.generate([prompt], max_tokens=2, ignore_eos=True)[0].finish_reason == "length"
+    engine.on_workers(probes.scale_the_drafters_norms, 1.0)
+    _, hit, accepted = reply_and_acceptance(engine, prompt)
+    assert hit == 0
+    assert accepted > 8
+
+
+@EXTENDED
+def test_wipes_beside_loads_erase_none_of_them(engine, oracle):
+    """Requests with NaN and aborts keep the few blocks of the cache changing hands."""
+    prompts = ["nmpo" * 70, "ompn" * 70]
+    for prompt in prompts:
+        engine.call(reply_and_hit, prompt)
+    (healthy,) = engine.on_workers(probes.set_embedding, ord(POISON), float("nan"))
+    greedy = {"temperature": 0, "max_tokens": 12}
+    failing = POISON + PROMPT[:300], greedy
+    requests = [failing, (prompts[0], greedy), failing, (prompts[1], greedy)] * 2
+    before = engine.metric("external_prefix_cache_hits")
+    replies = engine.call(run, requests, range(8), (), {3: 2, 7: 6})
+    engine.on_workers(probes.set_embedding, ord(POISON), healthy)
+    assert [reply.tokens for reply in replies[1::2]] == [oracle.greedy(p, 12) for p in prompts] * 2
+    assert engine.metric("external_prefix_cache_hits") > before
+
+
+@EXTENDED
+def test_the_stock_host_keeps_that_nan_for_good(tmp_path, oracle):
+    with pooled(tmp_path, {"ASCEND_SPEC": "0"}, num_gpu_blocks_override=64) as engine:
+        (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
+        engine.generate([PROMPT], max_tokens=1)
+        engine.on_workers(probes.set_embedding, ord("p"), healthy)
+        tokens, hit = engine.call(reply_and_hit, PROMPT)
+    assert hit >= 256
+    assert tokens != oracle.greedy(PROMPT, 24)
+
+
+@EXTENDED
+@runs("the connector MultiConnector")
+def test_a_pool_beside_a_transfer_from_prefill_to_decode(tmp_path, monkeypatch):
+    for name, value in variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    nodes = connected("MooncakeConnectorV1" if IS_V1 else "MooncakeConnectorV2", ({}, RECOMPUTE))
+    for node in nodes:
+        direct = node["kv_transfer_config"]
+        both = {"connectors": [direct, pool(direct["kv_role"])]}
+        node["kv_transfer_config"] = {
+            "kv_connector": "MultiConnector",
+            "kv_role": direct["kv_role"],
+        }
+        node["kv_transfer_config"] |= {"kv_connector_extra_config": both}
+    nodes = [node | {"enable_prefix_caching": False, "max_model_len": 512} for node in nodes]
+    speculation = drafting("mtp")
+    with (
+        cluster(tmp_path, nodes, "coupled", speculation) as (prefill, decode),
+        proxy(prefill.url, decode.url) as url,
+    ):
+        deployment = OverHttp([url], [decode])
+        shapes.assert_promises(
+            deployment, "deepseek", "coupled", **speculation, tolerance=shapes.MLA_PREFILL
+        )
+        first, second = (deployment.complete([PROMPT], [{}], temperature=0) for _ in range(2))
+        shapes.assert_same(second, first, "deepseek", shapes.MLA_PREFILL)
+        assert prefill.metric("vllm:external_prefix_cache_hits_total") >= 256
+        assert "nan_in_kv_pool" in prefill.log_file.read_text()
