@@ -11,7 +11,7 @@ from ascend_spec.ops.torch_backend.tiles import indices
 def draft_noise(batch: Batch, step: int | Tensor, vocab: int, coupled: Tensor | None) -> Tensor:
     """Returns the [B, length] noise of a step. A round's first step makes that of all its steps."""
     if (ahead := batch.draft_round) is None:
-        steps = step.reshape(-1, 1) if isinstance(step, Tensor) else range(step, step + 1)
+        steps = step.reshape(-1, 1) if isinstance(step, Tensor) else step
         return _noise_at(batch, steps, vocab, coupled)[:, 0]
     if ahead.noise is None:
         ahead.noise = _noise_at(batch, range(ahead.num_steps), vocab, coupled)
@@ -20,13 +20,13 @@ def draft_noise(batch: Batch, step: int | Tensor, vocab: int, coupled: Tensor | 
     return ahead.noise[:, step]
 
 
-def _noise_at(batch: Batch, steps: range | Tensor, vocab: int, coupled: Tensor | None) -> Tensor:
+def _noise_at(batch: Batch, steps: noise.Steps, vocab: int, coupled: Tensor | None) -> Tensor:
     """Returns [B, N, length], for N steps that all requests share or that each has for itself."""
     positions = batch.positions[:, None]
     if batch.method != "coupled" and coupled is None:
         return noise.make_exp_noise(keys_at(batch, positions), noise.Stream.DRAFT, vocab, steps)
     if isinstance(steps, range):
-        steps = indices(steps.stop, positions.device)[steps.start :]
+        steps = indices(len(steps), positions.device)
     if coupled is None or batch.method == "coupled":
         return noise.make_exp_noise(keys_at(batch, positions + steps), noise.Stream.COUPLED, vocab)
     couples = coupled[:, None]

@@ -85,7 +85,7 @@ class Distributions:
             both = self._masses(chunk, at, chain)[:, :, 0]
             p, draft = both[0], flat_places(self._token_ids[at], both.shape[2])
             store(p.view(-1), draft, p.view(-1)[draft].masked_fill_(is_fixed[at], TRACE))
-            tiled = as_tiles(both.flatten(0, 1))
+            tiled = as_tiles(both.flatten(0, 1))  # The rows of p, and then any of the residual.
             masses, rows = tiled.sum(2), indices(len(p), p.device)[:, None]
             if self._is_sampled is not None:
                 is_left = self._is_sampled[at] & (masses[len(p) :].amax(1, keepdim=True) > 0)
@@ -100,10 +100,8 @@ class Distributions:
 
         Both are scaled so that p's largest is 1.
         """
-        logits, summaries = (
-            self._logits[self._table.rows[at]][None],
-            self._summaries[:, at[0], at[1]],
-        )
+        logits = self._logits[self._table.rows[at]][None]
+        summaries = self._summaries[:, at[0], at[1]]
         if self._q is not None:
             slots = self._slots[chunk, :1].expand_as(at[0])
             logits = torch.cat([logits, self._q.logits[slots, self._steps[at]][None]])

@@ -138,7 +138,7 @@ class TritonBackend:
         self._scan(args)
         if by_torch:
             params = RowParams.of(batch, RowTable(logits, cu_num_logits, num_reqs, max_drafts + 1))
-            stats = torch_row_stats(logits, params)
+            stats = torch_row_stats(logits, params)  # Only its `max_logit` surely shows NaN.
             args.row_stats[:, :3] = stats._replace(finite_max=stats.max_logit).summaries()
         else:
             self._filter(args, searches)

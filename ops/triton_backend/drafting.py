@@ -73,14 +73,11 @@ def draft_scan_kernel(
     masses_at, maxima_at, totals_at = offsets_of(vocab)
     for item in range(core, num_reqs * pieces, cores):
         request, piece = item // pieces, item % pieces
-        ids, temperature = (
-            piece * SCAN_WIDTH + tl.arange(0, SCAN_WIDTH),
-            tl.load(temperatures + request),
-        )
+        ids = piece * SCAN_WIDTH + tl.arange(0, SCAN_WIDTH)
+        temperature = tl.load(temperatures + request)
         x = tl.load(row_at(logits, request, row_stride) + ids, mask=ids < vocab, other=-INF)
-        if (tl.where(is_coupled(request, coupled, flags), 0, q_depth) > 0) & (
-            temperature >= GREEDY_BELOW
-        ):
+        keeps_q = tl.where(is_coupled(request, coupled, flags), 0, q_depth) > 0
+        if keeps_q & (temperature >= GREEDY_BELOW):
             q_row = tl.load(q_slots + request) * q_depth + _step_of(request, steps, flags)
             tl.store(row_at(q_logits, q_row, vocab) + ids, x, mask=ids < vocab)
         stats = row_at(row_stats, request, stats_stride)
@@ -92,10 +89,8 @@ def draft_scan_kernel(
             step, couples = _step_of(request, steps, flags), is_coupled(request, coupled, flags)
             position = tl.load(positions + request) + tl.where(couples, step, 0)
             counter = tl.where(couples, COUPLED_STREAM, step.to(tl.int32) * PER_STEP + DRAFT_STREAM)
-            stats = row_at(row_stats, request, stats_stride)
-            store_noise(
-                stats, vocab, item % parts, parts, tl.load(seeds + request), position, counter
-            )
+            stats, seed = row_at(row_stats, request, stats_stride), tl.load(seeds + request)
+            store_noise(stats, vocab, item % parts, parts, seed, position, counter)
 
 
 @kernel
@@ -123,10 +118,8 @@ def draft_kernel(
 ) -> None:
     request = tl.program_id(0)
     while request < num_reqs:
-        source, stats = (
-            row_at(logits, request, row_stride),
-            row_at(row_stats, request, stats_stride),
-        )
+        source = row_at(logits, request, row_stride)
+        stats = row_at(row_stats, request, stats_stride)
         temperature = tl.load(temperatures + request)
         token, max_logit, threshold, sum_exp = -1, 0.0, 0.0, 0.0
         if temperature >= GREEDY_BELOW:
@@ -148,9 +141,8 @@ def draft_kernel(
             max_logit = max_or_nan(maxima, 0)
             if max_logit > -INF:
                 at = best_tile(stats, maxima, max_logit)
-                token = at + first_equal(
-                    load_padded(source, at, vocab, -INF, TILE), max_logit, TILE
-                )
+                x = load_padded(source, at, vocab, -INF, TILE)
+                token = at + first_equal(x, max_logit, TILE)
 
         valid = parameters_valid(
             request, temperature, positions, top_ks, top_ps, min_ps, max_top_k, flags

@@ -112,16 +112,12 @@ def recover_kernel(
         destination = token_ids + request * rows_per_req + step
         if tl.load(destination) == UNDRAWN:
             start, count = rows_of(request, bounds, rows_per_req, num_rows, flags)
-            first_stats, source = (
-                row_at(row_stats, start, stats_stride),
-                row_at(logits, start + step, row_stride),
-            )
+            first_stats = row_at(row_stats, start, stats_stride)
+            source = row_at(logits, start + step, row_stride)
             stats, noise = first_stats + step * stats_stride, exp_noise(first_stats, vocab)
             edit, before = edit_of(request, edits), drafts + request * (rows_per_req - 1)
-            temperature, is_sampled = (
-                tl.load(temperatures + request),
-                tl.load(stats + IS_SAMPLED) > 0,
-            )
+            temperature = tl.load(temperatures + request)
+            is_sampled = tl.load(stats + IS_SAMPLED) > 0
             max_logit, threshold = tl.load(stats + MAX_LOGIT), tl.load(stats + THRESHOLD)
             draft, weight = -1, 1.0
             if step < count - 1:

@@ -1,6 +1,7 @@
 """Lays out `row_stats`, in which each kernel leaves a row's results for the next, in fp32.
 
-A summary is as in `DraftDistributions`. The scan writes the spans' and the tiles' parts.
+A summary is as in `DraftDistributions`. After the single fields come the tiles' maxima and masses,
+the spans' maxima and masses, and a draw's noise, which the scan writes, and then the partial sums.
 """
 
 import math

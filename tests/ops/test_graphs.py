@@ -6,7 +6,12 @@ import torch
 from ascend_spec import SamplingBatch, sample_draft
 from ascend_spec.emulator import graphs, is_active
 from ascend_spec.ops.interface import Hints
+from ascend_spec.ops.torch_backend import TorchBackend
+from ascend_spec.policy.draft_mode import DraftMode
+from ascend_spec.step.drafts import DraftSampler
 from tests.support.rows import make_rows
+
+CPU = torch.device("cpu")
 
 
 def capture(function):
@@ -96,3 +101,15 @@ def test_drafting_and_verifying_replay_on_fewer_requests(backend, method):
             columns[name][:num_reqs] = value
         graph.replay()
         assert replayed[:num_reqs].equal(step(num_reqs))
+
+
+@pytest.mark.parametrize("mode", [DraftMode.SAMPLED, DraftMode.ADAPTIVE])
+@pytest.mark.parametrize("method", ["standard", "coupled"])
+def test_a_captured_draw_uploads_no_constant_that_its_warm_up_has_not(monkeypatch, method, mode):
+    """An upload during a capture fails on a device. This shape is no other test's."""
+    sampler = DraftSampler(TorchBackend(), method, (2, 3, 777), torch.float32, CPU, mode)
+    logits = make_rows("normal", 2, 777, 0)
+    warm = [sampler.sample(logits, step, captured=False) for step in range(3)]
+    monkeypatch.delattr(torch, "tensor")
+    for step, tokens in enumerate(warm):
+        assert sampler.sample(logits, step, captured=True).equal(tokens)
