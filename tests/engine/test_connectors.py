@@ -8,7 +8,7 @@ from tests.support import shapes
 from tests.support.features import runs
 from tests.support.host import IS_V1, oldest_and_newest, on_v2
 from tests.support.proxy import proxy
-from tests.support.server import free_port
+from tests.support.server import first_of_free_ports
 from tests.support.shapes import OverHttp, drafting
 
 pytestmark = oldest_and_newest
@@ -29,7 +29,7 @@ def connected(connector, sides):
     shared = {"kv_connector": connector}
     shared["kv_connector_extra_config"] = dict(zip(("prefill", "decode"), sizes, strict=True))
     return [
-        side | {"kv_transfer_config": shared | {"kv_role": role, "kv_port": free_port()}}
+        side | {"kv_transfer_config": shared | {"kv_role": role, "kv_port": first_of_free_ports()}}
         for side, role in zip(sides, ("kv_producer", "kv_consumer"), strict=True)
     ]
 

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import re
+import secrets
 import signal
 import socket
 import sys
@@ -26,6 +27,16 @@ ENGINE_DIED = re.compile("EngineCore failed to start|EngineDeadError")
 SMALL = ["--max-num-seqs", "32", "--max-num-batched-tokens", "512"]
 SMALL += ["--kv-cache-memory-bytes", str(256 << 20)]
 SMALL_AND_EAGER = [*SMALL, "--enforce-eager"]
+
+
+def first_of_free_ports(count=8):
+    """A connector's ranks count up from its port. These lie below those that Linux hands out."""
+    while True:
+        first = secrets.choice(range(20_000, 30_000, count))
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
 
 
 def free_port():
