@@ -54,7 +54,7 @@ class TorchBackend:
             zeros = real(0.0, logits.device).expand_as(token)
             stats = RowStats(max_logit, zeros, zeros, token=token)
         else:
-            if batch.hints.may_skip_filter is True and filters.sorts(params, vocab):
+            if filters.draft_spares_a_sort(params, vocab):
                 params = params.without_a_sort
             stats = row_stats(logits, params, draft_noise(batch, step, vocab, coupled))
         drawable = _drawable(stats.max_logit, _invalid_parameters(batch))

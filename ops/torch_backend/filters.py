@@ -14,6 +14,8 @@ from ascend_spec.ops.torch_backend.rules import first_true
 from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.tiles import by_chunk, indices, read_tiles, shares
 
+_NARROW_TOP_K = 50  # From a vocabulary of 25,600, `in_best_tiles` takes it.
+
 
 def small_top_k(params: RowParams, vocab: int) -> int:
     """Returns the largest top-k if `in_best_tiles` suits these rows, and otherwise 0."""
@@ -23,6 +25,12 @@ def small_top_k(params: RowParams, vocab: int) -> int:
 
 def sorts(params: RowParams, vocab: int) -> bool:
     return not ((params.top_k is None and params.top_p is None) or small_top_k(params, vocab))
+
+
+def draft_spares_a_sort(params: RowParams, vocab: int) -> bool:
+    """A small top-k shapes q too much to be left out. Only a short row is sorted for it."""
+    is_narrow = params.top_k is not None and 0 < (params.hints.max_top_k or 0) <= _NARROW_TOP_K
+    return params.hints.may_skip_filter is True and sorts(params, vocab) and not is_narrow
 
 
 def by_sort(tiled: Tensor, softmax: Softmax, params: RowParams) -> tuple[Tensor, Tensor]:
@@ -54,7 +62,8 @@ class _Ranked:
         self._masses = softmax.finite_max.new_empty(tiled.shape[:2])
         for rows in shares(len(tiled), 2):
             weights = softmax.of_rows(rows).weights(values[rows], counts_inf=False)
-            torch.sum(weights.view(tiled[rows].shape), 2, out=self._masses[rows])
+            # Batch invariance replaces `torch.sum` with a function that takes no `out`.
+            torch.ops.aten.sum(weights.view(tiled[rows].shape), [2], out=self._masses[rows])
             del weights
         # That leaves one tile too heavy: the last with +inf, which is the one that is read again.
         self._masses.clamp_(max=TILE)

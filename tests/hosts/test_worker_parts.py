@@ -17,6 +17,12 @@ from tests.support.outputs import runner_output
 
 CPU = torch.device("cpu")
 OUTPUT = runner_output(a=[5], b=[0])
+CONFIG = SimpleNamespace(
+    model_config=SimpleNamespace(
+        dtype=torch.float32, max_model_len=256, get_vocab_size=lambda: 100
+    ),
+    cache_config=SimpleNamespace(cache_dtype="fp8"),  # Which spares a model's description.
+)
 
 
 class Promise(AsyncModelRunnerOutput):
@@ -44,11 +50,9 @@ def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
 
 @pytest.mark.parametrize(("free", "slots"), [(1 << 30, 8), (60_000, 1), (0, 0)])
 def test_the_draft_cache_fits_the_free_memory_or_the_plan_says_argmax(plan_with, free, slots):
-    model = SimpleNamespace(dtype=torch.float32, max_model_len=256, get_vocab_size=lambda: 100)
-    config = SimpleNamespace(model_config=model, num_speculative_tokens=2)
     settings = {"max_num_reqs": 8, "device": CPU, "token_dtype": torch.int32}
     state = SpecState(
-        plan_with(draft_mode=DraftMode.ADAPTIVE, num_passes=2), TorchBackend(), config, **settings
+        plan_with(draft_mode=DraftMode.ADAPTIVE, num_passes=2), TorchBackend(), CONFIG, **settings
     )
     state.sample_drafts_within(free)
     assert (state.draft_sampler.cache.spare_slot if state.draft_sampler else 0) == slots
@@ -61,9 +65,8 @@ def test_the_draft_cache_fits_the_free_memory_or_the_plan_says_argmax(plan_with,
 def test_contexts_that_nobody_asked_for_need_memory_to_spare(
     plan_with, lookup_drafts, free, rescues
 ):
-    model = SimpleNamespace(dtype=torch.float32, max_model_len=256, get_vocab_size=lambda: 100)
     plan = plan_with(lookup_drafts=lookup_drafts, rescues=True)
     settings = {"max_num_reqs": 8, "device": CPU, "token_dtype": torch.int32}
-    state = SpecState(plan, TorchBackend(), SimpleNamespace(model_config=model), **settings)
+    state = SpecState(plan, TorchBackend(), CONFIG, **settings)
     state.start_lookup(free)
     assert state.plan.rescues == rescues

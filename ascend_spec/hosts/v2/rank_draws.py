@@ -23,7 +23,7 @@ class SharedDraw(WorkerWrapper):
     ) -> Any:
         """Votes in the next all-reduce. Ranks that skip it replay unlike graphs anyway."""
         batch, _ = gathered = stock(scheduler_output, dummy_run)
-        self.state.some_rank_draws = None
+        self.state.note_vote_on_draws(None)
         if not self.state.ranks_vote_on_draws or should_skip_dp_coordination():
             return gathered
         sampler, group, draws = self.state.draft_sampler, get_dp_group(), False
@@ -35,7 +35,7 @@ class SharedDraw(WorkerWrapper):
         def with_the_vote(by_rank: Tensor) -> Tensor:
             set_existing_attrs(group, cpu_all_reduce_=all_reduce)
             rank = self.host.dp_rank
-            self.state.some_rank_draws = any_rank_draws(by_rank, draws, rank, all_reduce)
+            self.state.note_vote_on_draws(any_rank_draws(by_rank, draws, rank, all_reduce))
             return by_rank
 
         set_existing_attrs(group, cpu_all_reduce_=with_the_vote)

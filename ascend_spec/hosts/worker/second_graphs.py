@@ -38,7 +38,8 @@ def may_capture_without_the_draw(state: SpecState, vllm_config: VllmConfig) -> b
     """
     if not ranks_draft_in_step(vllm_config):
         return state.draft_sampler is not None
-    state.ranks_vote_on_draws = all_have_a_draft_sampler()
+    if all_have_a_draft_sampler():
+        state.start_voting_on_draws()
     return state.ranks_vote_on_draws
 
 

@@ -79,6 +79,12 @@ class SpecState:
         """Overrules this rank's scheduler for one step, by the vote of all ranks."""
         self.step_config = replace(self.step_config, shape=shape)
 
+    def start_voting_on_draws(self) -> None:
+        self.ranks_vote_on_draws = True
+
+    def note_vote_on_draws(self, some_rank_draws: bool | None) -> None:
+        self.some_rank_draws = some_rank_draws
+
     def note_sampled(self, req_ids: Sequence[str], token_ids: Tensor) -> None:
         self._sampled = req_ids, token_ids
 
