@@ -123,6 +123,9 @@ class RowParams:
         if self.top_p is not None:
             like_top_p = (1 - self.top_p) * _MIN_P_FOR_TOP_P
             min_p = like_top_p if min_p is None else torch.maximum(min_p, like_top_p)
+        if self.top_k is not None:
+            best_only = (self.top_k == 1).float()  # A min-p of 1 keeps just what that top-k does.
+            min_p = best_only if min_p is None else torch.maximum(min_p, best_only)
         return replace(self, top_k=None, top_p=None, min_p=min_p)
 
     @cached_property

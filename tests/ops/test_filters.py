@@ -126,3 +126,13 @@ def test_on_the_torch_back_end_a_min_p_stands_in_for_a_drafts_top_p():
     logits, hints = make_rows("normal", 4, 9001, 0), Hints(may_skip_filter=True)
     found = drawn(TorchBackend(), logits, top_p=[0.5, 0.5, 1, 1], min_p=[0, 0.3] * 2, hints=hints)
     torch.testing.assert_close(found, drawn(TorchBackend(), logits, min_p=[0.1, 0.3, 0, 0.3]))
+
+
+@pytest.mark.parametrize(
+    ("vocab", "top_k", "most", "kept"),
+    [(9001, [1, 0, 900, 1], None, [1, 0, 0, 1]), (300, [1, 5, 50, 2], 50, [1, 5, 50, 2])],
+)
+def test_on_the_torch_back_end_a_draft_keeps_a_narrow_top_k(vocab, top_k, most, kept):
+    logits, hints = make_rows("normal", 4, vocab, 0), Hints(may_skip_filter=True, max_top_k=most)
+    found = drawn(TorchBackend(), logits, top_k=top_k, hints=hints)
+    torch.testing.assert_close(found, drawn(TorchBackend(), logits, top_k=kept))

@@ -38,8 +38,7 @@ def may_capture_without_the_draw(state: SpecState, vllm_config: VllmConfig) -> b
     """
     if not ranks_draft_in_step(vllm_config):
         return state.draft_sampler is not None
-    if all_have_a_draft_sampler():
-        state.start_voting_on_draws()
+    state.let_ranks_vote_on_draws(all_have_a_draft_sampler())
     return state.ranks_vote_on_draws
 
 

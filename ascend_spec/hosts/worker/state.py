@@ -79,8 +79,8 @@ class SpecState:
         """Overrules this rank's scheduler for one step, by the vote of all ranks."""
         self.step_config = replace(self.step_config, shape=shape)
 
-    def start_voting_on_draws(self) -> None:
-        self.ranks_vote_on_draws = True
+    def let_ranks_vote_on_draws(self, can_all_vote: bool) -> None:
+        self.ranks_vote_on_draws = can_all_vote
 
     def note_vote_on_draws(self, some_rank_draws: bool | None) -> None:
         self.some_rank_draws = some_rank_draws
