@@ -26,6 +26,7 @@ _LET_OFF = (
     "ascend_spec.hosts.v1.rank_lengths.",
     "ascend_spec.hosts.v1.sampling_metadata.",  # Outside an engine, it waits for the device.
     "ascend_spec.hosts.v2.rank_lengths.",
+    "ascend_spec.hosts.worker.device.of_all_ranks.",
     "ascend_spec.hosts.worker.votes.",
     "ascend_spec.trial.warmup.__init__.",
     "ascend_spec.trial.warmup._edits.",
