@@ -17,9 +17,10 @@ from tests.support.server import as_flags, serve
 pytestmark = pytest.mark.skipif(not emulator.is_active(), reason="sets the emulator's switch")
 
 
-def started(folder, log, **env):
+def started(folder, log, ranks=1, **env):
     args = speculating("mtp", 2) | with_graphs("FULL_DECODE_ONLY", [3]) | {"max_num_seqs": 1}
-    args, env = engine_args(**args), {SWITCH: "1", "VLLM_CACHE_ROOT": str(folder), **env}
+    args = engine_args(**args, tensor_parallel_size=ranks)
+    env = {SWITCH: "1", "VLLM_CACHE_ROOT": str(folder), **env}
     return serve(args.pop("model"), *as_flags(args), log_file=folder / log, env=env)
 
 
@@ -58,3 +59,9 @@ def test_torch_passes_its_trial_and_serves_if_the_kernels_fail(tmp_path, oracle)
     assert re.search("WARNING.*kernels failed.*did not compile.*torch back end serves", log)
     assert passed_stages(tmp_path, "torch") == ["check", "lookup", "host"]
     assert passed_stages(tmp_path, "triton") == []
+
+
+@pytest.mark.extended
+def test_two_ranks_start_and_serve(tmp_path, oracle):
+    with started(tmp_path, "log", ranks=2, **{FAILING_KERNELS: "1"}) as server:
+        assert_serves(server, oracle)
