@@ -16,7 +16,7 @@ from ascend_spec.ops.interface import (
     Fault,
     VerifyResult,
 )
-from ascend_spec.ops.torch_backend import filters, lookup, rules
+from ascend_spec.ops.torch_backend import lookup, rules
 from ascend_spec.ops.torch_backend.drafting import draft_noise, keep
 from ascend_spec.ops.torch_backend.edits import edited_logits, mask_in_place
 from ascend_spec.ops.torch_backend.forms import constant, flat_places, integer, real, store
@@ -54,7 +54,7 @@ class TorchBackend:
             zeros = real(0.0, logits.device).expand_as(token)
             stats = RowStats(max_logit, zeros, zeros, token=token)
         else:
-            if filters.draft_spares_a_sort(params, vocab):
+            if batch.hints.may_skip_filter is True:
                 params = params.without_a_sort
             stats = row_stats(logits, params, draft_noise(batch, step, vocab, coupled))
         drawable = _drawable(stats.max_logit, _invalid_parameters(batch))

@@ -14,8 +14,6 @@ from ascend_spec.ops.torch_backend.rules import first_true
 from ascend_spec.ops.torch_backend.softmax import Softmax
 from ascend_spec.ops.torch_backend.tiles import by_chunk, indices, read_tiles, shares
 
-_NARROW_TOP_K = 50  # From a vocabulary of 25,600, `in_best_tiles` takes it.
-
 
 def small_top_k(params: RowParams, vocab: int) -> int:
     """Returns the largest top-k if `in_best_tiles` suits these rows, and otherwise 0."""
@@ -25,12 +23,6 @@ def small_top_k(params: RowParams, vocab: int) -> int:
 
 def sorts(params: RowParams, vocab: int) -> bool:
     return not ((params.top_k is None and params.top_p is None) or small_top_k(params, vocab))
-
-
-def draft_spares_a_sort(params: RowParams, vocab: int) -> bool:
-    """A small top-k shapes q too much to be left out. Only a short row is sorted for it."""
-    is_narrow = params.top_k is not None and 0 < (params.hints.max_top_k or 0) <= _NARROW_TOP_K
-    return params.hints.may_skip_filter is True and sorts(params, vocab) and not is_narrow
 
 
 def by_sort(tiled: Tensor, softmax: Softmax, params: RowParams) -> tuple[Tensor, Tensor]:

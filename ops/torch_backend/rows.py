@@ -119,14 +119,11 @@ class RowParams:
     @cached_property
     def without_a_sort(self) -> "RowParams":
         """Returns those of a draft that may skip its filters: a min-p stands in for its top-p."""
-        min_p = self.min_p
-        if self.top_p is not None:
-            like_top_p = (1 - self.top_p) * _MIN_P_FOR_TOP_P
-            min_p = like_top_p if min_p is None else torch.maximum(min_p, like_top_p)
-        if self.top_k is not None:
-            best_only = (self.top_k == 1).float()  # A min-p of 1 keeps just what that top-k does.
-            min_p = best_only if min_p is None else torch.maximum(min_p, best_only)
-        return replace(self, top_k=None, top_p=None, min_p=min_p)
+        if self.top_p is None or self.top_k is not None:  # Nothing stands in for a top-k.
+            return self
+        like_top_p = (1 - self.top_p) * _MIN_P_FOR_TOP_P
+        min_p = like_top_p if self.min_p is None else torch.maximum(self.min_p, like_top_p)
+        return replace(self, top_p=None, min_p=min_p)
 
     @cached_property
     def last_rank(self) -> Tensor:

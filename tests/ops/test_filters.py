@@ -129,10 +129,9 @@ def test_on_the_torch_back_end_a_min_p_stands_in_for_a_drafts_top_p():
 
 
 @pytest.mark.parametrize(
-    ("vocab", "top_k", "most", "kept"),
-    [(9001, [1, 0, 900, 1], None, [1, 0, 0, 1]), (300, [1, 5, 50, 2], 50, [1, 5, 50, 2])],
+    ("vocab", "top_k", "most"), [(9001, [1, 0, 900, 2], None), (300, [1, 5, 50, 2], 50)]
 )
-def test_on_the_torch_back_end_a_draft_keeps_a_narrow_top_k(vocab, top_k, most, kept):
+def test_on_the_torch_back_end_a_draft_keeps_its_top_k(vocab, top_k, most):
     logits, hints = make_rows("normal", 4, vocab, 0), Hints(may_skip_filter=True, max_top_k=most)
     found = drawn(TorchBackend(), logits, top_k=top_k, hints=hints)
-    torch.testing.assert_close(found, drawn(TorchBackend(), logits, top_k=kept))
+    torch.testing.assert_close(found, drawn(TorchBackend(), logits, top_k=top_k))
