@@ -1,6 +1,6 @@
-"""Emulates Mooncake's store with a folder, so that the host's own KV pool runs.
+"""Emulates the stores of Mooncake and MemCache with a folder, so that the host's own KV pool runs.
 
-`master_server_address` in `mooncake.json` names the folder. Each object is a file, for good.
+Each object is a file, and none is evicted. Their methods return a negative code on failure.
 """
 
 import ctypes
@@ -13,34 +13,38 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ascend_spec.emulator.modules import add_module
+from ascend_spec.emulator.modules import add_module, do_nothing
+from ascend_spec.emulator.runtime import returning
 
 _DONE, _NOT_FOUND = 0, -704
+_OBJECT_SPAN = 1 << 28  # An address in MemCache is an object's number times this, and an offset.
+_TO_THE_STORE = 0
 
 Slices = Sequence[Sequence[int]]  # For each key, the addresses or the sizes of its parts.
 
 
 def install() -> None:
-    add_module("mooncake.store", MooncakeDistributedStore=Store, ReplicateConfig=SimpleNamespace)
+    add_module("mooncake.store", MooncakeDistributedStore=Mooncake, ReplicateConfig=SimpleNamespace)
+    add_module("memcache_hybrid", DistributedObjectStore=MemCache, ReplicateConfig=SimpleNamespace)
 
 
-class Store:
-    """Has Mooncake's methods for whole objects, which return a negative code on failure."""
+def _number_of(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:4], "big")
 
-    def setup(self, *, master_server_addr: str, **others: Any) -> int:
-        self._folder = Path(master_server_addr)
-        return _DONE
 
-    def close(self) -> int:
-        return _DONE
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_ubyte * size).from_address(address)
+
+
+class _Folder:
+    _folder: Path
+    close = returning(_DONE)
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
         return [int(self._file(key).exists()) for key in keys]
 
-    def batch_put_from_multi_buffers(
-        self, keys: Sequence[str], addresses: Slices, sizes: Slices, config: Any
-    ) -> list[int]:
-        """Keeps the first value of each key, as Mooncake does."""
+    def _put(self, keys: Sequence[str], addresses: Slices, sizes: Slices, *how: Any) -> list[int]:
+        """Keeps the first value of each key, as both stores do."""
         for key, *parts in zip(keys, addresses, sizes, strict=True):
             with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".part") as file:
                 file.writelines(map(ctypes.string_at, *parts))
@@ -49,18 +53,83 @@ class Store:
                     os.link(file.name, self._file(key))
         return [_DONE] * len(keys)
 
+    def _read(self, key: str, addresses: Sequence[int], sizes: Sequence[int]) -> int:
+        if not self._file(key).exists():
+            return _NOT_FOUND
+        with self._file(key).open("rb") as file:
+            return sum(map(file.readinto, map(_memory, addresses, sizes)))
+
+    def _file(self, key: str) -> Path:
+        return self._folder / hashlib.sha256(key.encode()).hexdigest()
+
+
+class Mooncake(_Folder):
+    """Has whole objects only. `master_server_address` in `mooncake.json` names the folder."""
+
+    batch_put_from_multi_buffers = _Folder._put
+
+    def setup(self, *, master_server_addr: str, **others: Any) -> int:
+        self._folder = Path(master_server_addr)
+        return _DONE
+
     def batch_get_into_multi_buffers(
         self, keys: Sequence[str], addresses: Slices, sizes: Slices
     ) -> list[int]:
         """Returns the number of bytes that it has read for each key."""
         return [*map(self._read, keys, addresses, sizes)]
 
-    def _read(self, key: str, addresses: Sequence[int], sizes: Sequence[int]) -> int:
-        if not self._file(key).exists():
-            return _NOT_FOUND
-        with self._file(key).open("rb") as file:
-            parts = zip(addresses, sizes, strict=True)
-            return sum(file.readinto((ctypes.c_ubyte * n).from_address(at)) for at, n in parts)
 
-    def _file(self, key: str) -> Path:
-        return self._folder / hashlib.sha256(key.encode()).hexdigest()
+class MemCache(_Folder):
+    """Also has objects that are written in parts. The folder is that of its config file."""
+
+    batch_put_from_layers = _Folder._put
+    register_buffer, batch_remove_lease = do_nothing, returning(_DONE)
+
+    def init(self, device_id: int, init_bm: bool) -> int:
+        self._folder = Path(os.environ["MMC_LOCAL_CONFIG_PATH"]).parent
+        return _DONE
+
+    def batch_get_into_layers(
+        self, keys: Sequence[str], addresses: Slices, sizes: Slices, direction: int
+    ) -> list[int]:
+        return [min(count, _DONE) for count in map(self._read, keys, addresses, sizes)]
+
+    def batch_alloc(self, keys: Sequence[str], sizes: Sequence[int], *how: Any) -> list[int]:
+        """Returns each object's address. No reader finds it until `batch_write_finish`."""
+        for key, size in zip(keys, sizes, strict=True):
+            with self._parts(_number_of(key)).open("ab") as file:
+                file.truncate(size)
+        return [_number_of(key) * _OBJECT_SPAN for key in keys]
+
+    def batch_copy(self, places: Any, addresses: Any, sizes: Any, direction: int, *how: int) -> int:
+        for place, address, size in zip(places, addresses, sizes, strict=True):
+            number, offset = divmod(int(place), _OBJECT_SPAN)
+            with self._parts(number).open("r+b") as file:
+                file.seek(offset)
+                copy = file.write if direction == _TO_THE_STORE else file.readinto
+                copy(_memory(int(address), int(size)))
+        return _DONE
+
+    def batch_write_finish(self, keys: Sequence[str], results: Sequence[int]) -> list[int]:
+        """Publishes each object, or removes it if its write failed."""
+        for key, result in zip(keys, results, strict=True):
+            if result == _DONE:
+                self._file(key).touch()
+            else:
+                self._file(key).unlink(missing_ok=True)
+        return [_DONE] * len(keys)
+
+    def batch_get_key_info(self, keys: Sequence[str]) -> list[Any]:
+        return [
+            SimpleNamespace(
+                size=returning(exists and self._parts(_number_of(key)).stat().st_size),
+                gva_list=returning([_number_of(key) * _OBJECT_SPAN] if exists else []),
+            )
+            for key, exists in zip(keys, self.batch_is_exist(keys), strict=True)
+        ]
+
+    def batch_add_lease(self, keys: Sequence[str], lease_ttl_ms: int) -> list[int]:
+        return [_DONE if exists else _NOT_FOUND for exists in self.batch_is_exist(keys)]
+
+    def _parts(self, number: int) -> Path:
+        return self._folder / str(number)

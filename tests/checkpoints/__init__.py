@@ -14,10 +14,17 @@ EOS = 0
 LETTERS = "abcdefghijklmnop"
 POISON = "~"  # Its embedding is NaN in `poisoned`, and in the targets of the other families.
 FAMILIES = ("dense", "deepseek", "qwen3_5", "block", "v4")
+NOT_IN_CI = ("qwen4", "minimax_m3", "glm5_next", "v41", "windowed")
+# What else a family is built from.
 BUILT_FROM = {
     "block": ("dense", "deepseek"),
     "v4": ("deepseek",),
-}  # What else a family is built from.
+    "qwen4": ("deepseek", "publishing", "qwen3_5"),
+    "minimax_m3": ("deepseek", "publishing"),
+    "glm5_next": ("deepseek", "publishing"),
+    "windowed": ("publishing",),
+    "v41": ("deepseek", "v4"),
+}
 ROOT = Path(__file__).parents[2]
 
 
@@ -29,7 +36,7 @@ def folder_of(family):
 
 
 def checkpoint(name):
-    family = next((family for family in FAMILIES if name.startswith(family)), "dense")
+    family = next((family for family in NOT_IN_CI + FAMILIES if name.startswith(family)), "dense")
     if not (folder := folder_of(family)).exists():
         subprocess.run([sys.executable, "-m", __name__, family], cwd=ROOT, check=True)
     return str(folder / name)

@@ -1,4 +1,4 @@
-"""Trains the named families, or all, and prints each one's folder."""
+"""Trains the named families, or those that CI needs, and prints each one's folder."""
 
 import sys
 import tempfile

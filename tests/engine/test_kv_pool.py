@@ -8,14 +8,15 @@ from tests.checkpoints import POISON
 from tests.engine.test_clusters import RECOMPUTE, cluster
 from tests.engine.test_connectors import connected
 from tests.support import probes, shapes
-from tests.support.engine import Engine, sampling_params, speculating
+from tests.support.engine import Engine, sampling_params, speculating, without_patch
 from tests.support.features import runs
-from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest
+from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest, on_v2
 from tests.support.proxy import proxy
 from tests.support.server import free_port
-from tests.support.shapes import OverHttp, drafting
+from tests.support.shapes import OverHttp, drafting, model_args
 from tests.support.traffic import run
 
+LAYERWISE = {"backend": "memcache", "use_layerwise": True}
 EXTENDED = pytest.mark.extended
 pytestmark = oldest_and_newest
 PROMPT = "ponm" * 100  # Three whole blocks. The host drops a hit's last for the drafter's sake.
@@ -25,7 +26,12 @@ def variables(folder):
     (folder / "store").mkdir()
     config = {"metadata_server": "P2PHANDSHAKE", "master_server_address": str(folder / "store")}
     (folder / "mooncake.json").write_text(json.dumps(config))
-    return {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json"), "PYTHONHASHSEED": "0"}
+    (folder / "store/memcache.conf").write_text("ock.mmc.local_service.dram.size = 0GB")
+    return {
+        "MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json"),
+        "MMC_LOCAL_CONFIG_PATH": str(folder / "store/memcache.conf"),
+        "PYTHONHASHSEED": "0",
+    }
 
 
 def pool(role, **settings):
@@ -37,10 +43,12 @@ def pool(role, **settings):
     }
 
 
-def pooled(folder, env=None, load_async=False, **args):
-    args |= {"kv_transfer_config": pool("kv_both", load_async=load_async), "max_model_len": 512}
-    args |= {"enable_prefix_caching": False, "max_num_batched_tokens": 256}
-    return Engine(**speculating("mtp"), **args, env=variables(folder) | (env or {}))
+def pooled(folder, settings, env=None, **args):
+    args = (
+        speculating("mtp") | {"enable_prefix_caching": False, "max_num_batched_tokens": 256} | args
+    )
+    args |= {"kv_transfer_config": pool("kv_both", **settings), "max_model_len": 512}
+    return Engine(**args, env=variables(folder) | (env or {}))
 
 
 def reply_and_hit(llm, prompt):
@@ -59,11 +67,16 @@ def reply_and_acceptance(engine, prompt):
 
 
 @pytest.fixture(
-    scope="module", params=[False, pytest.param(True, marks=EXTENDED)], ids=["sync", "async"]
+    scope="module",
+    params=[
+        pytest.param({}, id="Mooncake"),
+        pytest.param({"backend": "memcache", "load_async": True}, id="MemCache", marks=EXTENDED),
+        pytest.param(LAYERWISE, id="layerwise", marks=[EXTENDED, on_v2]),
+    ],
 )
 def engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pool")
-    with pooled(folder, load_async=request.param, num_gpu_blocks_override=9) as engine:
+    with pooled(folder, request.param, num_gpu_blocks_override=9) as engine:
         yield engine
 
 
@@ -111,13 +124,54 @@ def test_wipes_beside_loads_erase_none_of_them(engine, oracle):
 
 @EXTENDED
 def test_the_stock_host_keeps_that_nan_for_good(tmp_path, oracle):
-    with pooled(tmp_path, {"ASCEND_SPEC": "0"}, num_gpu_blocks_override=64) as engine:
+    with pooled(tmp_path, {}, {"ASCEND_SPEC": "0"}, num_gpu_blocks_override=64) as engine:
         (healthy,) = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
         engine.generate([PROMPT], max_tokens=1)
         engine.on_workers(probes.set_embedding, ord("p"), healthy)
         tokens, hit = engine.call(reply_and_hit, PROMPT)
     assert hit >= 256
     assert tokens != oracle.greedy(PROMPT, 24)
+
+
+def after_a_passing_nan(engine, prompt):
+    """Returns the replies and hits of two requests for a prompt that has failed once."""
+    healthy, *_ = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
+    assert engine.generate([prompt], max_tokens=1)[0].finish_reason == "error"
+    engine.on_workers(probes.set_embedding, ord("p"), healthy)
+    engine.call(lambda llm: llm.reset_prefix_cache())
+    first = engine.call(reply_and_hit, prompt)
+    engine.call(lambda llm: llm.reset_prefix_cache())
+    return first, engine.call(reply_and_hit, prompt)
+
+
+def staged():
+    return model_args("deepseek") | drafting("mtp") | {"pipeline_parallel_size": 2}
+
+
+def hybrid():
+    args = {"enable_prefix_caching": True, "prefix_match_unit": 16, "speculative_config": None}
+    return model_args("qwen3_5") | args
+
+
+@on_v2
+@EXTENDED
+@pytest.mark.parametrize(
+    ("patch", "settings", "args", "prompt"),
+    [
+        pytest.param("nan_in_layerwise_pool", LAYERWISE, dict, PROMPT, id="layerwise"),
+        pytest.param("nan_in_a_stage", LAYERWISE, staged, PROMPT, id="pipeline"),
+        pytest.param("nan_in_last_state", {}, hybrid, PROMPT[:48], id="hybrid"),
+    ],
+)
+def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, prompt):
+    with pooled(tmp_path_factory.mktemp("pool"), settings, **args()) as engine:
+        (tokens, hit), (again, hit_again) = after_a_passing_nan(engine, prompt + "a")
+        assert (len(tokens), hit, again) == (24, 0, tokens)
+        assert hit_again > 0
+        assert "NaN can outlive" not in engine.log
+    folder, before = tmp_path_factory.mktemp("pool"), without_patch(patch)
+    with pooled(folder, settings, before=before, **args()) as engine:
+        assert after_a_passing_nan(engine, prompt + "a")[1][0] != tokens
 
 
 @EXTENDED

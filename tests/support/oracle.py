@@ -4,8 +4,10 @@ It runs in a process that never imports the host, which patches transformers and
 """
 
 import functools
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -16,10 +18,10 @@ from tests.support.simulation import make_batch
 
 
 class Oracle:
-    def __init__(self, model="target"):
+    def __init__(self, model="target", **overrides):
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._known = {}
-        self._target = checkpoint(model)
+        self._target = checkpoint(model), json.dumps(overrides)
 
     def close(self):
         self._pool.shutdown()
@@ -83,15 +85,27 @@ class Oracle:
 
 
 @functools.cache
-def _load(name):
-    from transformers import AutoModelForCausalLM
+def _load(name, overrides="{}"):
+    import transformers
 
     torch.set_num_threads(1)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    transformers.logging.set_verbosity_error()  # It would list each drafter's weights.
+    overrides = json.loads(overrides)
+    if Path(name).name == "v41":  # transformers lacks it.
+        from tests.checkpoints import v41
+
+        return v41.load(name, **overrides).requires_grad_(False)
+    if Path(name, "reference").exists():
+        name = Path(name, "reference")
+    config, kind = transformers.AutoConfig.from_pretrained(name), transformers.AutoModelForCausalLM
+    config.get_text_config().update(overrides)
+    if config.model_type == "glm5_next":
+        kind = transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(name, config=config, dtype=torch.float32).requires_grad_(False)
 
 
-def _logits(name, sequences, positions=-1):
-    return _load(name)(torch.tensor(sequences)).logits[:, positions].numpy()
+def _logits(model, sequences, positions=-1):
+    return _load(*model)(torch.tensor(sequences)).logits[:, positions].numpy()
 
 
 def _chat(name, message, length):

@@ -159,7 +159,11 @@ def bias_the_sampler(worker):
 
 def set_embedding(worker, token, value):
     """Returns the row that it replaces."""
-    table = worker.model_runner.get_model().model.embed_tokens.weight.data
+    model = worker.model_runner.get_model()
+    layer = getattr(model, "language_model", model).model.embed_tokens
+    if not hasattr(layer, "weight"):  # A later stage of a pipeline.
+        return None
+    table = layer.weight.data
     old = table[token].tolist()
     table[token] = torch.tensor(value)
     return old

@@ -21,16 +21,17 @@ SAMPLING = {"temperature": 1.0, "top_k": 8}
 TRIALS = 8 if IS_V1 else 4
 # For logprobs. The host prefills MLA in bf16 whatever the dtype, which shows beside another path.
 FP32, MLA_PREFILL, BF16 = 2e-3, 0.03, 0.15
+BFLOAT16 = {"dtype": "bfloat16"}
+QUANTISED = BFLOAT16 | {"quantization": "ascend"}
+TEXT_ONLY = {"language_model_only": True}
 MODELS = {
-    "deepseek_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
-    "deepseek_w4a8": {"quantization": "ascend", "dtype": "bfloat16"},
-    "deepseek_v32": {"dtype": "bfloat16"},
-    "v4": {"dtype": "bfloat16"},
-    "v4_dspark": {"dtype": "bfloat16"},
-    "v4_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
-    "v4_dspark_w8a8": {"quantization": "ascend", "dtype": "bfloat16"},
+    **dict.fromkeys(["deepseek_v32", "v4", "v4_dspark", "minimax_m3"], BFLOAT16),
+    **dict.fromkeys(["deepseek_w8a8", "deepseek_w4a8", "v4_w8a8", "v4_dspark_w8a8"], QUANTISED),
+    "minimax_m3_w8a8": QUANTISED,
+    **dict.fromkeys(["qwen4", "glm5_next", "v41"], BFLOAT16 | TEXT_ONLY),
+    **dict.fromkeys(["qwen4_w4a8", "glm5_next_w8a8", "v41_w8a8"], QUANTISED | TEXT_ONLY),
     "qwen3_5_images": {"limit_mm_per_prompt": {"image": 1, "video": 0}},
-    "qwen3_5": {"language_model_only": True},
+    "qwen3_5": TEXT_ONLY,
 }
 
 
@@ -104,7 +105,9 @@ def model_args(model):
 
 def drafting(method, drafts=3, sampled=True, model="", **settings):
     if method in ("eagle3", "dflash"):
-        settings["model"] = checkpoint(f"deepseek_{method}")
+        settings["model"] = checkpoint(f"{model if model == 'windowed' else 'deepseek'}_{method}")
+    elif method == "dspark" and model.startswith("minimax_m3"):
+        settings["model"] = checkpoint(f"{model}/dspark")
     elif method == "dspark" and not model.startswith("v4"):  # V4 has its own in its checkpoint.
         settings["model"] = checkpoint("block_dspark_deepseek")
     if sampled:

@@ -11,19 +11,22 @@ from ascend_spec.emulator import graphs
 from ascend_spec.emulator.modules import add_module, lacking
 from ascend_spec.emulator.operators import (  # noqa: F401
     attention,
+    block_sparse_attention,
     compressed_attention,
     dense,
     gdn,
     hyper_connections,
     inputs,
+    kda,
     lora,
     mc2,
     mla,
     moe,
     quantised,
+    shared_entries,
     sparse_attention,
 )
-from ascend_spec.emulator.operators.registry import ATB, CUSTOM, FLA, STAND_INS, TORCH_NPU
+from ascend_spec.emulator.operators.registry import ATB, CANN, CUSTOM, FLA, STAND_INS, TORCH_NPU
 
 
 class MissingOperatorError(NotImplementedError, AttributeError):
@@ -37,13 +40,23 @@ def install(torch_npu: ModuleType) -> None:
     owners = {TORCH_NPU: torch_npu, ATB: add_module(ATB), CUSTOM: torch.ops._C_ascend}
     for name in ("fla_npu", "fla_npu.ops", FLA):
         owners[FLA] = add_module(name)
+    owners[CANN] = torch.ops.cann_ops_transformer
     for stand_in in STAND_INS:
         vars(owners[stand_in.owner])[stand_in.name] = stand_in.call
     for name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
         getattr(torch_npu, name).out = _into_buffer(getattr(torch_npu, name))
         setattr(torch_npu, f"_{name}_get_max_workspace", lambda *args, **kwargs: torch.empty(0))
     vars(torch_npu)["__getattr__"] = lacking(TORCH_NPU)
+    vars(torch.ops.npu)["npu_clipped_swiglu"] = torch_npu.npu_clipped_swiglu
     _name_missing_custom_operators()
+
+
+def install_cann_library() -> None:
+    """Makes its package importable. It has only our stand-ins, as the host probes for others."""
+    members = {each.name: each.call for each in STAND_INS if each.owner == CANN}
+    path = CANN
+    for part in ("", ".ops", ".attention", ".generic_block_sparse_attention"):
+        del vars(add_module(path := path + part, **members))["__getattr__"]
 
 
 def _into_buffer(operator: Callable[..., tuple[Tensor, Any]]) -> Callable[..., tuple[Tensor, ...]]:

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ascend_spec.emulator.operators.registry import TORCH_NPU, stands_for
 
-NO_MASK, CAUSAL = 0, 3
+NO_MASK, CAUSAL, BAND = 0, 3, 4
 
 
 def segments(ends: Iterable[int] | Tensor) -> Iterator[slice]:
@@ -85,7 +85,7 @@ def npu_scatter_pa_kv_cache(
     TORCH_NPU,
     reads_values=True,
     only={"input_layout": ["TND"], "antiquant_mode": [0]},
-    ignores="atten_mask num_heads block_size pre_tokens next_tokens",
+    ignores="atten_mask num_heads block_size",
 )
 def npu_fused_infer_attention_score(
     query: Tensor,
@@ -101,10 +101,13 @@ def npu_fused_infer_attention_score(
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
     softmax_lse_flag: bool = False,
+    pre_tokens: int = 0,
+    next_tokens: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns each request's attention output, and its log-sum-exp if asked for.
 
-    Query lengths are cumulative. Key lengths are too, unless the keys are paged.
+    Query lengths are cumulative. Key lengths are too, unless the keys are paged. In a band a token
+    sees `pre_tokens` keys before its own and `next_tokens` after it, and no earlier block is read.
     """
     width = query.shape[-1] if block_table is not None else value.shape[-1]
     if query_rope is not None and key_rope is not None:
@@ -116,11 +119,20 @@ def npu_fused_infer_attention_score(
         if block_table is None:
             keys, values = key[context], value[context]
         else:
-            pages = (block_table[request], context.stop, num_key_value_heads, width)
+            per_block = key[0].numel() // (num_key_value_heads * width)
+            first = context.stop - (tokens.stop - tokens.start) - pre_tokens
+            skipped = max(first, 0) // per_block if sparse_mode == BAND else 0
+            length = context.stop - skipped * per_block
+            pages = (block_table[request, skipped:], length, num_key_value_heads, width)
             keys, values = read_under_a_mask(key, *pages), read_under_a_mask(value, *pages)
         if not (len(queries := query[tokens]) and len(keys)):
             continue
-        mask = visible_keys(len(queries), len(keys), sparse_mode)
+        mask: Tensor | None
+        if sparse_mode == BAND:
+            ages = torch.arange(len(keys))[-len(queries) :, None] - torch.arange(len(keys))
+            mask = (ages <= pre_tokens) & (-ages <= next_tokens)
+        else:
+            mask = visible_keys(len(queries), len(keys), sparse_mode)
         output[tokens] = attend(queries, keys, values, scale, mask)
         if softmax_lse_flag:
             log_sum_exp[tokens] = log_total(queries, keys, scale, mask)

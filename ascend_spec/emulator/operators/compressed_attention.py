@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ascend_spec.emulator.operators.attention import CAUSAL, segments
 from ascend_spec.emulator.operators.dense import npu_rms_norm, npu_rotary_mul
-from ascend_spec.emulator.operators.registry import CUSTOM, Fixed, stands_for
-from ascend_spec.emulator.operators.sparse_attention import best_keys
+from ascend_spec.emulator.operators.registry import CANN, CUSTOM, Fixed, stands_for
+from ascend_spec.emulator.operators.sparse_attention import best_of, index_scores
 
 _WINDOW, _BLOCK_AND_OFFSET, _PLAN_SIZE = 4, 2, 1024
 _UNLIMITED = [(1 << 63) - 1]
@@ -27,12 +27,12 @@ _INDEXER: Fixed = {
 }
 
 
-def _entries(cache: Tensor, blocks: Tensor, places: Tensor) -> Tensor:
+def entries_at(cache: Tensor, blocks: Tensor, places: Tensor) -> Tensor:
     size = cache.shape[1]
     return cache[blocks[places // size].long(), places % size].flatten(1).float()
 
 
-def _requests(starts: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
+def requests_of(starts: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
     """Yields each request's index, its tokens and their positions, leaving out padding."""
     spans = zip(segments(starts[1:]), lengths.tolist(), strict=False)
     for request, (tokens, length) in enumerate(spans):
@@ -43,6 +43,28 @@ def _requests(starts: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, Ten
 def _closed_windows(positions: Tensor, ratio: int) -> Tensor:
     """Returns the indices of the compressed entries whose last token is among these."""
     return positions[(positions + 1) % ratio == 0] // ratio
+
+
+def best_entries(
+    query: Tensor,
+    key: Tensor,
+    key_scale: Tensor | None,
+    weights: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    block_table: Tensor,
+    count: int,
+    ratio: int,
+) -> Tensor:
+    """Returns [tokens, 1, count]: each token's best compressed entries, and then -1."""
+    picks = torch.full((len(query), 1, count), -1, dtype=torch.int32)
+    for request, tokens, positions in requests_of(starts, lengths):
+        closed = (positions[:, None] + 1) // ratio
+        held = (block_table[request], torch.arange(int(closed[-1])))
+        keys = entries_at(key, *held) * (1 if key_scale is None else entries_at(key_scale, *held))
+        best = best_of(index_scores(query[tokens], keys, weights[tokens]), held[1] < closed, count)
+        picks[tokens, 0, : best.shape[1]] = best
+    return picks
 
 
 @stands_for(CUSTOM, only={"rotary_mode": ["interleave"]})
@@ -76,7 +98,7 @@ def compressor_metadata(
     cos = rope_cos.new_ones(rows, 1, 1, rope_cos.shape[-1])
     sin = torch.zeros_like(cos)
     lengths, row = start_pos[:num_reqs] + cu_seqlens.diff()[:num_reqs], 0
-    for request, _, positions in _requests(cu_seqlens, lengths):
+    for request, _, positions in requests_of(cu_seqlens, lengths):
         blocks = block_table[request].tolist()
         for window in _closed_windows(positions, ratio).tolist():
             (column, offset), place = divmod(window, block_size), window * ratio
@@ -122,12 +144,12 @@ def compressor(
     """
     width, size, row = len(norm_weight), state_cache.shape[1], 0
     output = torch.zeros(len(rope_sin), width)
-    for request, tokens, positions in _requests(cu_seqlens, start_pos + cu_seqlens.diff()):
+    for request, tokens, positions in requests_of(cu_seqlens, start_pos + cu_seqlens.diff()):
         inputs, blocks = x[tokens].float(), state_block_table[request]
         scores = inputs @ wgate.float().T + ape[positions % cmp_ratio]
         states = torch.cat([inputs @ wkv.float().T, scores], dim=1)
         first = (int(positions[0]) // cmp_ratio + 1 - coff) * cmp_ratio
-        earlier = _entries(state_cache, blocks, torch.arange(max(first, 0), int(positions[0])))
+        earlier = entries_at(state_cache, blocks, torch.arange(max(first, 0), int(positions[0])))
         pages = blocks[positions // size].long()
         held = pages != 0  # The null block is left alone.
         state_cache[pages[held], positions[held] % size] = states[held]
@@ -160,17 +182,10 @@ def npu_vllm_quant_lightning_indexer(
     sparse_count: int,
     cmp_ratio: int,
 ) -> tuple[Tensor, None]:
-    """Returns [tokens, 1, sparse_count]: each token's best compressed entries, and then -1."""
-    picks = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
     starts = torch.cat([actual_seq_lengths_query.new_zeros(1), actual_seq_lengths_query])
-    for request, tokens, positions in _requests(starts, actual_seq_lengths_key):
-        closed = (positions[:, None] + 1) // cmp_ratio
-        held = (block_table[request], torch.arange(int(closed[-1])))
-        keys = _entries(key, *held) * _entries(key_dequant_scale, *held)
-        heads = weights[tokens].float() * query_dequant_scale[tokens]
-        best = best_keys(query[tokens], keys, heads, held[1] < closed, sparse_count)
-        picks[tokens, 0, : best.shape[1]] = best
-    return picks, None
+    scored = query, key, key_dequant_scale, weights.float() * query_dequant_scale
+    batch = starts, actual_seq_lengths_key, block_table
+    return best_entries(*scored, *batch, sparse_count, cmp_ratio), None
 
 
 @stands_for(CUSTOM, reads_values=True, only=_INDEXER, ignores="metadata")
@@ -235,16 +250,16 @@ def npu_sparse_attn_sharedkv(
     A head's sink takes a share of the softmax, and has no value.
     """
     output = torch.zeros_like(q)
-    for request, tokens, positions in _requests(cu_seqlens_q, seqused_kv):
+    for request, tokens, positions in requests_of(cu_seqlens_q, seqused_kv):
         if ori_sparse_indices is None:
             places = torch.arange(max(int(positions[0]) - ori_win_left, 0), int(positions[-1]) + 1)
-            keys = _entries(ori_kv, ori_block_table[request], places)
+            keys = entries_at(ori_kv, ori_block_table[request], places)
             ages = positions[:, None] - places
             visible = (ages >= 0) & (ages <= ori_win_left)
         else:
             slots = ori_sparse_indices[tokens, 0].long()
             places = slots[slots >= 0].unique()
-            keys = _entries(ori_kv, torch.arange(len(ori_kv)), places)
+            keys = entries_at(ori_kv, torch.arange(len(ori_kv)), places)
             visible = (slots[..., None] == places).any(1)
         if cmp_kv is not None and cmp_block_table is not None:
             closed = (positions[:, None] + 1) // cmp_ratio
@@ -252,7 +267,7 @@ def npu_sparse_attn_sharedkv(
             picked = places < closed
             if cmp_sparse_indices is not None:
                 picked &= (cmp_sparse_indices[tokens, 0, : len(places), None] == places).any(1)
-            keys = torch.cat([keys, _entries(cmp_kv, cmp_block_table[request], places)])
+            keys = torch.cat([keys, entries_at(cmp_kv, cmp_block_table[request], places)])
             visible = torch.cat([visible, picked], dim=1)
         scores = (softmax_scale * q[tokens].float() @ keys.T).where(visible[:, None], -torch.inf)
         scores = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], dim=2)
@@ -260,18 +275,13 @@ def npu_sparse_attn_sharedkv(
     return output, None
 
 
-_SIZES = (
-    "device batch_size head_dim num_heads_q num_heads_k num_heads_kv max_seqlen_q max_seqlen_k "
-    "max_seqlen_kv cmp_ratio cu_seqlens_q cu_seqlens_ori_kv cu_seqlens_cmp_kv seqused_q seqused_k "
-    "seqused_kv cmp_residual_k actual_seq_lengths_query actual_seq_lengths_key topk cmp_topk "
-    "sparse_count ori_mask_mode cmp_mask_mode ori_win_left ori_win_right layout_kv has_ori_kv "
-    "has_cmp_kv"
-)
-
-
-@stands_for(CUSTOM, "npu_sparse_attn_sharedkv_metadata", only=_INDEXER, ignores=_SIZES)
-@stands_for(CUSTOM, "npu_quant_lightning_indexer_v2_metadata", only=_INDEXER, ignores=_SIZES)
-@stands_for(CUSTOM, "npu_vllm_quant_lightning_indexer_metadata", only=_INDEXER, ignores=_SIZES)
+@stands_for(CANN, "generic_block_sparse_attention_metadata", takes_anything=True)
+@stands_for(CANN, "lightning_indexer_metadata", takes_anything=True)
+@stands_for(CUSTOM, "npu_sparse_flash_mla_metadata", takes_anything=True)
+@stands_for(CUSTOM, "npu_quant_sparse_lightning_indexer_metadata", takes_anything=True)
+@stands_for(CUSTOM, "npu_sparse_attn_sharedkv_metadata", takes_anything=True)
+@stands_for(CUSTOM, "npu_quant_lightning_indexer_v2_metadata", takes_anything=True)
+@stands_for(CUSTOM, "npu_vllm_quant_lightning_indexer_metadata", takes_anything=True)
 def plan_the_cores() -> Tensor:
     """Returns how the device would share the work among its cores, which changes no result."""
     return torch.zeros(_PLAN_SIZE, dtype=torch.int32)

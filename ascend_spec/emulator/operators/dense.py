@@ -49,9 +49,11 @@ def clamped_swiglu(x: Tensor, limit: float | None) -> Tensor:
     return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else npu_swiglu(x)
 
 
-@stands_for(TORCH_NPU, only={"interleaved": [False], "alpha": [1], "bias": [0]})
-def npu_clipped_swiglu(x: Tensor, *, limit: float) -> Tensor:
-    return clamped_swiglu(x, limit)
+@stands_for(TORCH_NPU, only={"interleaved": [False], "dim": [-1]})
+def npu_clipped_swiglu(x: Tensor, *, limit: float, alpha: float = 1.702, bias: float = 1) -> Tensor:
+    gate, up = x.float().chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias)).to(x.dtype)
 
 
 @stands_for(TORCH_NPU, ignores="customize_dtype input_dtype")

@@ -137,7 +137,7 @@ def _scan(
     query, key = (x.float().repeat_interleave(group, dim=1) for x in (query, key))
     outputs, states, state = [], [], state.float()
     for q, k, v, decay, rate in zip(query, key, value, log_decay.exp(), beta, strict=True):
-        state = state * decay[:, None, None]
+        state = state * decay.view(len(state), 1, -1)  # For a head, or for each key channel.
         surprise = v[..., None] - state @ k[..., None]
         state = state + rate[:, None, None] * surprise * k[:, None]
         outputs.append((state @ q[..., None])[..., 0])

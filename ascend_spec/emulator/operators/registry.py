@@ -10,6 +10,7 @@ from ascend_spec.emulator import graphs
 
 TORCH_NPU, ATB, CUSTOM = "torch_npu", "torch_npu.atb", "torch.ops._C_ascend"
 FLA = "fla_npu.ops.ascendc"  # A library of linear attention, which 0.35 uses.
+CANN = "cann_ops_transformer"  # CANN's own library of operators, which 0.35's newest models need.
 
 Fixed = Mapping[str, Collection[Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,6 +35,7 @@ def stands_for(
     reads_values: bool = False,
     only: Fixed | None = None,
     ignores: str = "",
+    takes_anything: bool = False,
 ) -> Callable[[Function], Function]:
     """Returns a decorator that registers a function as a stand-in, and leaves it as it is.
 
@@ -41,6 +43,7 @@ def stands_for(
         reads_values: it reads tensors in Python, so a graph must record it whole.
         only: keywords that it does not take, with the values at which that is right.
         ignores: keywords, apart by spaces, that change no result here.
+        takes_anything: no argument changes its result.
     """
     fixed, ignored = dict(only or {}), ignores.split()
 
@@ -50,6 +53,8 @@ def stands_for(
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if takes_anything:
+                return function()
             for key, value in kwargs.items():
                 if key not in taken and key not in ignored and value not in fixed.get(key, [None]):
                     raise NotImplementedError(f"the NPU emulator has no {label} with {key}={value}")

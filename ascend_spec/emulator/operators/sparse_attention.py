@@ -27,10 +27,15 @@ def _requests(ends: Tensor, lengths: Tensor) -> Iterator[tuple[int, slice, int, 
             yield request, tokens, length, mask
 
 
-def best_keys(query: Tensor, keys: Tensor, weights: Tensor, visible: Tensor, count: int) -> Tensor:
-    """Returns the places of each token's best visible keys, and then -1. `weights` are by head."""
+def index_scores(query: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
+    """Returns each token's score for each key. `weights` are by head."""
     by_head = (query.float() @ keys.float().T).relu()
-    scores = (by_head * weights[..., None]).sum(1).nan_to_num().where(visible, -torch.inf)
+    return (by_head * weights[..., None]).sum(1).nan_to_num()
+
+
+def best_of(scores: Tensor, visible: Tensor, count: int) -> Tensor:
+    """Returns the places of each token's best visible keys, and then -1."""
+    scores = scores.where(visible, -torch.inf)
     # A stable order gives a token the same keys in any batch, although relu makes many ties.
     best = scores.argsort(dim=1, descending=True, stable=True)[:, :count]
     return best.where(visible.gather(1, best), -1)
@@ -65,7 +70,7 @@ def npu_lightning_indexer(
     lengths = (actual_seq_lengths_query, actual_seq_lengths_key)
     for request, tokens, length, causal in _requests(*lengths):
         keys = read_pages(key, block_table[request], length, 1, key.shape[-1])[:, 0]
-        best = best_keys(query[tokens], keys, weights[tokens], causal, sparse_count)
+        best = best_of(index_scores(query[tokens], keys, weights[tokens]), causal, sparse_count)
         picks[tokens, 0, : best.shape[1]] = best
     return picks, None
 
@@ -86,14 +91,16 @@ def npu_sparse_flash_attention(
     *,
     query: Tensor,
     key: Tensor,
-    query_rope: Tensor,
-    key_rope: Tensor,
+    query_rope: Tensor | None,
+    key_rope: Tensor | None,
     sparse_indices: Tensor,
     scale_value: float,
     block_table: Tensor,
     actual_seq_lengths_query: Tensor,
     actual_seq_lengths_kv: Tensor,
 ) -> tuple[Tensor, None, None]:
+    if query_rope is None or key_rope is None:  # GLM-5-Next rotates nothing.
+        query_rope, key_rope = query[..., :1] * 0, torch.zeros_like(key[..., :1])
     output, queries = torch.zeros_like(query), torch.cat([query, query_rope], dim=-1)
     lengths = (actual_seq_lengths_query, actual_seq_lengths_kv)
     for request, tokens, length, causal in _requests(*lengths):

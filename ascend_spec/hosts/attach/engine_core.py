@@ -48,7 +48,8 @@ def _extend_scheduler(core: Any, settled: Plan, vllm_config: VllmConfig) -> None
 
     scheduler = inject_mixin(core.scheduler, SpecScheduler)
     scheduler.attach(settled)
-    plan = patches.apply("core", settled, [scheduler, core.structured_output_manager])
+    targets = [scheduler, scheduler.kv_cache_manager, core.structured_output_manager]
+    plan = patches.apply("core", settled, targets)
     plan.store_in(vllm_config)
     setattr(core, HANDSHAKE, scheduler.greet_frontend)
     for warning in filter(None, [*plan.warnings, slowness_warning(plan)]):

@@ -93,6 +93,15 @@ def _has_a_kv_pool(config: Any) -> bool:
     return KV_POOL in connectors_of(config)
 
 
+def _fills_a_pool_in_stages(config: Any) -> bool:
+    is_staged = config.parallel_config.pipeline_parallel_size > 1
+    return is_staged and _has_a_kv_pool(config)
+
+
+def _pools_a_hybrid(config: Any) -> bool:
+    return _has_a_kv_pool(config) and config.model_config.is_hybrid
+
+
 def _may_sleep(config: Any) -> bool:
     return bool(config.model_config.enable_sleep_mode)
 
@@ -132,6 +141,7 @@ PATCHES = (
           when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("recompute_padding", "core", "RecomputeScheduler", Releases(23, 24),
           when=_is_a_decode_node, essential=_recomputes_asynchronously),
+    Patch("nan_in_last_state", "core", "KVCacheManager", V2_RUNNER, when=_pools_a_hybrid),
 
     Patch("cache_reset_runner", "worker", "NPUModelRunner", Releases(23, 25), "vllm#49620"),
     Patch("resume_after_pause_runner", "worker", "NPUModelRunner", V1_RUNNER,
@@ -168,6 +178,9 @@ PATCHES = (
     Patch("sleeping_drafter_v1", "worker", "NPUWorker", V1_RUNNER, when=_may_sleep),
     Patch("sleeping_drafter_v2", "worker", "NPUWorker", V2_RUNNER, when=_may_sleep),
     Patch("nan_in_kv_pool", "worker", "KVPoolWorker", Releases(23), when=_has_a_kv_pool),
+    Patch("nan_in_layerwise_pool", "worker", "LayerwiseKVPoolWorker", V2_RUNNER,
+          when=_has_a_kv_pool),
+    Patch("nan_in_a_stage", "worker", "NPUModelRunner", V2_RUNNER, when=_fills_a_pool_in_stages),
     Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
           when=_replays_several_lengths, on_class=True),
 )

@@ -31,11 +31,13 @@ def unguarded_connectors(config: Any) -> list[str]:
     if (pool := connectors.get(KV_POOL)) is None:
         return found
     # In each of these, some KV is saved before the step's logits are known, or after its step.
+    is_v1, is_layerwise = traits.V1_RUNNER.holds(), pool.get("use_layerwise")
+    backend = str(pool.get("backend", "mooncake")).lower()
     saves_apart = {
-        "use_layerwise": pool.get("use_layerwise"),
+        f"use_layerwise on {backend}": is_layerwise and (is_v1 or backend != "memcache"),
+        "layerwise_num_shared_buffers": is_layerwise and pool.get("layerwise_num_shared_buffers"),
         "store_tp_size": "store_tp_size" in pool,
-        "a pipeline": config.parallel_config.pipeline_parallel_size > 1,
-        "a hybrid model": traits.V2_RUNNER.holds() and config.model_config.is_hybrid,
-        "no speculation": traits.V1_RUNNER.holds() and config.speculative_config is None,
+        "a pipeline": is_v1 and config.parallel_config.pipeline_parallel_size > 1,
+        "no speculation": is_v1 and config.speculative_config is None,
     }
     return found + [f"the KV pool with {name}" for name, is_on in saves_apart.items() if is_on]

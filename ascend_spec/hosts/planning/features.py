@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.planning.connectors import connectors_of, unguarded_connectors
 from ascend_spec.hosts.planning.storage import given_options
 from ascend_spec.hosts.releases import development_builds, host_series
 
-_ALL, _V1_SUITE = [*range(23, 31), 35], [23, 26, 30]
+_ALL, _V1_SUITE, _V2_SUITE = [*range(23, 31), 35], [23, 26, 30], [35]
 # The releases on which the tests run each feature. A test holds this table against the suite.
 _RUN_ON: dict[str, Sequence[int]] = {
     **dict.fromkeys(["GQA", "MLA", "full-decode graphs", "tensor parallelism"], _ALL),
@@ -39,6 +40,9 @@ _RUN_ON: dict[str, Sequence[int]] = {
     ),
     **dict.fromkeys(["prefill context parallelism", "decode context parallelism"], (35,)),
     **dict.fromkeys(["adaptive verification", "the connector MooncakeConnectorV2"], (35,)),
+    **dict.fromkeys(["Qwen4's layers", "MiniMax-M3's layers"], (35,)),
+    **dict.fromkeys(["GLM-5-Next's layers", "DeepSeek-V4.1's layers"], (35,)),
+    "a sliding window": (23, 35),
 }
 
 # Families with layers or caches of their own, by the start of their `model_type`.
@@ -86,10 +90,11 @@ def tested_and_untried(config: Any) -> tuple[list[str], list[str]]:
 
 def unknown_cache(config: Any) -> str | None:
     """Returns what gives the KV cache a layout that no test has met. Nothing wipes such a cache."""
-    if (dtype := config.cache_config.cache_dtype) not in ("auto", "bfloat16", "float16"):
-        return f"a KV cache in {dtype}"
     attention = _attention(config.model_config)
-    return None if attention in _RUN_ON else attention
+    # Each adapter's hosts lay out a family's caches in their own way.
+    series = _V2_SUITE if traits.V2_RUNNER.holds() else _V1_SUITE
+    is_known = any(minor in series for minor in _RUN_ON.get(attention, ()))
+    return _quantised_cache(config) or (None if is_known else attention)
 
 
 def not_guarded(config: Any) -> list[str]:
@@ -123,8 +128,10 @@ def _features_of(config: Any) -> list[str]:
         "prefix caching on a hybrid": model.is_hybrid and config.cache_config.enable_prefix_caching,
         "external_launcher": parallel.distributed_executor_backend == "external_launcher",
         "adaptive verification": getattr(speculative, "enable_adaptive_verification", False),
+        "a sliding window": _attention(model) == "GQA" and model.get_sliding_window() is not None,
+        "Engram": bool(getattr(model.hf_text_config, "engram_layer_ids", None)),
     }
-    found = [_attention(model), *_weights(config)]
+    found = [_attention(model), *_weights(config), *filter(None, [_quantised_cache(config)])]
     if speculative is not None:
         found.append(f"{speculative.method} drafts")
     found += [name for name, is_on in present.items() if is_on]
@@ -146,6 +153,11 @@ def _attention(model: Any) -> str:
     if model.is_hybrid:
         return "hybrid GDN" if hasattr(text, "linear_num_key_heads") else "a hybrid without GDN"
     return "MLA" if model.use_mla else "GQA"
+
+
+def _quantised_cache(config: Any) -> str | None:
+    dtype = config.cache_config.cache_dtype
+    return None if dtype in ("auto", "bfloat16", "float16") else f"a KV cache in {dtype}"
 
 
 def _weights(config: Any) -> list[str]:

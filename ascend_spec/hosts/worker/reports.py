@@ -23,6 +23,7 @@ class StepReporter:
         self._replaced: tuple[Sequence[str], list[Tensor]] = (), []
         self._add_report: Callable[[Any], Any] | None = None
         self._faults: Tensor | None = None
+        self._passed_on: Tensor | None = None
 
     def note_agreed(self, shape: Shape) -> None:
         self._agreed = shape
@@ -41,8 +42,14 @@ class StepReporter:
         on_cpu = flags.to("cpu", non_blocking=True)
         self._add_report = partial(_with_report, on_cpu, len(faults), drafted, self._agreed)
 
+    def note_passed_on(self, sums: Tensor) -> None:
+        """Keeps the sums of what this stage of a pipeline has given to the next."""
+        self._passed_on = sums
+
     def met_nan(self) -> bool:
         """Returns whether the latest step's target or drafter did. It waits for the device."""
+        if self._passed_on is not None:
+            return bool(np.isnan(self._passed_on.cpu().numpy()).any())
         in_logits = self._faults is not None and Fault.NAN in self._faults.cpu().numpy()
         return bool(in_logits or self.nan_drafts.so_far().cpu().numpy().any())
 
