@@ -66,6 +66,12 @@ def _engines_meet_in_a_file(module: Any) -> None:
     vars(module).update(rendezvous=in_a_file, create_tcp_store=unless_it_hands_out_ports)
 
 
+@edits.after("vllm.v1.executor.ray_executor_v2")
+def _actors_meet_in_a_file(module: Any) -> None:
+    """The first actor would open a TCP store. Here its port only names the file."""
+    module.TCPStore = lambda **settings: SimpleNamespace(port=1024 + os.getpid() % 64_000)
+
+
 def _file_store(port: str) -> str:
     """Returns the URI of the file where ranks meet: torch's TCP store listens on all interfaces."""
     return Path(os.environ[RENDEZVOUS_DIR], port).as_uri()

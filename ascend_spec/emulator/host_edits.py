@@ -5,12 +5,12 @@ import os
 import sys
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from ascend_spec.emulator import graphs, operators, runtime, triton_ascend
+from ascend_spec.emulator import family_edits, graphs, operators, runtime, triton_ascend
 from ascend_spec.emulator.modules import ImportEdits, add_module, do_nothing, lacking
 from ascend_spec.emulator.operators import context_parallel, gdn, inputs
 
@@ -45,6 +45,7 @@ def _install_for_v1() -> None:
 def _install_for_v2() -> None:
     edits_v2.install()
     triton_ascend.edits.install()
+    family_edits.edits.install()
     operators.install_cann_library()
 
 
@@ -120,6 +121,7 @@ def _worker_on_cpu(module: Any) -> None:
 
 @edits.after("vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_layerwise_connector")
 @edits_v1.after("vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend.mooncake_backend")
+@edits_v1.after("vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend.memcache_backend")
 @edits.after("vllm_ascend.ops.fused_moe.token_dispatcher")
 @edits_v1.after("vllm_ascend.ops.linear_op")
 @edits.after("vllm_ascend.quantization.methods.w4a8")
@@ -243,65 +245,3 @@ def _joining_shares_in_torch(module: Any) -> None:
 @edits_v2.after("vllm_ascend.worker.v2.block_table")
 def _slot_mappings_in_torch(module: Any) -> None:
     module.AscendBlockTables.compute_slot_mappings = graphs.kernel(inputs.compute_slot_mappings)
-
-
-@edits_v2.after("vllm_ascend.ops.triton.compressor.compressor_triton")
-@edits_v2.after("vllm_ascend.ops.triton.qwen4_exp.qsa")
-def _launching_for_cpu_tensors(module: Any) -> None:
-    """Lets these launchers take a CPU's tensors. They compare a device's type with "npu"."""
-    for function in vars(module).values():
-        if isinstance(function, FunctionType) and function.__module__ == module.__name__:
-            constants = ("cpu" if each == "npu" else each for each in function.__code__.co_consts)
-            function.__code__ = function.__code__.replace(co_consts=tuple(constants))
-
-
-@edits_v2.after("vllm_ascend.models.qwen4_exp.ple_embedding")
-def _n_gram_table_in_plain_memory(module: Any) -> None:
-    """Gives the host's kernel the table's address, as if it were mapped for the device."""
-
-    def table(shape: tuple[int, int], dtype: torch.dtype, *owner: Any) -> SimpleNamespace:
-        rows = torch.empty(shape, dtype=dtype)
-        addresses = torch.tensor([part.data_ptr() for part in rows.split(module.CHUNK_ROWS)])
-        return SimpleNamespace(tensor=rows, ptrs=addresses, close=do_nothing)
-
-    module.torch, module.HostUvaBuffer = runtime.TorchWithoutNpu(), table
-
-
-@edits_v2.after("vllm_ascend.models.glm5next.kda")
-def _with_narrow_indices(module: Any) -> None:
-    """Lets `index_copy_` take int32 indices, as CANN's does."""
-    copy_rows = torch.Tensor.index_copy_
-    setattr(torch.Tensor, "index_copy_", lambda x, dim, at, y: copy_rows(x, dim, at.long(), y))  # noqa: B010
-
-
-@edits_v2.after("vllm_ascend.models.deepseek_v41.engram_lifecycle")
-def _without_deepgemm(module: Any) -> None:
-    """Leaves out an Ascend 950's LM head, whose module registers an operator for the NPU alone."""
-    name = "vllm_ascend.models.deepseek_v41.deepgemm_lmhead"
-    add_module(name, configure_deepgemm_lmhead=do_nothing)
-
-
-@edits_v2.after("vllm_ascend.ops.triton.qwen4_exp.fused_gdn_prepare")
-def _unpacking_in_torch(module: Any) -> None:
-    """The kernel casts a loop's counter, which the interpreter keeps as a plain integer."""
-
-    def unpack(self: Any, qkv: Any, b: Any, a: Any, core: Any, packed: Any, ba: Any) -> None:
-        for output, part in zip(
-            (qkv, b, a), (packed[:, : qkv.shape[1]], *ba.chunk(2, 1)), strict=True
-        ):
-            output.copy_(part)
-        core.zero_()
-
-    module.PackedGdnPrepareKernel.__call__ = unpack
-
-
-@edits_v2.after("vllm_ascend.models.qwen4_exp.ple")
-def _without_internal_formats(module: Any) -> None:
-    module._get_allow_internal_format = module._set_allow_internal_format = do_nothing
-
-
-@edits_v2.after("vllm_ascend.models.qwen4_exp.attention_dispatch")
-def _prefill_row_by_row(module: Any) -> None:
-    """Takes the host's path for decoding. That for prompts joins rows' blocks, only for speed."""
-    dispatch = module.dispatch_qsa_attention
-    module.dispatch_qsa_attention = lambda *args: dispatch(*args[:-1], None)

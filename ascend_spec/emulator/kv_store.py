@@ -111,12 +111,10 @@ class MemCache(_Folder):
         return _DONE
 
     def batch_write_finish(self, keys: Sequence[str], results: Sequence[int]) -> list[int]:
-        """Publishes each object, or removes it if its write failed."""
+        """Publishes each object whose write has succeeded."""
         for key, result in zip(keys, results, strict=True):
             if result == _DONE:
                 self._file(key).touch()
-            else:
-                self._file(key).unlink(missing_ok=True)
         return [_DONE] * len(keys)
 
     def batch_get_key_info(self, keys: Sequence[str]) -> list[Any]:

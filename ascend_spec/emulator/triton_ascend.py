@@ -87,7 +87,7 @@ def _with_boolean_comparisons(module: Any) -> None:
 def _with_bfloat16_arithmetic(module: Any) -> None:
     """Computes in fp32 and rounds. The interpreter would compute on the bits, and cut them off."""
     builder, tl = module.InterpreterBuilder, module.tl
-    operate, cast = builder.binary_op, builder.cast_impl
+    cast = builder.cast_impl
 
     def cast_impl(self: Any, source: Any, dtype: Any) -> Any:
         if dtype.scalar != tl.bfloat16:
@@ -96,10 +96,15 @@ def _with_bfloat16_arithmetic(module: Any) -> None:
         wide = torch.from_numpy(np.array(cast(self, source, tl.float32).data))
         return module.TensorHandle(wide.bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
-    def binary_op(self: Any, left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.scalar != tl.bfloat16:
-            return operate(self, left, right, operation)
-        result = operate(self, *(cast(self, x, tl.float32) for x in (left, right)), operation)
-        return result if result.data.dtype == np.bool_ else cast_impl(self, result, tl.bfloat16)
+    def in_fp32(operate: Any) -> Any:
+        def widened(self: Any, *arguments: Any) -> Any:
+            if arguments[0].dtype.scalar != tl.bfloat16:
+                return operate(self, *arguments)
+            *operands, operation = arguments
+            result = operate(self, *(cast(self, x, tl.float32) for x in operands), operation)
+            return result if result.data.dtype == np.bool_ else cast_impl(self, result, tl.bfloat16)
 
-    builder.binary_op, builder.cast_impl = binary_op, cast_impl
+        return widened
+
+    builder.unary_op, builder.binary_op = in_fp32(builder.unary_op), in_fp32(builder.binary_op)
+    builder.cast_impl = cast_impl

@@ -48,6 +48,8 @@ def _zero(blocks: Tensor, ids: np.ndarray, index: Tensor) -> None:
         as_bytes = blocks.view(torch.int8)
         as_bytes[index] = as_bytes.new_zeros(())
     else:  # An indexed store would copy the whole view out and back, over newer KV.
+        # CANN cannot zero every dtype of scales.
+        blocks = blocks.view(torch.int8) if blocks.element_size() == 1 else blocks
         for run in np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1):
             blocks[run[0] : run[-1] + 1].zero_()
 

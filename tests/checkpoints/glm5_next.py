@@ -88,6 +88,8 @@ def train_all(folder):
     target = Glm5NextForConditionalGeneration(config)
     with_fixed_experts(target.model.language_model.layers[-1])
     fit_language_model(target, language, steps=70, length=16)
+    # The delta layers learn the language. Attention must matter too, or no test would see it.
+    target.model.language_model.layers[-1].self_attn.o_proj.weight.mul_(16)
     prefix = f"model.language_model.layers.{LAYERS}."
     mtp = renamed(as_published(fit_mtp(target, language)), {r"^layers\.0\.": prefix})
     described = config, "Glm5NextForConditionalGeneration"

@@ -2,6 +2,7 @@
 
 import inspect
 from itertools import takewhile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.support import probes
 from tests.support.engine import Engine, speculating, with_graphs
 from tests.support.host import IS_V1, on_v1, on_v2
 from tests.support.shapes import drafting, model_args
+from tests.support.steering import scheduler_of
 
 PROMPT, LENGTH, K = encode("hello, world"), 40 if IS_V1 else 24, 4
 # A bias that the drafter knows nothing of gets many drafts rejected.
@@ -45,9 +47,18 @@ ENGINES = [
 ]
 
 
+def prefill_mla_in_fp32(worker):
+    """The host would take bf16, which can move a close draft away from that of a decoding step."""
+    from vllm_ascend.attention import mla_v1
+
+    if worker.model_config.dtype == torch.float32:
+        mla_v1.torch = SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
+
+
 def start(args):
     engine = Engine(**{"max_num_seqs": 2, "enable_prefix_caching": False} | args)
     engine.on_workers(probes.record_drafts)
+    engine.on_workers(prefill_mla_in_fp32)
     return engine
 
 
@@ -64,9 +75,16 @@ def fill_the_cache(worker, scale):
             cache.copy_(scale * torch.randn(cache.shape[-1]))
 
 
+def draw_the_same_seed(llm):
+    """A top-k of 1 keeps a tie, as bf16 has many, and the request's seed then decides."""
+    if seeds := getattr(scheduler_of(llm), "_seeds", None):  # The stock host has none.
+        seeds._random.seed(0)
+
+
 def drafts_for(engine, prompt, length, params, leftovers=0):
     """The tokens, and the drafts of every step."""
     engine.on_workers(fill_the_cache, leftovers)
+    engine.call(draw_the_same_seed)
     engine.on_workers(lambda worker: worker.drafts.clear())
     (tokens,) = engine.tokens([{"prompt_token_ids": prompt}], max_tokens=length, **params)
     (steps,) = engine.on_workers(probes.recorded, "drafts")

@@ -1,9 +1,11 @@
 """The host's own KV pool, over the emulator's store."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from ascend_spec.hosts.planning.connectors import unguarded_connectors
 from tests.checkpoints import POISON
 from tests.engine.test_clusters import RECOMPUTE, cluster
 from tests.engine.test_connectors import connected
@@ -133,11 +135,12 @@ def test_the_stock_host_keeps_that_nan_for_good(tmp_path, oracle):
     assert tokens != oracle.greedy(PROMPT, 24)
 
 
-def after_a_passing_nan(engine, prompt):
-    """Returns the replies and hits of two requests for a prompt that has failed once."""
+def after_a_passing_nan(engine, prompt, aborts):
+    """Returns the replies and hits of two requests for a prompt that has met NaN once."""
     healthy, *_ = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
-    assert engine.generate([prompt], max_tokens=1)[0].finish_reason == "error"
+    engine.call(run, [(prompt, {"max_tokens": 1})], [0], (), aborts)
     engine.on_workers(probes.set_embedding, ord("p"), healthy)
+    engine.generate(["abc"], max_tokens=3)  # Lets the saves end.
     engine.call(lambda llm: llm.reset_prefix_cache())
     first = engine.call(reply_and_hit, prompt)
     engine.call(lambda llm: llm.reset_prefix_cache())
@@ -149,29 +152,30 @@ def staged():
 
 
 def hybrid():
-    args = {"enable_prefix_caching": True, "prefix_match_unit": 16, "speculative_config": None}
-    return model_args("qwen3_5") | args
+    args = {"enable_prefix_caching": True, "prefix_match_unit": 16, "async_scheduling": False}
+    args |= {"speculative_config": None, "options": {"verification": "coupled"}}
+    return model_args("qwen3_5") | args | {"max_num_batched_tokens": 256}
 
 
 @on_v2
 @EXTENDED
 @pytest.mark.parametrize(
-    ("patch", "settings", "args", "prompt"),
+    ("patch", "settings", "args", "prompt", "aborts"),
     [
-        pytest.param("nan_in_layerwise_pool", LAYERWISE, dict, PROMPT, id="layerwise"),
-        pytest.param("nan_in_a_stage", LAYERWISE, staged, PROMPT, id="pipeline"),
-        pytest.param("nan_in_last_state", {}, hybrid, PROMPT[:48], id="hybrid"),
+        pytest.param("nan_in_layerwise_pool", LAYERWISE, dict, PROMPT, {}, id="layerwise"),
+        pytest.param("nan_in_a_stage", LAYERWISE, staged, PROMPT, {}, id="pipeline"),
+        pytest.param("nan_in_last_state", {}, hybrid, PROMPT[:176], {2: 0}, id="hybrid"),
     ],
 )
-def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, prompt):
+def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, prompt, aborts):
     with pooled(tmp_path_factory.mktemp("pool"), settings, **args()) as engine:
-        (tokens, hit), (again, hit_again) = after_a_passing_nan(engine, prompt + "a")
+        (tokens, hit), (again, hit_again) = after_a_passing_nan(engine, prompt + "a", aborts)
         assert (len(tokens), hit, again) == (24, 0, tokens)
         assert hit_again > 0
         assert "NaN can outlive" not in engine.log
     folder, before = tmp_path_factory.mktemp("pool"), without_patch(patch)
     with pooled(folder, settings, before=before, **args()) as engine:
-        assert after_a_passing_nan(engine, prompt + "a")[1][0] != tokens
+        assert after_a_passing_nan(engine, prompt + "a", aborts)[1][0] != tokens
 
 
 @EXTENDED
@@ -202,3 +206,23 @@ def test_a_pool_beside_a_transfer_from_prefill_to_decode(tmp_path, monkeypatch):
         shapes.assert_same(second, first, "deepseek", shapes.MLA_PREFILL)
         assert prefill.metric("vllm:external_prefix_cache_hits_total") >= 256
         assert "nan_in_kv_pool" in prefill.log_file.read_text()
+
+
+def test_each_pool_that_is_not_guarded_is_named():
+    def multi(*inner):
+        return {
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": inner},
+        }
+
+    pools = multi(
+        multi(pool("kv_both", use_layerwise=True)), pool("kv_both"), {"kv_connector": "A"}
+    )
+    config = SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(**pools),
+        parallel_config=SimpleNamespace(pipeline_parallel_size=1),
+        model_config=SimpleNamespace(runner_type="generate"),
+        speculative_config=object(),
+    )
+    named = ["the connector A", "the KV pool with use_layerwise on mooncake"]
+    assert unguarded_connectors(config) == named

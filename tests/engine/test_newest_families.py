@@ -1,13 +1,15 @@
 """The families that only 0.35 serves, and sliding windows."""
 
+import random
 import re
 
 import pytest
 
-from tests.engine.test_lookup import GREEDY, PROMPTS, TAIL
+from tests.checkpoints import LETTERS
+from tests.engine.test_lookup import GREEDY, PROMPTS
 from tests.engine.test_model_families import EP2, FULL, SHARED_DP
 from tests.support import lookups, probes, shapes
-from tests.support.engine import Engine, sampling_params, with_graphs
+from tests.support.engine import Engine, sampling_params
 from tests.support.features import runs
 from tests.support.host import oldest_and_newest, on_v2
 from tests.support.oracle import Oracle
@@ -19,7 +21,7 @@ FAMILIES = {
     "minimax_m3": ("dspark", "minimax_m3_w8a8", [on_v2, runs("MiniMax-M3's layers")]),
     "glm5_next": ("deepseek_mtp", "glm5_next_w8a8", [on_v2, runs("GLM-5-Next's layers")]),
     "v41": ("dspark", "v41_w8a8", [on_v2, runs("DeepSeek-V4.1's layers")]),
-    "windowed": ("eagle3", None, [oldest_and_newest, runs("a sliding window")]),
+    "windowed": ("eagle3", "windowed", [oldest_and_newest, runs("a sliding window")]),
 }
 
 
@@ -27,7 +29,6 @@ def each_family(quantised=False):
     cases = [
         pytest.param(packed if quantised else model, method, marks=marks, id=model)
         for model, (method, packed, marks) in FAMILIES.items()
-        if packed or not quantised
     ]
     return pytest.mark.parametrize(("model", "method"), cases)
 
@@ -43,24 +44,20 @@ def test_sampled_drafts_under_graphs(model, method):
         assert all(engine.on_workers(probes.replays))
 
 
-@each_family()
-def test_looked_up_drafts(model, method):
-    speculation, options = drafting(method, 7, model=model), TAIL | {"verification": "coupled"}
-    graphs = with_graphs("FULL_DECODE_ONLY", [8, 32])
-    with Engine(**model_args(model), **speculation, options=options, **graphs) as engine:
+@each_family(quantised=True)
+def test_looked_up_drafts_on_two_ranks(model, method):
+    """The families' recipes quantise them, and spread their experts."""
+    speculation = drafting(method, 4, model=model)  # Qwen4's ring of keys has room for no more.
+    options = {"lookup_drafts": 2, "verification": "coupled"}
+    args = model_args(model) | ({} if model == "windowed" else EP2 | SHARED_DP)
+    with Engine(**args, **speculation, options=options) as engine:
         shapes.assert_promises(InProcess(engine), model, "coupled", **speculation)
         engine.on_workers(probes.record_lookups)
         lookups.assert_as_the_reference(*lookups.drafted_for(engine, PROMPTS, GREEDY))
 
 
-@each_family(quantised=True)
-def test_as_their_recipes_have_them(model, method):
-    speculation, options = drafting(method, model=model), {"verification": "coupled"}
-    with Engine(**model_args(model), **speculation, options=options, **EP2 | SHARED_DP) as engine:
-        shapes.assert_promises(InProcess(engine), model, "coupled", **speculation)
-
-
-LONG = "".join(shapes.PROMPTS) * 3
+# Three of MiniMax-M3's blocks. Repeats would give the index keys that are too close to rank.
+LONG = "".join(random.Random(0).choices(LETTERS, k=300))
 
 
 @pytest.mark.parametrize(
@@ -94,8 +91,9 @@ def test_an_index_that_drops_keys_gives_the_references_logprobs(model, small_ind
     args = model_args(model) | {"hf_overrides": overrides, "max_model_len": 512}
     with Engine(**args) as engine:
         found, greedy = engine.call(prompt_logprobs), shapes.greedy(InProcess(engine))
-    print(mean_gap(**small_index), mean_gap())
-    assert mean_gap(**small_index) < min(0.03, mean_gap() / 3)
+    gap, gap_to_the_whole_index = mean_gap(**small_index), mean_gap()
+    print(gap, gap_to_the_whole_index)
+    assert gap < min(0.03, gap_to_the_whole_index / 3)
     with Engine(**args, **drafting(FAMILIES[model][0], model=model)) as engine:
         shapes.assert_same(shapes.greedy(InProcess(engine)), greedy, model)
 

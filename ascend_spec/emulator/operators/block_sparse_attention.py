@@ -63,7 +63,7 @@ def generic_block_sparse_attention(
     return output, None
 
 
-@stands_for(CANN, reads_values=True, only=_PAGED | {"return_value": [0]}, ignores="metadata")
+@stands_for(CANN, reads_values=True, only={**_PAGED, "return_value": [0]}, ignores="metadata")
 def lightning_indexer(
     query: Tensor,
     key: Tensor,

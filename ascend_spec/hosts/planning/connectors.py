@@ -14,30 +14,41 @@ _POINT_TO_POINT = (
 )
 
 
-def connectors_of(config: Any) -> dict[str, dict[str, Any]]:
-    """Returns each connector's extra config by its name, also inside a `MultiConnector`."""
-    if (transfer := config.kv_transfer_config) is None:
-        return {}
-    found = {transfer.kv_connector: transfer.kv_connector_extra_config}
-    for inner in transfer.kv_connector_extra_config.get("connectors", ()):
-        found[inner.get("kv_connector")] = inner.get("kv_connector_extra_config") or {}
-    return found
+def connectors_of(config: Any) -> list[str]:
+    """Returns the connectors' names, also of those inside a `MultiConnector`."""
+    return [*dict.fromkeys(name for name, _ in _settings_of(config))]
 
 
 def unguarded_connectors(config: Any) -> list[str]:
-    connectors = connectors_of(config)
-    known = *_POINT_TO_POINT, KV_POOL, "MultiConnector"
-    found = [f"the connector {name}" for name in connectors if name not in known]
-    if (pool := connectors.get(KV_POOL)) is None:
-        return found
-    # In each of these, some KV is saved before the step's logits are known, or after its step.
+    found, known = [], (*_POINT_TO_POINT, KV_POOL, "MultiConnector")
+    for name, settings in _settings_of(config):
+        if name not in known:
+            found.append(f"the connector {name}")
+        elif name == KV_POOL:
+            found += [f"the KV pool with {cause}" for cause in _saves_apart(settings, config)]
+    return [*dict.fromkeys(found)]
+
+
+def _settings_of(config: Any) -> list[tuple[str, dict[str, Any]]]:
+    if (transfer := config.kv_transfer_config) is None:
+        return []
+    found = [(transfer.kv_connector, transfer.kv_connector_extra_config)]
+    for _, settings in found:  # It grows by each connector's own.
+        for inner in settings.get("connectors", ()):
+            found.append((inner.get("kv_connector"), inner.get("kv_connector_extra_config") or {}))
+    return found
+
+
+def _saves_apart(pool: dict[str, Any], config: Any) -> list[str]:
+    """Returns the settings with which the pool saves KV whose logits no guard has seen."""
     is_v1, is_layerwise = traits.V1_RUNNER.holds(), pool.get("use_layerwise")
     backend = str(pool.get("backend", "mooncake")).lower()
-    saves_apart = {
+    causes = {
         f"use_layerwise on {backend}": is_layerwise and (is_v1 or backend != "memcache"),
         "layerwise_num_shared_buffers": is_layerwise and pool.get("layerwise_num_shared_buffers"),
         "store_tp_size": "store_tp_size" in pool,
         "a pipeline": is_v1 and config.parallel_config.pipeline_parallel_size > 1,
         "no speculation": is_v1 and config.speculative_config is None,
+        "a pooling model": config.model_config.runner_type == "pooling",
     }
-    return found + [f"the KV pool with {name}" for name, is_on in saves_apart.items() if is_on]
+    return [name for name, is_on in causes.items() if is_on]

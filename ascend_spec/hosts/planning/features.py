@@ -42,7 +42,7 @@ _RUN_ON: dict[str, Sequence[int]] = {
     **dict.fromkeys(["adaptive verification", "the connector MooncakeConnectorV2"], (35,)),
     **dict.fromkeys(["Qwen4's layers", "MiniMax-M3's layers"], (35,)),
     **dict.fromkeys(["GLM-5-Next's layers", "DeepSeek-V4.1's layers"], (35,)),
-    "a sliding window": (23, 35),
+    **dict.fromkeys(["a sliding window", "Ray"], (23, 35)),
 }
 
 # Families with layers or caches of their own, by the start of their `model_type`.
