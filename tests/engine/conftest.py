@@ -3,6 +3,7 @@ import pytest
 from ascend_spec import emulator
 from ascend_spec.tools.cli.device import has_npu
 from tests.support import features
+from tests.support.host import ONLY_WITH
 from tests.support.oracle import Oracle
 
 PRESENT = {"emulated": emulator.is_active(), "npu": has_npu() and not emulator.is_active()}
@@ -20,6 +21,11 @@ BY_FIXTURE = {}  # The features of the engines that each has started.
 def device(request):
     if not PRESENT[request.param]:
         pytest.skip("needs an NPU" if request.param == "npu" else "needs `ascend-spec emulate`")
+
+
+def pytest_itemcollected(item):
+    if any(mark.kwargs["reason"].startswith(ONLY_WITH) for mark in item.iter_markers("skipif")):
+        item.add_marker("by_release")
 
 
 @pytest.hookimpl(wrapper=True)

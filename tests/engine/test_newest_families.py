@@ -92,7 +92,6 @@ def test_an_index_that_drops_keys_gives_the_references_logprobs(model, small_ind
     with Engine(**args) as engine:
         found, greedy = engine.call(prompt_logprobs), shapes.greedy(InProcess(engine))
     gap, gap_to_the_whole_index = mean_gap(**small_index), mean_gap()
-    print(gap, gap_to_the_whole_index)
     assert gap < min(0.03, gap_to_the_whole_index / 3)
     with Engine(**args, **drafting(FAMILIES[model][0], model=model)) as engine:
         shapes.assert_same(shapes.greedy(InProcess(engine)), greedy, model)

@@ -194,6 +194,7 @@ def test_with_the_plugin(engine, oracle, case):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("case", [case for case, (is_faulty, _) in CASES.items() if is_faulty])
+@pytest.mark.by_release
 def test_the_stock_host_still_fails(oracle, case):
     with eagle3(env=STOCK) as engine:
         beside_a_witness(engine, oracle, "abc")

@@ -72,6 +72,7 @@ def test_a_dense_drafter_under_it_gets_no_graphs(oracle):
             assert engine.tokens(["abc"], temperature=0) == [oracle.greedy("abc")]
 
 
+@pytest.mark.by_release
 @pytest.mark.skipif(SLICES_FOR_THE_DRAFTER, reason="the plugin splits for them")
 @pytest.mark.extended
 @pytest.mark.parametrize("method", ["eagle3", "mtp"])

@@ -6,6 +6,7 @@ from ascend_spec.hosts import traits
 from ascend_spec.hosts.patches import PATCHES
 from ascend_spec.hosts.releases import Releases, adapter_name
 
+ONLY_WITH = "runs only with"
 IS_V1 = adapter_name() == "v1"
 SLICES_FOR_THE_DRAFTER = traits.LEAVES_DRAFTER_SP_TO_THE_PROPOSER.holds()
 # 0.35 counts the longest draft as drafted, whatever is then scheduled.
@@ -19,7 +20,7 @@ def is_patched(name):
 
 
 def only_with(trait):
-    return pytest.mark.skipif(not trait.holds(), reason=f"concerns {trait}")
+    return pytest.mark.skipif(not trait.holds(), reason=f"{ONLY_WITH} {trait}")
 
 
 on_v1 = pytest.mark.skipif(not IS_V1, reason="concerns the V1 adapter")
