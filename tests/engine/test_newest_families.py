@@ -11,7 +11,7 @@ from tests.engine.test_model_families import EP2, FULL, SHARED_DP
 from tests.support import lookups, probes, shapes
 from tests.support.engine import Engine, sampling_params
 from tests.support.features import runs
-from tests.support.host import oldest_and_newest, on_v2
+from tests.support.host import is_patched, oldest_and_newest, on_v2
 from tests.support.oracle import Oracle
 from tests.support.shapes import InProcess, drafting, model_args
 
@@ -95,6 +95,16 @@ def test_an_index_that_drops_keys_gives_the_references_logprobs(model, small_ind
     assert gap < min(0.03, gap_to_the_whole_index / 3)
     with Engine(**args, **drafting(FAMILIES[model][0], model=model)) as engine:
         shapes.assert_same(shapes.greedy(InProcess(engine)), greedy, model)
+
+
+@pytest.mark.by_release
+@pytest.mark.parametrize("stock", [False, True])
+def test_each_layer_has_its_own_block_table_in_a_full_graph(stock):
+    args = model_args("windowed") | drafting("eagle3", 3, False, "windowed") | FULL
+    with Engine(**args, env={"ASCEND_SPEC": "0"} if stock else {}) as engine:
+        replies = shapes.greedy(InProcess(engine))
+    gap = shapes.largest_gap(replies, shapes.without_speculation("windowed")[0])
+    assert (gap > shapes.FP32) == (stock and is_patched("replay_by_layer"))
 
 
 @oldest_and_newest

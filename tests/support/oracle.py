@@ -84,13 +84,19 @@ class Oracle:
         return tokens[len(prompt) :]
 
 
+def _first_among_ties(scores, k, dim=-1, **order):
+    ranked = scores.sort(dim=dim, descending=True, stable=True)
+    return type(ranked)([part.narrow(dim, 0, k) for part in ranked])
+
+
 @functools.cache
 def _load(name, overrides="{}"):
     import transformers
 
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()  # It would list each drafter's weights.
-    overrides = json.loads(overrides)
+    if overrides := json.loads(overrides):  # They make an index choose, among many ties at 0.
+        torch.Tensor.topk = _first_among_ties
     if Path(name).name == "v41":  # transformers lacks it.
         from tests.checkpoints import v41
 

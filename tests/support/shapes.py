@@ -1,6 +1,7 @@
 """The promises that every shape of deployment keeps, checked on an engine or over HTTP."""
 
 import math
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -8,7 +9,7 @@ from functools import cache, partial
 import pytest
 import requests
 
-from tests.checkpoints import POISON, checkpoint
+from tests.checkpoints import POISON, checkpoint, encode
 from tests.support.engine import Engine
 from tests.support.host import IS_V1
 
@@ -154,6 +155,24 @@ def assert_same(replies, expected, model, tolerance=FP32):
         assert reply.logprobs == pytest.approx(wanted.logprobs, abs=tolerance)
 
 
+def up_to_close_draws(replies, expected, model):
+    """Cuts both seeded replies where they part, if an error within bf16's bound explains it.
+
+    That is so if a bias of that size makes the engine without speculation draw the same token.
+    """
+    replies, expected = list(replies), list(expected)
+    for seed, (reply, wanted) in enumerate(zip(replies, expected, strict=True)):
+        if reply.tokens and reply.tokens != wanted.tokens and "dtype" in MODELS.get(model, {}):
+            count = [*map(operator.eq, reply.tokens, wanted.tokens)].index(False)
+            prompt = {"prompt_token_ids": encode(PROMPTS[seed]) + wanted.tokens[:count]}
+            params = {"seed": seed, "max_tokens": 1, "logit_bias": {reply.tokens[count]: BF16}}
+            with Engine(**model_args(model), options={"verification": "coupled"}) as engine:
+                assert engine.tokens([prompt], **params, **SAMPLING) == [[reply.tokens[count]]]
+            for side in (replies, expected):
+                side[seed] = Reply(side[seed].tokens[:count], side[seed].logprobs[:count])
+    return replies, expected
+
+
 def largest_gap(replies, expected):
     """Between their logprobs. It is infinite if a token differs.
 
@@ -174,7 +193,7 @@ def assert_promises(deployment, model, rule, speculative_config, tolerance=FP32)
     drafts, accepted = deployment.counts()
     assert accepted > drafts / 3, "the drafter is too weak to prove anything"
     if rule == "coupled":
-        same(seeded(deployment), expected_seeded)
+        same(*up_to_close_draws(seeded(deployment), expected_seeded, model))
     else:
         settings = (speculative_config["method"], speculative_config["num_speculative_tokens"])
         # DFlash draws each draft without seeing the one before, so its later ones gain little.

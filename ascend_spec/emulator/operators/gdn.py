@@ -217,7 +217,8 @@ def clear_new_states(states: Tensor, has_initial_state: Tensor) -> None:
 
 
 def gated_norm(layer: Any, x: Tensor, z: Tensor, out: Tensor | None = None) -> Tensor:
-    result = silu(z) * npu_rms_norm(x, layer.weight, layer.eps)[0]
+    gate = z.sigmoid() if layer.activation == "sigmoid" else silu(z)
+    result = gate * npu_rms_norm(x, layer.weight, layer.eps)[0]
     return result if out is None else out.copy_(result)
 
 

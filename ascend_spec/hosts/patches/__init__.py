@@ -61,6 +61,15 @@ def _drafts_beside_embeds(config: Any) -> bool:
     return bool(config.speculative_config and config.model_config.enable_prompt_embeds)
 
 
+def _drafts_beside_full_graphs(config: Any) -> bool:
+    has_full_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    return bool(config.speculative_config and has_full_graphs)
+
+
+def _has_a_sliding_window(config: Any) -> bool:
+    return not config.model_config.use_mla and bool(config.model_config.get_sliding_window())
+
+
 def _may_use_outlines(config: Any) -> bool:
     """Includes "auto", which takes it where the other back ends fail."""
     return config.structured_outputs_config.backend in ("auto", "outlines")
@@ -173,6 +182,8 @@ PATCHES = (
           "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("hybrid_prompt_rows", "worker", "NPUModelRunner", V1_RUNNER,
           when=_drafts_for_a_hybrid, essential=lambda _: True),
+    Patch("replay_by_layer", "worker", "NPUModelRunner", Releases(23, 28),
+          when=_drafts_beside_full_graphs, essential=_has_a_sliding_window),
     Patch("embeds_beside_drafts", "worker", "NPUModelRunner", V1_RUNNER,
           "vllm#57356", when=_drafts_beside_embeds, essential=_is_asynchronous),
     Patch("sleeping_drafter_v1", "worker", "NPUWorker", V1_RUNNER, when=_may_sleep),
