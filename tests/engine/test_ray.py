@@ -37,7 +37,10 @@ def ray_on_loopback():
     with tempfile.TemporaryDirectory() as folder:  # Short, as the paths of its sockets must be.
         variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         variables |= {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{RAY}"}
-        variables[RENDEZVOUS_DIR] = folder
+        variables |= {
+            RENDEZVOUS_DIR: folder,
+            "RAY_worker_niceness": "0",
+        }  # Or busy tests starve them.
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         command = [sys.executable, "-c", START, folder]
         with subprocess.Popen(command, env=os.environ | variables, **pipes) as head:
