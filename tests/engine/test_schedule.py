@@ -1,5 +1,6 @@
 """`draft_len_schedule` shortens the work itself, down to no drafts and back."""
 
+import itertools
 import re
 
 import pytest
@@ -139,9 +140,12 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
     assert not [step for step in decoding if not step["replays"]], "these ran in eager mode"
     if IS_V1:
         assert "further full graphs, of at most 32" in log
-    # A captured drafter leaves its graph only where the length changes. A sparse one has none.
-    if IS_V1 and not drafter and model != "deepseek_v32":
-        assert sum(step["drafter_passes"] > 0 for step in decoding) <= len(steps) / 4 + 1
+    # A captured drafter leaves its graph only where it makes more or fewer drafts than the step
+    # verifies: the length has changed, or the grammar cut the drafts short.
+    if IS_V1 and model == "target":  # The probe sees no pass of an MTP drafter that is compiled.
+        for step, length in list(zip(steps, itertools.cycle(lengths)))[3:]:
+            if step in decoding:
+                assert bool(step["drafter_passes"]) == (step["rows"][0] != length + 1), step
     in_eager_mode, _, eager_acceptance, _ = run(async_scheduling=args.get("async_scheduling"))
     shapes.assert_same(replies, in_eager_mode, model, shapes.MLA_PREFILL)
     assert acceptance == eager_acceptance
