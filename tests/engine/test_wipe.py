@@ -41,7 +41,9 @@ def counts_around_wipes(llm):
 @pytest.mark.parametrize(
     ("model", "method"),
     [
-        ("deepseek_v32", "eagle3"),
+        ("deepseek_v32", "mtp"),
+        # V1 gives a sparse target no drafter whose attention is of another kind.
+        pytest.param("deepseek_v32", "eagle3", marks=on_v2),
         ("qwen3_5", "mtp"),
         ("v4", "mtp"),
         ("windowed", "eagle3"),
