@@ -48,7 +48,7 @@ ENGINES = [
 
 
 def prefill_mla_in_fp32(worker):
-    """The host would take bf16, which can move a close draft away from that of a decoding step."""
+    """The host would take bf16, whose rounding would hide a small fault of a decoding step."""
     from vllm_ascend.attention import mla_v1
 
     if worker.model_config.dtype == torch.float32:
@@ -137,6 +137,9 @@ def test_no_draft_depends_on_what_was_left_in_the_cache_and_no_step_waits(engine
 
 
 def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
+    if IS_V1 and "MLA" in request.node.name:
+        reason = "the host gives all passes of an MLA drafter the last pass's rotary positions"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     needs_no_wait = IS_V1 and any(word in request.node.name for word in (", sync", "sparse"))
     engine.on_workers(count_waits)
     made, fresh = drafts_after_rejections(engine, GREEDY if needs_no_wait else SEEDED)
