@@ -90,11 +90,13 @@ def tested_and_untried(config: Any) -> tuple[list[str], list[str]]:
 
 def unknown_cache(config: Any) -> str | None:
     """Returns what gives the KV cache a layout that no test has met. Nothing wipes such a cache."""
+    if quantised := _quantised_cache(config):
+        return quantised
     attention = _attention(config.model_config)
     # Each adapter's hosts lay out a family's caches in their own way.
     series = _V2_SUITE if traits.V2_RUNNER.holds() else _V1_SUITE
     is_known = any(minor in series for minor in _RUN_ON.get(attention, ()))
-    return _quantised_cache(config) or (None if is_known else attention)
+    return None if is_known else attention
 
 
 def not_guarded(config: Any) -> list[str]:
