@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import encode
 from tests.support import probes
-from tests.support.engine import Engine, speculating, with_graphs
-from tests.support.host import IS_V1, on_v1, on_v2
+from tests.support.engine import Engine, speculating, with_graphs, without_patch
+from tests.support.host import IS_V1, on_v1, on_v2, only_with
 from tests.support.shapes import drafting, model_args
 from tests.support.steering import scheduler_of
 
@@ -137,14 +138,45 @@ def test_no_draft_depends_on_what_was_left_in_the_cache_and_no_step_waits(engine
 
 
 def test_drafts_equal_those_of_a_fresh_prefill(engine, request):
-    if IS_V1 and "MLA" in request.node.name:
-        reason = "the host gives all passes of an MLA drafter the last pass's rotary positions"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     needs_no_wait = IS_V1 and any(word in request.node.name for word in (", sync", "sparse"))
     engine.on_workers(count_waits)
     made, fresh = drafts_after_rejections(engine, GREEDY if needs_no_wait else SEEDED)
     assert made == fresh
     assert (engine.on_workers(probes.recorded, "waits") == [0]) == needs_no_wait
+
+
+def share_no_angles():
+    from vllm_ascend.attention import mla_v1
+
+    angles_of = mla_v1.get_cos_and_sin_mla
+    mla_v1.get_cos_and_sin_mla = lambda positions, use_cache=False: angles_of(positions)
+    without_patch("draft_rope_by_pass")()
+
+
+def first_block_of_the_drafter(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    caches = [layers[name].kv_cache for name in sorted(probes.drafter_of(worker).attn_layer_names)]
+    return torch.cat([cache[1].flatten() for cache in tree_leaves(caches)]).tolist()
+
+
+@on_v1
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "model",
+    # The earlier releases run a drafter with sparse attention without graphs.
+    ["deepseek", pytest.param("deepseek_v32", marks=only_with(Releases(29)))],
+)
+@pytest.mark.by_release
+def test_each_pass_of_an_mla_drafter_has_its_own_rotary_angles(model):
+    def keys(**args):
+        with start(family(model, "mtp", **args)()) as engine:
+            drafts_for(engine, PROMPT, 8, SEEDED)
+            return torch.tensor(engine.on_workers(first_block_of_the_drafter)[0])
+
+    expected = keys(before=share_no_angles)
+    gap = (keys(**GRAPHS) - expected).abs().max()
+    stock_gap = (keys(**GRAPHS, before=without_patch("draft_rope_by_pass")) - expected).abs().max()
+    assert gap < 1e-3 < 0.1 < stock_gap
 
 
 def leave_inputs(worker, token_id):

@@ -172,6 +172,8 @@ PATCHES = (
     Patch("chunked_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_input", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
     Patch("stale_draft_kv_v1", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER),
+    Patch("draft_rope_by_pass", "worker", "AscendSpecDecodeBaseProposer", V1_RUNNER,
+          when=lambda config: config.model_config.use_mla),
     Patch("stale_draft_kv_v2", "worker", "AutoRegressiveSpeculator", V2_RUNNER),
     Patch("hybrid_state_table", "worker", "AscendGDNAttentionMetadataBuilder", V1_RUNNER,
           "vllm#39273", when=_drafts_for_a_hybrid, essential=lambda _: True),
