@@ -5,12 +5,13 @@ It runs before that process changes anything, so a server can still fall back to
 
 import ast
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from inspect import Parameter
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ascend_spec.hosts.attach.touchpoints import Touch, classes_in, own_names, source_of, touches_in
@@ -95,11 +96,15 @@ def _has(host: object, name: str) -> bool:
         if inspect.isfunction(method) and (key != "__init__" or isinstance(host, type))
     )
     return any(
-        (step.opname, step.argval) == ("STORE_ATTR", name)
+        name in _attrs_set_by(method.__code__)
         for method in methods
         if inspect.isfunction(method) and name in method.__code__.co_names
-        for step in dis.get_instructions(method)
     )
+
+
+@functools.cache
+def _attrs_set_by(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
 
 
 def _override_problems(ours: type, host: type) -> Iterator[str]:
