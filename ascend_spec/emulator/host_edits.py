@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import time
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from types import ModuleType
@@ -104,6 +105,12 @@ def _inspect_models_in_this_process(module: Any) -> None:
     It would start another, at the cost of all its imports, only to leave the device untouched.
     """
     module._run_in_subprocess = lambda inspect: inspect()
+
+
+@edits.after("vllm.distributed.device_communicators.shm_broadcast")
+def _waiting_without_spinning(module: Any) -> None:
+    """Lets a rank sleep while it waits, since its core also does the other ranks' device work."""
+    module.sched_yield = lambda: time.sleep(0.001)
 
 
 @edits.after("vllm_ascend.utils")

@@ -1,6 +1,5 @@
 """A real vLLM engine in a process of its own, since the host keeps global state."""
 
-import gc
 import multiprocessing
 import os
 import tempfile
@@ -19,14 +18,7 @@ OFF = "ascend_spec is off, and this is the stock host"
 
 # Importing the host takes ten times as long as starting a tiny model, so it is done once.
 preloaded = multiprocessing.get_context("forkserver")
-preloaded.set_forkserver_preload(
-    [
-        "vllm.entrypoints.llm",
-        "vllm.entrypoints.cli.serve",
-        "vllm_ascend.patch.platform",  # As in a server, ahead of the models that it patches.
-        "vllm_ascend.worker.worker",
-    ]
-)
+preloaded.set_forkserver_preload(["tests.support.preload"])
 
 
 class EngineError(Exception):
@@ -210,7 +202,6 @@ def redirect_output(log):
 def _host(pipe, log, variables, start):
     redirect_output(log)
     os.environ.update(variables)
-    gc.freeze()  # The host collects often, and each pass over its imports takes a second.
 
     import torch
     from vllm import LLM

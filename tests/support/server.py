@@ -1,6 +1,5 @@
 """`vllm serve` on loopback."""
 
-import gc
 import json
 import os
 import re
@@ -126,7 +125,6 @@ def _run(argv, variables, log_file, afresh, before):
     sys.argv = argv
     if before:
         before()
-    gc.freeze()
     main()
 
 
