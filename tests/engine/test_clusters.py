@@ -102,7 +102,7 @@ def test_ranks_and_nodes(tmp_path, layout, rule):
     speculation = drafting("deepseek_mtp")
     with cluster(tmp_path, nodes_of(layout), rule, speculation) as servers:
         deployment = OverHttp([server.url for server in servers], servers)
-        shapes.assert_promises(deployment, MODEL, rule, **speculation)
+        shapes.assert_promises(deployment, MODEL, rule)
         if (layout, rule) == ("DP", "standard"):
             assert_exact(deployment)
 
@@ -115,7 +115,7 @@ def test_lm_head_tp_with_one_rank_idle_while_the_other_prefills(tmp_path):
         deployment = OverHttp([servers[0].url], servers)
         alone = deployment.complete(shapes.PROMPTS[3:], shapes.LENGTHS[3:], temperature=0)
         shapes.assert_same(alone, shapes.without_speculation(MODEL)[0][3:], MODEL)
-        shapes.assert_promises(deployment, MODEL, rule, **speculation)
+        shapes.assert_promises(deployment, MODEL, rule)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_prefill_and_decode_apart(tmp_path, rule, decode_side):
         proxy(prefill.url, decode.url) as url,
     ):
         deployment = OverHttp([url], [decode])
-        shapes.assert_promises(deployment, MODEL, rule, **speculation, tolerance=shapes.MLA_PREFILL)
+        shapes.assert_promises(deployment, MODEL, rule, tolerance=shapes.MLA_PREFILL)
         assert decode.metric("vllm:external_prefix_cache_hits_total") > len(shapes.PROMPTS[3])
         if rule == "standard":
             assert_exact(deployment)
@@ -283,7 +283,7 @@ def test_lookup_on_a_decode_node_reads_the_prompt_that_another_node_prefilled(tm
         # Too short to repeat itself, so only the prompt has its tokens.
         deployment.complete([[*b"abc", *long.tokens]], [{"max_tokens": 10}], temperature=0)
         assert looked_up_and_accepted(servers[1]) >= before + 4
-        shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
+        shapes.assert_promises(deployment, MODEL, "coupled", tolerance=tolerance)
 
 
 @EXTENDED
@@ -296,7 +296,7 @@ def test_a_schedule_on_a_decode_node(tmp_path):
         proxy(*(server.url for server in servers)) as url,
     ):
         deployment, tolerance = OverHttp([url], servers[1:]), shapes.MLA_PREFILL
-        shapes.assert_promises(deployment, MODEL, "coupled", **speculation, tolerance=tolerance)
+        shapes.assert_promises(deployment, MODEL, "coupled", tolerance=tolerance)
 
 
 @EXTENDED

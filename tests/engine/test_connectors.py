@@ -69,5 +69,5 @@ def test_promises(tmp_path, connector, model, method, sides):
         proxy(prefill.url, decode.url, is_layerwise="Layerwise" in connector) as url,
     ):
         deployment, tolerance = OverHttp([url], [decode]), shapes.MLA_PREFILL
-        shapes.assert_promises(deployment, model, "coupled", **speculation, tolerance=tolerance)
+        shapes.assert_promises(deployment, model, "coupled", tolerance=tolerance)
         assert decode.metric("vllm:external_prefix_cache_hits_total") > len(shapes.PROMPTS[3])

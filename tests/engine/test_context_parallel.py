@@ -27,6 +27,6 @@ def test_promises(model, method, args):
     speculation = drafting(method, sampled=False, model=model)
     with Engine(**model_args(model), **speculation, **args) as engine:
         deployment, tolerance = InProcess(engine), shapes.MLA_PREFILL
-        shapes.assert_promises(deployment, model, "coupled", **speculation, tolerance=tolerance)
-        assert shapes.accepted_per_draft(deployment) > shapes.accepted_by_argmax(model, method, 3)
+        shapes.assert_promises(deployment, model, "coupled", tolerance=tolerance)
+        assert shapes.drafts_are_sampled(deployment)
         assert ("rule: coupled" in engine.log) == (args is PCP)

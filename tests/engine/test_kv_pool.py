@@ -199,9 +199,7 @@ def test_a_pool_beside_a_transfer_from_prefill_to_decode(tmp_path, monkeypatch):
         proxy(prefill.url, decode.url) as url,
     ):
         deployment = OverHttp([url], [decode])
-        shapes.assert_promises(
-            deployment, "deepseek", "coupled", **speculation, tolerance=shapes.MLA_PREFILL
-        )
+        shapes.assert_promises(deployment, "deepseek", "coupled", tolerance=shapes.MLA_PREFILL)
         first, second = (deployment.complete([PROMPT], [{}], temperature=0) for _ in range(2))
         shapes.assert_same(second, first, "deepseek", shapes.MLA_PREFILL)
         assert prefill.metric("vllm:external_prefix_cache_hits_total") >= 256

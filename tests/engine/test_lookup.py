@@ -98,9 +98,7 @@ def shape(name, model, method, rule, *marks, settings=None, **args):
 def test_promises(model, rule, speculation, args):
     options = TAIL | {"verification": rule}
     with Engine(**model_args(model), **speculation, options=options, **args) as engine:
-        shapes.assert_promises(
-            InProcess(engine), model, rule, **speculation, tolerance=shapes.MLA_PREFILL
-        )
+        shapes.assert_promises(InProcess(engine), model, rule, tolerance=shapes.MLA_PREFILL)
         engine.on_workers(probes.record_lookups)
         lookups.assert_as_the_reference(*lookups.drafted_for(engine, PROMPTS, GREEDY))
 

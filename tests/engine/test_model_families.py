@@ -121,7 +121,7 @@ def test_promises(model, rule, drafter, args):
     ) as engine:
         assert re.search(r"drafts: \w+, sampled\b", engine.log)
         engine.on_workers(probes.replays)
-        shapes.assert_promises(InProcess(engine), model, rule, **speculation)
+        shapes.assert_promises(InProcess(engine), model, rule)
         assert all(engine.on_workers(probes.replays)) == ("compilation_config" in args)
         # V4's caches share their memory, so one's numbers can read as NaN in another's dtype.
         assert model.startswith("v4") or not any(engine.on_workers(probes.cache_holds_nan))
@@ -131,6 +131,13 @@ def test_promises(model, rule, drafter, args):
             assert ("with sequence parallelism" in engine.log) == SLICES_FOR_THE_DRAFTER
             steps = zip(greedy_drafts(engine), plain_drafts(model, drafter[0]), strict=True)
             assert all(padded[: len(plain)] == plain for padded, plain in steps)
+
+
+@EXTENDED
+def test_argmax_drafts_do_not_pass_for_sampled_ones():
+    speculation = drafting("mtp", sampled=False, draft_sample_method="greedy")
+    with Engine(**model_args("deepseek"), **speculation) as engine:
+        assert not shapes.drafts_are_sampled(InProcess(engine))
 
 
 @pytest.mark.parametrize("model", ["deepseek", "qwen3_5"])

@@ -40,7 +40,7 @@ def test_sampled_drafts_under_graphs(model, method):
         assert re.search(r"drafts: \w+, sampled\b", engine.log)
         assert "NaN can outlive" not in engine.log
         engine.on_workers(probes.replays)
-        shapes.assert_promises(InProcess(engine), model, "standard", **speculation)
+        shapes.assert_promises(InProcess(engine), model, "standard")
         assert all(engine.on_workers(probes.replays))
 
 
@@ -51,7 +51,7 @@ def test_looked_up_drafts_on_two_ranks(model, method):
     options = {"lookup_drafts": 2, "verification": "coupled"}
     args = model_args(model) | ({} if model == "windowed" else EP2 | SHARED_DP)
     with Engine(**args, **speculation, options=options) as engine:
-        shapes.assert_promises(InProcess(engine), model, "coupled", **speculation)
+        shapes.assert_promises(InProcess(engine), model, "coupled")
         engine.on_workers(probes.record_lookups)
         lookups.assert_as_the_reference(*lookups.drafted_for(engine, PROMPTS, GREEDY))
 

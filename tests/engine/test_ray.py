@@ -67,6 +67,4 @@ def test_promises(tmp_path):
         serve(*command, log_file=tmp_path / "log", env=variables, afresh=True) as server,
     ):
         assert addresses_listened_on(head) == {"127.0.0.1"}
-        shapes.assert_promises(
-            OverHttp([server.url], [server]), "deepseek", "coupled", **speculation
-        )
+        shapes.assert_promises(OverHttp([server.url], [server]), "deepseek", "coupled")

@@ -54,4 +54,4 @@ def test_deepseek_under_expert_parallelism_and_full_graphs():
     config = drafting("mtp")
     args = model_args("deepseek") | config | with_graphs("FULL_DECODE_ONLY", [4, 8, 16])
     with Engine(**args, **sharded(verification="coupled"), enable_expert_parallel=True) as engine:
-        assert_promises(InProcess(engine), "deepseek", "coupled", **config)
+        assert_promises(InProcess(engine), "deepseek", "coupled")

@@ -19,7 +19,6 @@ LENGTHS = [{"max_tokens": length} for length in ((20, 6, 11, 15) if IS_V1 else (
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 96}
 # A top-k keeps the tiny models from drawing POISON.
 SAMPLING = {"temperature": 1.0, "top_k": 8}
-TRIALS = 8 if IS_V1 else 4
 # For logprobs. The host prefills MLA in bf16 whatever the dtype, which shows beside another path.
 FP32, MLA_PREFILL, BF16 = 2e-3, 0.03, 0.15
 BFLOAT16 = {"dtype": "bfloat16"}
@@ -125,12 +124,13 @@ def seeded(deployment):
     return deployment.complete(PROMPTS, params, **SAMPLING)
 
 
-def accepted_per_draft(deployment):
+def drafts_are_sampled(deployment):
+    """At this heat no token has a chance of much over 1/8, so argmax drafts reach about 0.2."""
     before = deployment.counts()
-    params = [{"seed": seed} for seed in range(TRIALS)]
-    deployment.complete(["abc"] * TRIALS, params, max_tokens=32, **SAMPLING)
+    params = [{"seed": seed} for seed in range(4)]
+    deployment.complete(["abc"] * 4, params, max_tokens=24, **SAMPLING | {"temperature": 10})
     drafts, accepted = (now - then for now, then in zip(deployment.counts(), before, strict=True))
-    return accepted / drafts
+    return accepted / drafts > 0.5
 
 
 @cache
@@ -138,13 +138,6 @@ def without_speculation(model):
     """Greedy and `coupled` replies, from one eager rank."""
     with Engine(**model_args(model), options={"verification": "coupled"}) as engine:
         return greedy(InProcess(engine)), seeded(InProcess(engine))
-
-
-@cache
-def accepted_by_argmax(model, method, drafts):
-    speculation = drafting(method, drafts, False, model, draft_sample_method="greedy")
-    with Engine(**model_args(model), **speculation) as engine:
-        return accepted_per_draft(InProcess(engine))
 
 
 def assert_same(replies, expected, model, tolerance=FP32):
@@ -186,7 +179,7 @@ def largest_gap(replies, expected):
     return max(gaps)
 
 
-def assert_promises(deployment, model, rule, speculative_config, tolerance=FP32):
+def assert_promises(deployment, model, rule, tolerance=FP32):
     same = partial(assert_same, model=model, tolerance=tolerance)
     expected_greedy, expected_seeded = without_speculation(model)
     same(greedy(deployment), expected_greedy)
@@ -195,10 +188,7 @@ def assert_promises(deployment, model, rule, speculative_config, tolerance=FP32)
     if rule == "coupled":
         same(*up_to_close_draws(seeded(deployment), expected_seeded, model))
     else:
-        settings = (speculative_config["method"], speculative_config["num_speculative_tokens"])
-        # DFlash draws each draft without seeing the one before, so its later ones gain little.
-        margin = 1.0 if settings[0] == "dflash" else 1.1
-        assert accepted_per_draft(deployment) > margin * accepted_by_argmax(model, *settings)
+        assert drafts_are_sampled(deployment)
 
     prompts = [PROMPTS[0], f"ab{POISON}c", *PROMPTS[2:]]
     first, failed, *others = deployment.complete(prompts, LENGTHS, temperature=0)
