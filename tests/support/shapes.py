@@ -125,12 +125,12 @@ def seeded(deployment):
 
 
 def drafts_are_sampled(deployment):
-    """At this heat no token has a chance of much over 1/8, so argmax drafts reach about 0.2."""
+    """With so many likely tokens, a step accepts about 0.35 argmax drafts, or 1.5 sampled ones."""
     before = deployment.counts()
     params = [{"seed": seed} for seed in range(4)]
-    deployment.complete(["abc"] * 4, params, max_tokens=24, **SAMPLING | {"temperature": 10})
+    deployment.complete(["abc"] * 4, params, max_tokens=24, temperature=2, top_k=12)
     drafts, accepted = (now - then for now, then in zip(deployment.counts(), before, strict=True))
-    return accepted / drafts > 0.5
+    return accepted / drafts > 0.75
 
 
 @cache
