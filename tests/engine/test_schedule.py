@@ -142,7 +142,7 @@ def test_each_length_replays_a_full_graph_of_its_own(model, drafter, args):
         assert "further full graphs, of at most 32" in log
     # A captured drafter leaves its graph only where it makes more or fewer drafts than the step
     # verifies: the length has changed, or the grammar cut the drafts short.
-    if IS_V1 and model == "target":  # The probe sees no pass of an MTP drafter that is compiled.
+    if IS_V1 and not drafter and model != "deepseek_v32":
         for step, length in list(zip(steps, itertools.cycle(lengths)))[3:]:
             if step in decoding:
                 assert bool(step["drafter_passes"]) == (step["rows"][0] != length + 1), step
