@@ -9,10 +9,11 @@ from ascend_spec.hosts.planning.connectors import unguarded_connectors
 from tests.checkpoints import POISON
 from tests.engine.test_clusters import RECOMPUTE, cluster
 from tests.engine.test_connectors import connected
+from tests.engine.test_model_families import EP2
 from tests.support import probes, shapes
 from tests.support.engine import Engine, sampling_params, speculating, without_patch
 from tests.support.features import runs
-from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest, on_v2
+from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest, on_v1, on_v2
 from tests.support.proxy import proxy
 from tests.support.server import free_port
 from tests.support.shapes import OverHttp, drafting, model_args
@@ -137,7 +138,7 @@ def test_the_stock_host_keeps_that_nan_for_good(tmp_path, oracle):
 
 def after_a_passing_nan(engine, prompt, aborts):
     """Returns the replies and hits of two requests for a prompt that has met NaN once."""
-    healthy, *_ = engine.on_workers(probes.set_embedding, ord("p"), float("nan"))
+    (healthy,) = filter(None, engine.on_workers(probes.set_embedding, ord("p"), float("nan")))
     engine.call(run, [(prompt, {"max_tokens": 1})], [0], (), aborts)
     engine.on_workers(probes.set_embedding, ord("p"), healthy)
     engine.generate(["abc"], max_tokens=3)  # Lets the saves end.
@@ -157,14 +158,27 @@ def hybrid():
     return model_args("qwen3_5") | args | {"max_num_batched_tokens": 256}
 
 
-@on_v2
+def plain():
+    return {"speculative_config": None, "options": {"verification": "coupled"}}
+
+
+def split_stages():
+    return staged() | plain() | EP2
+
+
+def apart(name, release, patch, settings, args, prompt=PROMPT, aborts=None):
+    return pytest.param(patch, settings, args, prompt, aborts or {}, id=name, marks=release)
+
+
 @EXTENDED
 @pytest.mark.parametrize(
     ("patch", "settings", "args", "prompt", "aborts"),
     [
-        pytest.param("nan_in_layerwise_pool", LAYERWISE, dict, PROMPT, {}, id="layerwise"),
-        pytest.param("nan_in_a_stage", LAYERWISE, staged, PROMPT, {}, id="pipeline"),
-        pytest.param("nan_in_last_state", {}, hybrid, PROMPT[:176], {2: 0}, id="hybrid"),
+        apart("layerwise", on_v2, "nan_in_layerwise_pool", LAYERWISE, dict),
+        apart("pipeline", on_v2, "nan_in_a_stage_v2", LAYERWISE, staged),
+        apart("hybrid", on_v2, "nan_in_last_state", {}, hybrid, PROMPT[:176], {2: 0}),
+        apart("no speculation", on_v1, "nan_in_a_stage_v1", {}, plain),
+        apart("pipeline, FlashComm1", on_v1, "nan_in_a_stage_v1", {}, split_stages),
     ],
 )
 def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, prompt, aborts):
@@ -218,9 +232,7 @@ def test_each_pool_that_is_not_guarded_is_named():
     )
     config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**pools),
-        parallel_config=SimpleNamespace(pipeline_parallel_size=1),
         model_config=SimpleNamespace(runner_type="generate"),
-        speculative_config=object(),
     )
     named = ["the connector A", "the KV pool with use_layerwise on mooncake"]
     assert unguarded_connectors(config) == named

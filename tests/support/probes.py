@@ -116,14 +116,16 @@ def record_steps(worker):
             worker.steps.append({**step, "replays": replays(worker) - replayed_before})
         return output
 
-    def count_pass(*args, **kwargs):
-        worker.steps[-1]["drafter_passes"] += 1
+    def count_pass(model, *args, **kwargs):
+        if model is drafter:  # A draft model has the target's class.
+            worker.steps[-1]["drafter_passes"] += 1
 
     def note_mask(grammar_output):
         worker.steps[-1]["mask_rows"] = grammar_output and len(grammar_output.grammar_bitmask)
 
     runner.execute_model = recording
-    before(drafter_of(worker).model, "forward", count_pass)
+    drafter = drafter_of(worker).model
+    before(type(drafter), "__call__", count_pass)  # A compiled model's `forward` is not called.
     before(runner, "sample_tokens", note_mask)
 
 
@@ -163,7 +165,9 @@ def set_embedding(worker, token, value):
     layer = getattr(model, "language_model", model).model.embed_tokens
     if not hasattr(layer, "weight"):  # A later stage of a pipeline.
         return None
-    table = layer.weight.data
+    table, token = layer.weight.data, token - layer.shard_indices.org_vocab_start_index
+    if not 0 <= token < len(table):  # Another rank holds it.
+        return None
     old = table[token].tolist()
     table[token] = torch.tensor(value)
     return old

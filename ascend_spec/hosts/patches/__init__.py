@@ -193,7 +193,9 @@ PATCHES = (
     Patch("nan_in_kv_pool", "worker", "KVPoolWorker", Releases(23), when=_has_a_kv_pool),
     Patch("nan_in_layerwise_pool", "worker", "LayerwiseKVPoolWorker", V2_RUNNER,
           when=_has_a_kv_pool),
-    Patch("nan_in_a_stage", "worker", "NPUModelRunner", V2_RUNNER, when=_fills_a_pool_in_stages),
+    Patch("nan_in_a_stage_v1", "worker", "NPUModelRunner", V1_RUNNER, when=_has_a_kv_pool),
+    Patch("nan_in_a_stage_v2", "worker", "NPUModelRunner", V2_RUNNER,
+          when=_fills_a_pool_in_stages),
     Patch("mla_replay_length", "worker", "MLAParamProvider", V2_RUNNER,
           when=_replays_several_lengths, on_class=True),
 )

@@ -47,8 +47,6 @@ def _saves_apart(pool: dict[str, Any], config: Any) -> list[str]:
         f"use_layerwise on {backend}": is_layerwise and (is_v1 or backend != "memcache"),
         "layerwise_num_shared_buffers": is_layerwise and pool.get("layerwise_num_shared_buffers"),
         "store_tp_size": "store_tp_size" in pool,
-        "a pipeline": is_v1 and config.parallel_config.pipeline_parallel_size > 1,
-        "no speculation": is_v1 and config.speculative_config is None,
         "a pooling model": config.model_config.runner_type == "pooling",
     }
     return [name for name, is_on in causes.items() if is_on]

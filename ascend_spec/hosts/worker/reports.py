@@ -1,12 +1,13 @@
 """Sends each step's faults to the scheduler with its tokens, at the cost of no further wait."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.distributed import get_pcp_group, get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ascend_spec.hosts.messages import OutputWithReport, StepReport
@@ -42,8 +43,11 @@ class StepReporter:
         on_cpu = flags.to("cpu", non_blocking=True)
         self._add_report = partial(_with_report, on_cpu, len(faults), drafted, self._agreed)
 
-    def note_passed_on(self, sums: Tensor) -> None:
-        """Keeps the sums of what this stage of a pipeline has given to the next."""
+    def note_passed_on(self, outputs: Iterable[Tensor]) -> None:
+        """Keeps the sums of what this stage's model gave. Every rank of the stage must call it."""
+        sums = torch.stack([_summed(part) for part in outputs if part.is_floating_point()])
+        for group in (get_tp_group(), get_pcp_group()):  # A rank may hold only some tokens.
+            sums = group.all_reduce(sums)
         self._passed_on = sums
 
     def met_nan(self) -> bool:
@@ -68,6 +72,11 @@ class StepReporter:
             # It is not wrapped in another object, because the host tests the class of a promise.
             return inject_mixin(output, _ReportingPromise).finished_by(add_report)
         return add_report(output)
+
+
+def _summed(part: Tensor) -> Tensor:
+    """CANN first copies the input to the sum's dtype, which only fp16 needs, for its range."""
+    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None).float()
 
 
 def _with_report(

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group
 from vllm.sequence import IntermediateTensors
 from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
@@ -23,14 +21,5 @@ class WatchesItsOutput(WorkerWrapper):
         output = stock(*args, **kwargs)
         is_passed_on = isinstance(output, IntermediateTensors) and not get_pp_group().is_last_rank
         if is_passed_on and not kwargs.get("dummy_run"):
-            parts = (part for part in output.tensors.values() if part.is_floating_point())
-            total = torch.stack([_summed(part) for part in parts])
-            for group in (get_tp_group(), get_pcp_group()):  # A rank may hold only some tokens.
-                total = group.all_reduce(total)
-            self.state.reporter.note_passed_on(total)
+            self.state.reporter.note_passed_on(output.tensors.values())
         return output
-
-
-def _summed(part: Tensor) -> Tensor:
-    """CANN first copies the input to the sum's dtype, which only fp16 needs, for its range."""
-    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None).float()
