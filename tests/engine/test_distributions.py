@@ -59,7 +59,7 @@ def test_joint_distribution(oracle, drafter, drafts, verification):
         assert engine.acceptance()[0] > 0.2
 
         engine.on_workers(probes.bias_the_sampler)
-        (biased,) = p_values(engine, oracle, [("ab", {}, {})])
+        (biased,) = p_values(engine, oracle, [("ab", {}, {})], trials=64)
         assert biased < SIGNIFICANCE, "this test cannot see bias"
 
 
@@ -90,7 +90,7 @@ def test_while_the_length_and_the_kind_of_draft_change(oracle, verification, asy
         assert first > second > third > 0.02
 
         engine.on_workers(probes.bias_the_sampler)
-        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False)[0] < SIGNIFICANCE
+        assert p_values(engine, oracle, [("ab", {}, {})], seeded=False, trials=64)[0] < SIGNIFICANCE
 
 
 @on_v1
