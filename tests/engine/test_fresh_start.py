@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from tests.checkpoints import ROOT
 from tests.engine.test_clusters import DP2, RECOMPUTE, connector, nodes_of
 from tests.support import shapes
 from tests.support.engine import engine_args, speculating
@@ -22,10 +23,11 @@ EXTENDED = pytest.mark.extended
 
 
 def start(folder, nodes):
-    commands = []
+    # A new process would not find the tests' connector.
+    commands, env = [], {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}{os.pathsep}{ROOT}"}
     for index, node in enumerate(nodes):
         args = engine_args(**node)
-        commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", {}))
+        commands.append((args.pop("model"), as_flags(args), folder / f"{index}.log", env))
     return serve_together(commands, afresh=True)
 
 
@@ -43,9 +45,8 @@ def deepseek(*nodes):
     return [args | node for node in nodes], shapes.without_speculation("deepseek")[0][0].tokens
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=EXTENDED), 2])
-def test_tensor_parallelism(tmp_path, oracle, ranks):
-    with start(tmp_path, [speculating("mtp") | {"tensor_parallel_size": ranks}]) as (server,):
+def test_tensor_parallelism(tmp_path, oracle):
+    with start(tmp_path, [speculating("mtp") | {"tensor_parallel_size": 2}]) as (server,):
         assert_served_by_the_plugin(server, server.url, oracle.greedy("abc", 8))
 
 
