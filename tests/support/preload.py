@@ -11,8 +11,9 @@ HOST = [
 ]
 
 # A pass of the collector over these imports takes a second, and each engine would make several.
-gc.set_threshold(100_000)
+gc.disable()
 for name in HOST:
     importlib.import_module(name)
 gc.freeze()
+gc.enable()
 gc.unfreeze = lambda: None
