@@ -1,5 +1,6 @@
 """A streamed reply has the reasoning, content and tool calls of the unstreamed one."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -30,11 +31,27 @@ def test_several_samples_and_replies_that_are_cut_short(deepseek, fields):
         assert ask(server, prompt, True, **fields) == ask(server, prompt, False, **fields)
 
 
+def merge_no_steps():
+    """A front end that falls behind its engine would give the parsers several tokens at once."""
+    from vllm.v1.engine import async_llm, output_processor
+
+    class Queue(asyncio.Queue):
+        def __init__(self, output_kind, request_id):
+            super().__init__()
+            self.request_id, self.put, self.close = request_id, self.put_nowait, lambda: None
+
+        def get_nowait(self):
+            return None if self.empty() else super().get_nowait()
+
+    async_llm.RequestOutputCollector = output_processor.RequestOutputCollector = Queue
+
+
 @pytest.mark.extended
 def test_with_stop_strings_a_stream_is_that_of_no_speculation(deepseek, tmp_path):
     """The host then holds text back from its parsers, so neither need equal the whole reply."""
     server, cases = deepseek
-    with reciting_server(tmp_path, "deepseek_v31", 0, 6, drafts=0) as (plain, _):
+    without_drafts = {"drafts": 0, "before": merge_no_steps}
+    with reciting_server(tmp_path, "deepseek_v31", 0, 6, **without_drafts) as (plain, _):
         for (prompt, _), stop in itertools.product(cases, (["lima today", "town"], ["in"])):
             assert ask(server, prompt, True, stop=stop) == ask(plain, prompt, True, stop=stop)
 
