@@ -157,6 +157,8 @@ def _with_an_fp32_cache(module: Any) -> None:
 @edits_v1.after("vllm_ascend.worker.block_table")
 def _slot_mapping_on_cpu(module: Any) -> None:
     module._compute_slot_mapping_kernel = inputs.Launchable(inputs.map_slots)
+    # Later hosts have one kernel for all groups, and can do without it.
+    module.MultiGroupBlockTable._can_fuse_slot_mapping = property(lambda _: False, do_nothing)
 
 
 @edits_v1.after("vllm_ascend.spec_decode.dflash_proposer")
