@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from ascend_spec.hosts import traits
 from tests.checkpoints import LETTERS
 from tests.engine.test_lookup import GREEDY, PROMPTS
 from tests.engine.test_model_families import EP2, FULL, SHARED_DP
@@ -104,7 +105,8 @@ def test_each_layer_has_its_own_block_table_in_a_full_graph(stock):
     with Engine(**args, env={"ASCEND_SPEC": "0"} if stock else {}) as engine:
         replies = shapes.greedy(InProcess(engine))
     gap = shapes.largest_gap(replies, shapes.without_speculation("windowed")[0])
-    assert (gap > shapes.FP32) == (stock and is_patched("replay_by_layer"))
+    shows = is_patched("replay_by_layer") and not traits.KEEPS_A_WINDOWED_MODELS_TABLES.holds()
+    assert (gap > shapes.FP32) == (stock and shows)
 
 
 @oldest_and_newest

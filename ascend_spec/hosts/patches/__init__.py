@@ -66,8 +66,9 @@ def _drafts_beside_full_graphs(config: Any) -> bool:
     return bool(config.speculative_config and has_full_graphs)
 
 
-def _has_a_sliding_window(config: Any) -> bool:
-    return not config.model_config.use_mla and bool(config.model_config.get_sliding_window())
+def _replaces_a_windowed_models_tables(config: Any) -> bool:
+    has_a_window = not config.model_config.use_mla and config.model_config.get_sliding_window()
+    return bool(has_a_window) and not traits.KEEPS_A_WINDOWED_MODELS_TABLES.holds()
 
 
 def _may_use_outlines(config: Any) -> bool:
@@ -185,7 +186,7 @@ PATCHES = (
     Patch("hybrid_prompt_rows", "worker", "NPUModelRunner", V1_RUNNER,
           when=_drafts_for_a_hybrid, essential=lambda _: True),
     Patch("replay_by_layer", "worker", "NPUModelRunner", Releases(23, 28),
-          when=_drafts_beside_full_graphs, essential=_has_a_sliding_window),
+          when=_drafts_beside_full_graphs, essential=_replaces_a_windowed_models_tables),
     Patch("embeds_beside_drafts", "worker", "NPUModelRunner", V1_RUNNER,
           "vllm#57356", when=_drafts_beside_embeds, essential=_is_asynchronous),
     Patch("sleeping_drafter_v1", "worker", "NPUWorker", V1_RUNNER, when=_may_sleep),
