@@ -163,7 +163,7 @@ def compared_by_exact_type():
 def test_no_class_that_the_host_tests_by_exact_type_is_subclassed():
     tested = compared_by_exact_type()
     assert tested >= by_host(
-        {"FullAttentionSpec"}, {"AscendMTPSpeculator", "AscendMTPSpeculator310"}
+        {"VocabParallelEmbedding"}, {"AscendMTPSpeculator", "AscendMTPSpeculator310"}
     )
     with Engine(**speculating("mtp", draft_sample_method="probabilistic")) as engine:
         (changed,) = engine.on_workers(subclassed)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ascend_spec.hosts.releases import Releases
 from tests.checkpoints import checkpoint
 from tests.support import probes
 from tests.support.engine import Engine, speculating
@@ -9,6 +10,9 @@ from tests.support.host import SLICES_FOR_THE_DRAFTER, on_v1
 from tests.support.oracle import Oracle
 
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
+WHERE_THE_HOST_STARTS = pytest.mark.skipif(
+    Releases(29, 29).holds(), reason="the stock host fails with this pair too"
+)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +35,7 @@ def run(method, drafter, **args):
     ("drafter", "slices"),
     [
         pytest.param(("eagle", "eagle"), False, marks=pytest.mark.extended),
-        (("draft_model", "moe_drafter"), True),
+        pytest.param(("draft_model", "moe_drafter"), True, marks=WHERE_THE_HOST_STARTS),
     ],
 )
 def test_drafts_equal_those_of_a_single_rank(expected, drafter, slices):
