@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.interface import Fault
+from ascend_spec.ops.torch_backend.forms import aten_sum
 
 
 def nan_rows(logits: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ class NanDrafts:
     def watch(self, hidden_states: Tensor) -> None:
         """Notes any NaN in the drafter's hidden states. Rows are in batch order, padding last."""
         watched = hidden_states[: len(self._sums)].flatten(1)  # DeepSeek-V4's have streams.
-        self._sums[: len(watched)].add_(watched.sum(1, dtype=torch.float32))
+        self._sums[: len(watched)].add_(aten_sum(watched, [1], dtype=torch.float32))
 
     def so_far(self) -> Tensor:
         return self._sums[: self._num_drafting].isnan()

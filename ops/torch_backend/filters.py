@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_spec.ops.noise import TILE
-from ascend_spec.ops.torch_backend.forms import flat_places, quotient, real
+from ascend_spec.ops.torch_backend.forms import aten_sum, flat_places, quotient, real
 from ascend_spec.ops.torch_backend.rows import RowParams
 from ascend_spec.ops.torch_backend.rules import first_true
 from ascend_spec.ops.torch_backend.softmax import Softmax
@@ -54,8 +54,7 @@ class _Ranked:
         self._masses = softmax.finite_max.new_empty(tiled.shape[:2])
         for rows in shares(len(tiled), 2):
             weights = softmax.of_rows(rows).weights(values[rows], counts_inf=False)
-            # Batch invariance replaces `torch.sum` with a function that takes no `out`.
-            torch.ops.aten.sum(weights.view(tiled[rows].shape), [2], out=self._masses[rows])
+            aten_sum(weights.view(tiled[rows].shape), [2], out=self._masses[rows])
             del weights
         # That leaves one tile too heavy: the last with +inf, which is the one that is read again.
         self._masses.clamp_(max=TILE)
@@ -106,7 +105,7 @@ def in_best_tiles(
     assert threshold is not None
     weight = softmax.above(None if params.min_p is None else threshold).weights(values)
     if params.top_p is not None:
-        total = tile_counts.sum(1, keepdim=True, dtype=torch.float32)
+        total = aten_sum(tile_counts, [1], keepdim=True, dtype=torch.float32)
         counts = torch.addcmul(*params.counts_by_rank, total)
         running = counts.mul_(weight).cumsum(1)
         reached = first_true(torch.ge, running, params.top_p * running[:, -1:])

@@ -7,6 +7,10 @@ from torch import Tensor
 
 from ascend_spec.ops.torch_backend.tiles import indices
 
+# Batch invariance replaces `torch.sum` and `Tensor.sum` with a function that takes no `out`, and on
+# some hosts no `dtype`. On others it breaks a sum without dimensions.
+aten_sum = torch.ops.aten.sum
+
 
 def constant(value: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """Returns [1] with a value from 0 to `MAX_VOCAB`, without a launch. Never write to it."""

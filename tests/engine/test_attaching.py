@@ -101,16 +101,20 @@ def test_no_call_misfits_an_operator_of_batch_invariance():
     def generate_watched(llm):
         from vllm_ascend import batch_invariant
 
+        from ascend_spec import SamplingBatch, verify
+        from ascend_spec.hosts.worker.reports import StepReporter
         from tests.support.engine import _generate
 
         def last_dimension_of_floats(x, *args, **kwargs):
-            """What the host's `torch.sum` can do on a device."""
-            if sys._getframe(1).f_globals["__name__"].startswith("ascend_spec.ops"):
+            """What every host's replacement of the two sums can do on a device."""
+            caller = sys._getframe(1).f_globals["__name__"]
+            if caller.startswith("ascend_spec.") and ".emulator" not in caller:
                 assert x.is_floating_point()
-                assert args == (-1,)
-            return batch_invariant.reduce_sum(x, *args, **kwargs)
+                assert args in [(-1,), (x.dim() - 1,)]
+                assert kwargs.keys() <= {"keepdim"}
+            return batch_invariant.torch_sum(x, *args, **kwargs)
 
-        torch.sum = last_dimension_of_floats
+        torch.sum = torch.Tensor.sum = last_dimension_of_floats
         params = [{"top_p": 0.9, "frequency_penalty": 0.5}, {"top_k": 3, "logprobs": 1}, {}]
         with ReplacedOperators() as watch:
             for batch in (params, params[2:], [{"temperature": 0}]):
@@ -118,6 +122,13 @@ def test_no_call_misfits_an_operator_of_batch_invariance():
                     llm, ["abc"] * len(batch), [{"max_tokens": 8, **p} for p in batch]
                 )
                 assert [len(output.token_ids) for output in outputs] == [8] * len(batch)
+            # This engine has no KV pool, and too few tokens for the path of a small top-k.
+            StepReporter(1, "cpu", False).note_passed_on([torch.ones(2, 3, dtype=torch.float16)])
+            one = torch.ones(1, dtype=torch.int64)
+            cut = SamplingBatch(
+                temperature=one.float(), seeds=one, positions=one, top_k=2 * one, top_p=one / 2
+            )
+            verify(torch.zeros(1, 1, 2048), one.new_empty(1, 0), cut)
         return watch.replaced, watch.called
 
     args = {"options": {"verification": "block"}, "logprobs_mode": "processed_logits"}

@@ -13,6 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from ascend_spec.hosts.messages import OutputWithReport, StepReport
 from ascend_spec.hosts.patching import Mixin, inject_mixin, override
 from ascend_spec.ops.interface import Fault
+from ascend_spec.ops.torch_backend.forms import aten_sum
 from ascend_spec.policy.schedule import Shape
 from ascend_spec.step.faults import NanDrafts
 
@@ -76,7 +77,8 @@ class StepReporter:
 
 def _summed(part: Tensor) -> Tensor:
     """CANN first copies the input to the sum's dtype, which only fp16 needs, for its range."""
-    return part.sum(dtype=torch.float32 if part.dtype == torch.float16 else None).float()
+    dtype = torch.float32 if part.dtype == torch.float16 else None
+    return aten_sum(part, [*range(part.dim())], dtype=dtype).float()
 
 
 def _with_report(
