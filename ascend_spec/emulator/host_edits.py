@@ -50,6 +50,14 @@ def _install_for_v2() -> None:
     operators.install_cann_library()
 
 
+@edits_v1.after("vllm_ascend")
+def _with_tritons_own_gluon(module: Any) -> None:
+    """0.27 puts empty modules there, since triton-ascend lacks them. Stock Triton needs its own."""
+    for name in [name for name in sys.modules if name.startswith("triton.experimental")]:
+        if sys.modules[name].__spec__ is None:
+            del sys.modules[name]
+
+
 @edits.after("torchvision.extension")
 def _with_the_schemas_of_a_cuda_build(module: Any) -> None:
     """Defines the schemas of torchvision's `nms` and `qnms` if its operators did not load.

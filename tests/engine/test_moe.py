@@ -11,7 +11,7 @@ from tests.support.oracle import Oracle
 
 PROMPTS = ["abc", "hello", "ponm" * 3 + "a"]
 WHERE_THE_HOST_STARTS = pytest.mark.skipif(
-    Releases(29, 29).holds(), reason="the stock host fails with this pair too"
+    Releases(27, 29).holds(), reason="the stock host fails with this pair too"
 )
 
 
