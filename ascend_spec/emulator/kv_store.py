@@ -9,6 +9,9 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,9 +19,9 @@ from typing import Any
 from ascend_spec.emulator.modules import add_module, do_nothing
 from ascend_spec.emulator.runtime import returning
 
-_DONE, _NOT_FOUND = 0, -704
+_DONE, _NOT_FOUND, _EXISTS = 0, -704, -705
 _OBJECT_SPAN = 1 << 28  # An address in MemCache is an object's number times this, and an offset.
-_TO_THE_STORE = 0
+_TO_THE_STORE, _FROM_THE_STORE = 0, 1
 
 Slices = Sequence[Sequence[int]]  # For each key, the addresses or the sizes of its parts.
 
@@ -34,6 +37,16 @@ def _number_of(key: str) -> int:
 
 def _memory(address: int, size: int) -> Any:
     return (ctypes.c_ubyte * size).from_address(address)
+
+
+def _copy(direction: int, path: Path, addresses: Any, sizes: Any, offsets: Any) -> int:
+    """Copies ranges of one object, and returns the number of bytes."""
+    with path.open("r+b") as file:
+        copy = file.write if direction == _TO_THE_STORE else file.readinto
+        for address, size, offset in zip(addresses, sizes, offsets, strict=True):
+            file.seek(offset)
+            copy(_memory(int(address), int(size)))
+    return sum(sizes)
 
 
 class _Folder:
@@ -59,14 +72,18 @@ class _Folder:
         with self._file(key).open("rb") as file:
             return sum(map(file.readinto, map(_memory, addresses, sizes)))
 
+    def _lease(self, keys: Sequence[str], *how_long: int) -> list[int]:
+        return [_DONE if exists else _NOT_FOUND for exists in self.batch_is_exist(keys)]
+
     def _file(self, key: str) -> Path:
         return self._folder / hashlib.sha256(key.encode()).hexdigest()
 
 
 class Mooncake(_Folder):
-    """Has whole objects only. `master_server_address` in `mooncake.json` names the folder."""
+    """`master_server_address` in `mooncake.json` names the folder."""
 
     batch_put_from_multi_buffers = _Folder._put
+    batch_get_session_start, batch_get_session_end = _Folder._lease, returning(_DONE)
 
     def setup(self, *, master_server_addr: str, **others: Any) -> int:
         self._folder = Path(master_server_addr)
@@ -78,11 +95,37 @@ class Mooncake(_Folder):
         """Returns the number of bytes that it has read for each key."""
         return [*map(self._read, keys, addresses, sizes)]
 
+    def batch_put_session_start(self, keys: Sequence[str], *how: Any) -> list[int]:
+        """Refuses a key that is stored or being written. No reader finds it before the end."""
+        taken = [self._file(key).exists() or self._open(key).exists() for key in keys]
+        for key in compress(keys, map(not_, taken)):
+            self._open(key).touch()
+        return [_EXISTS if is_taken else _DONE for is_taken in taken]
+
+    def batch_put_from_multi_buffer_ranges(self, keys: Sequence[str], *ranges: Slices) -> list[int]:
+        return [*map(partial(_copy, _TO_THE_STORE), map(self._open, keys), *ranges)]
+
+    def batch_put_session_end(self, keys: Sequence[str]) -> list[int]:
+        for key in keys:
+            self._open(key).rename(self._file(key))
+        return [_DONE] * len(keys)
+
+    def batch_put_session_revoke(self, keys: Sequence[str]) -> list[int]:
+        for key in keys:
+            self._open(key).unlink()
+        return [_DONE] * len(keys)
+
+    def batch_get_into_multi_buffer_ranges(self, keys: Sequence[str], *ranges: Slices) -> list[int]:
+        return [*map(partial(_copy, _FROM_THE_STORE), map(self._file, keys), *ranges)]
+
+    def _open(self, key: str) -> Path:
+        return self._file(key).with_suffix(".open")
+
 
 class MemCache(_Folder):
     """Also has objects that are written in parts. The folder is that of its config file."""
 
-    batch_put_from_layers = _Folder._put
+    batch_put_from_layers, batch_add_lease = _Folder._put, _Folder._lease
     register_buffer, batch_remove_lease = do_nothing, returning(_DONE)
 
     def init(self, device_id: int, init_bm: bool) -> int:
@@ -104,10 +147,7 @@ class MemCache(_Folder):
     def batch_copy(self, places: Any, addresses: Any, sizes: Any, direction: int, *how: int) -> int:
         for place, address, size in zip(places, addresses, sizes, strict=True):
             number, offset = divmod(int(place), _OBJECT_SPAN)
-            with self._parts(number).open("r+b") as file:
-                file.seek(offset)
-                copy = file.write if direction == _TO_THE_STORE else file.readinto
-                copy(_memory(int(address), int(size)))
+            _copy(direction, self._parts(number), [address], [size], [offset])
         return _DONE
 
     def batch_write_finish(self, keys: Sequence[str], results: Sequence[int]) -> list[int]:
@@ -122,12 +162,10 @@ class MemCache(_Folder):
             SimpleNamespace(
                 size=returning(exists and self._parts(_number_of(key)).stat().st_size),
                 gva_list=returning([_number_of(key) * _OBJECT_SPAN] if exists else []),
+                type_list=list,  # It is on no SSD.
             )
             for key, exists in zip(keys, self.batch_is_exist(keys), strict=True)
         ]
-
-    def batch_add_lease(self, keys: Sequence[str], lease_ttl_ms: int) -> list[int]:
-        return [_DONE if exists else _NOT_FOUND for exists in self.batch_is_exist(keys)]
 
     def _parts(self, number: int) -> Path:
         return self._folder / str(number)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.planning.connectors import unguarded_connectors
 from tests.checkpoints import POISON
 from tests.engine.test_clusters import RECOMPUTE, cluster
@@ -13,15 +14,18 @@ from tests.engine.test_model_families import EP2
 from tests.support import probes, shapes
 from tests.support.engine import Engine, sampling_params, speculating, without_patch
 from tests.support.features import runs
-from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest, on_v1, on_v2
+from tests.support.host import IS_V1, extended_on_v2, oldest_and_newest, on_v1, on_v2, only_with
 from tests.support.proxy import proxy
 from tests.support.server import free_port
 from tests.support.shapes import OverHttp, drafting, model_args
 from tests.support.traffic import run
 
 LAYERWISE = {"backend": "memcache", "use_layerwise": True}
+SESSIONS = {"use_layerwise": True}
+SHARED = {"backend": "memcache", "store_tp_size": 1, "cache_prefix": "tiny"}
 EXTENDED = pytest.mark.extended
-pytestmark = oldest_and_newest
+on_the_oldest = [on_v1, oldest_and_newest]
+with_sessions = only_with(traits.HAS_MOONCAKE_SESSIONS)
 PROMPT = "ponm" * 100  # Three whole blocks. The host drops a hit's last for the drafter's sake.
 
 
@@ -57,6 +61,8 @@ def pooled(folder, settings, env=None, **args):
 def reply_and_hit(llm, prompt):
     """Returns the reply, and how many of the prompt's tokens it did not compute."""
     llm.generate("abc", sampling_params(max_tokens=3), use_tqdm=False)  # Lets the saves end.
+    pool = llm.llm_engine.engine_core.engine_core.scheduler.connector.connector_scheduler
+    getattr(pool, "_lw_block_hit_cache", {}).clear()  # 0.30 remembers a miss for 30 seconds.
     params = sampling_params(temperature=0, max_tokens=24, ignore_eos=True)
     (result,) = llm.generate(prompt, params, use_tqdm=False)
     return list(result.outputs[0].token_ids), result.num_cached_tokens
@@ -74,7 +80,8 @@ def reply_and_acceptance(engine, prompt):
     params=[
         pytest.param({}, id="Mooncake"),
         pytest.param({"backend": "memcache", "load_async": True}, id="MemCache", marks=EXTENDED),
-        pytest.param(LAYERWISE, id="layerwise", marks=[EXTENDED, on_v2]),
+        pytest.param(LAYERWISE, id="layerwise", marks=EXTENDED),
+        pytest.param(SESSIONS, id="Mooncake, layerwise", marks=[EXTENDED, with_sessions]),
     ],
 )
 def engine(request, tmp_path_factory):
@@ -106,6 +113,16 @@ def test_nan_in_the_drafter_alone_does_not_reach_it_either(engine):
     _, hit, accepted = reply_and_acceptance(engine, prompt)
     assert hit == 0
     assert accepted > 8
+
+
+@EXTENDED
+def test_a_prompt_whose_first_chunk_was_beside_nan_goes_on(engine, oracle):
+    """That chunk is not saved, so the later ones must not count on the pool for it."""
+    (healthy,) = engine.on_workers(probes.set_embedding, ord(POISON), float("nan"))
+    greedy, prompt = {"temperature": 0, "max_tokens": 12}, "opnm" * 100
+    _, reply = engine.call(run, [(POISON + "abc", greedy), (prompt, greedy)])
+    engine.on_workers(probes.set_embedding, ord(POISON), healthy)
+    assert reply.tokens == oracle.greedy(prompt, 12)
 
 
 @EXTENDED
@@ -148,8 +165,12 @@ def after_a_passing_nan(engine, prompt, aborts):
     return first, engine.call(reply_and_hit, prompt)
 
 
+def deepseek():
+    return model_args("deepseek") | drafting("mtp")
+
+
 def staged():
-    return model_args("deepseek") | drafting("mtp") | {"pipeline_parallel_size": 2}
+    return deepseek() | {"pipeline_parallel_size": 2}
 
 
 def hybrid():
@@ -174,11 +195,13 @@ def apart(name, release, patch, settings, args, prompt=PROMPT, aborts=None):
 @pytest.mark.parametrize(
     ("patch", "settings", "args", "prompt", "aborts"),
     [
-        apart("layerwise", on_v2, "nan_in_layerwise_pool", LAYERWISE, dict),
+        apart("layerwise", pytest.mark.by_release, "nan_in_layerwise_pool", LAYERWISE, dict),
+        apart("Mooncake, layerwise", with_sessions, "nan_in_layerwise_pool", SESSIONS, dict),
+        apart("store_tp_size", on_v2, "nan_in_kv_pool", SHARED, deepseek),
         apart("pipeline", on_v2, "nan_in_a_stage_v2", LAYERWISE, staged),
         apart("hybrid", on_v2, "nan_in_last_state", {}, hybrid, PROMPT[:176], {2: 0}),
         apart("no speculation", on_v1, "nan_in_a_stage_v1", {}, plain),
-        apart("pipeline, FlashComm1", on_v1, "nan_in_a_stage_v1", {}, split_stages),
+        apart("pipeline, FlashComm1", on_the_oldest, "nan_in_a_stage_v1", {}, split_stages),
     ],
 )
 def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, prompt, aborts):
@@ -193,6 +216,7 @@ def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, pr
 
 
 @EXTENDED
+@oldest_and_newest
 @runs("the connector MultiConnector")
 def test_a_pool_beside_a_transfer_from_prefill_to_decode(tmp_path, monkeypatch):
     for name, value in variables(tmp_path).items():
@@ -227,12 +251,11 @@ def test_each_pool_that_is_not_guarded_is_named():
             "kv_connector_extra_config": {"connectors": inner},
         }
 
-    pools = multi(
-        multi(pool("kv_both", use_layerwise=True)), pool("kv_both"), {"kv_connector": "A"}
-    )
+    other = pool("kv_both", use_layerwise=True, backend="yuanrong")
+    pools = multi(multi(other), pool("kv_both", **LAYERWISE), {"kv_connector": "A"})
     config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**pools),
         model_config=SimpleNamespace(runner_type="generate"),
     )
-    named = ["the connector A", "the KV pool with use_layerwise on mooncake"]
+    named = ["the connector A", "the KV pool with use_layerwise on yuanrong"]
     assert unguarded_connectors(config) == named

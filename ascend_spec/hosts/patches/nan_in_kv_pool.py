@@ -5,10 +5,12 @@ Every later request with that prefix would load them, on any engine. The request
 and not the blocks' values, as quantised layers can turn NaN into finite rubbish.
 """
 
+from functools import partial
 from typing import Any
 
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.pool_worker import KVPoolWorker
 
+from ascend_spec.hosts import traits
 from ascend_spec.hosts.patching import Stock, override, set_existing_attrs
 from ascend_spec.hosts.worker.state import WorkerWrapper
 
@@ -18,6 +20,17 @@ class SavesNoNan(WorkerWrapper):
 
     def fits(self) -> bool:
         return self.state.plan.guards_nan
+
+    def attach(self) -> None:
+        super().attach()
+        if traits.V2_RUNNER.holds() and self.host.shared_pool is not None:
+            # With `store_tp_size` the connector saves by itself, and publishes at a step's end.
+            finish = partial(self._finish_without_nan, self.host.m_store.batch_write_finish)
+            set_existing_attrs(self.host.m_store, batch_write_finish=finish)
+
+    def _finish_without_nan(self, finish: Stock, keys: list[str], results: list[int]) -> Any:
+        """Leaves the objects of a step with NaN unfinished, as the host does after a failure."""
+        return [0] * len(keys) if self.state.reporter.met_nan() else finish(keys, results)
 
     @override
     def wait_for_save(self, stock: Stock, connector_metadata: Any) -> None:

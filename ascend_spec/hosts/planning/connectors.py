@@ -29,6 +29,11 @@ def unguarded_connectors(config: Any) -> list[str]:
     return [*dict.fromkeys(found)]
 
 
+def publishes_layerwise_apart(backend: str) -> bool:
+    """Returns whether the store publishes a block by a call of its own, after all its layers."""
+    return backend == "memcache" or (backend == "mooncake" and traits.HAS_MOONCAKE_SESSIONS.holds())
+
+
 def _settings_of(config: Any) -> list[tuple[str, dict[str, Any]]]:
     if (transfer := config.kv_transfer_config) is None:
         return []
@@ -41,12 +46,10 @@ def _settings_of(config: Any) -> list[tuple[str, dict[str, Any]]]:
 
 def _saves_apart(pool: dict[str, Any], config: Any) -> list[str]:
     """Returns the settings with which the pool saves KV whose logits no guard has seen."""
-    is_v1, is_layerwise = traits.V1_RUNNER.holds(), pool.get("use_layerwise")
-    backend = str(pool.get("backend", "mooncake")).lower()
+    is_layerwise, backend = pool.get("use_layerwise"), str(pool.get("backend", "mooncake")).lower()
     causes = {
-        f"use_layerwise on {backend}": is_layerwise and (is_v1 or backend != "memcache"),
+        f"use_layerwise on {backend}": is_layerwise and not publishes_layerwise_apart(backend),
         "layerwise_num_shared_buffers": is_layerwise and pool.get("layerwise_num_shared_buffers"),
-        "store_tp_size": "store_tp_size" in pool,
         "a pooling model": config.model_config.runner_type == "pooling",
     }
     return [name for name, is_on in causes.items() if is_on]

@@ -48,12 +48,12 @@ class SpecWorker(Mixin):
             announce_a_draft_sampler()
         if (state.plan.has_lookup_shapes or state.plan.rescues) and get_pp_group().is_last_rank:
             state.start_lookup(free_memory())
-        connectors = _workers_of(get_kv_transfer_group()) if has_kv_transfer_group() else []
+        connectors = _parts_of(get_kv_transfer_group()) if has_kv_transfer_group() else []
         targets = [self, *self._spec_runner.patch_targets(), *connectors]
         self._spec_patch(state.plan, targets, state).store_in(self.vllm_config)
 
 
-def _workers_of(connector: object) -> list[object]:
+def _parts_of(connector: object) -> list[object]:
     inner = getattr(connector, "_connectors", ())  # Those of a `MultiConnector`.
     own = getattr(connector, "connector_worker", None)
-    return [own, *(worker for each in inner for worker in _workers_of(each))]
+    return [connector, own, *(part for each in inner for part in _parts_of(each))]
