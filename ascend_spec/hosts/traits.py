@@ -18,7 +18,7 @@ KEEPS_ACCEPTED_COUNTS_IN_THE_BATCH = Releases(24, 26)  # Also under asynchronous
 KEEPS_LORA_GRAPH_TASKS_APART = Releases(26, 26)
 KEEPS_A_WINDOWED_MODELS_TABLES = Releases(24, 26)  # A replay reads those of the capture.
 HAS_MOONCAKE_SESSIONS = Releases(28)  # In which the KV pool writes an object layer by layer.
-MAY_DEFER_THE_LAST_LAYERS_SAVE = Releases(30, runner="v1")  # To the next step.
+MAY_SAVE_LAYERS_AFTER_THE_STEP = Releases(26)
 KEEPS_GQA_TASKS_IN_THEIR_GRAPH = Releases(29)
 HAS_A_DEVICE_CONFIG_MODULE = Releases(27)  # With `is_310p`.
 HAS_GENERATION_ERROR_IN_EXCEPTIONS = Releases(29)

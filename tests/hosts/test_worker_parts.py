@@ -33,6 +33,14 @@ class Promise(AsyncModelRunnerOutput):
         """0.35 demands it."""
 
 
+def test_nan_counts_against_the_saves_of_its_own_step_and_of_the_next():
+    reporter, verdicts = StepReporter(1, CPU, watches_drafter=False), []
+    for fault in (Fault.NONE, Fault.NAN, Fault.NONE, Fault.ALL_MASKED):
+        reporter.queue(torch.tensor([fault]))
+        verdicts.append(reporter.met_nan())
+    assert verdicts == [False, True, True, False]
+
+
 def test_a_report_rides_with_its_own_step_and_only_if_it_has_news():
     reporter = StepReporter(2, CPU, watches_drafter=True)
     reporter.queue(torch.tensor([0, Fault.NAN]))

@@ -39,13 +39,19 @@ class PublishesNoNan(WorkerWrapper):
 
     @override
     def bind_connector_metadata(self, stock: Stock, connector_metadata: Any) -> None:
-        if traits.V2_RUNNER.holds():
-            self.host.connector_worker.wait_for_previous_save()
-        elif traits.MAY_DEFER_THE_LAST_LAYERS_SAVE.holds():
-            self.host.connector_worker._drain_deferred_last_save()
+        if traits.MAY_SAVE_LAYERS_AFTER_THE_STEP.holds():
+            _wait_until_idle(self.host.connector_worker.kv_send_thread)
         if self._writes.held:
             self._writes.settle(has_nan=self.state.reporter.met_nan())
         stock(connector_metadata)
+
+
+def _wait_until_idle(sender: Any) -> None:
+    """`join` would hang on a sender that has failed."""
+    queue = sender.request_queue
+    with queue.all_tasks_done:
+        while not queue.all_tasks_done.wait_for(lambda: not queue.unfinished_tasks, timeout=1):
+            sender.raise_if_failed()
 
 
 class _MemCacheWrites:

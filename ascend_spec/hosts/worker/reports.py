@@ -1,5 +1,6 @@
 """Sends each step's faults to the scheduler with its tokens, at the cost of no further wait."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -24,8 +25,9 @@ class StepReporter:
         self._agreed: Shape | None = None
         self._replaced: tuple[Sequence[str], list[Tensor]] = (), []
         self._add_report: Callable[[Any], Any] | None = None
-        self._faults: Tensor | None = None
-        self._passed_on: Tensor | None = None
+        # Of two steps, since the KV pool may save a hybrid's state in the step after its own.
+        self._faults: deque[Tensor] = deque(maxlen=2)
+        self._passed_on: deque[Tensor] = deque(maxlen=2)
 
     def note_agreed(self, shape: Shape) -> None:
         self._agreed = shape
@@ -36,7 +38,7 @@ class StepReporter:
 
     def queue(self, faults: Tensor) -> None:
         """Starts the report's copy from the device. The host's wait for its tokens covers it."""
-        self._faults = faults
+        self._faults.append(faults)
         (drafted, replaced), self._replaced, flags = self._replaced, ((), []), faults
         if self._watches_drafter:
             nan_drafts = self.nan_drafts.take(len(faults))
@@ -49,13 +51,13 @@ class StepReporter:
         sums = torch.stack([_summed(part) for part in outputs if part.is_floating_point()])
         for group in (get_tp_group(), get_pcp_group()):  # A rank may hold only some tokens.
             sums = group.all_reduce(sums)
-        self._passed_on = sums
+        self._passed_on.append(sums)
 
     def met_nan(self) -> bool:
-        """Returns whether the latest step's target or drafter did. It waits for the device."""
-        if self._passed_on is not None:
-            return bool(np.isnan(self._passed_on.cpu().numpy()).any())
-        in_logits = self._faults is not None and Fault.NAN in self._faults.cpu().numpy()
+        """Returns whether the target or the drafter has just done so. It waits for the device."""
+        if self._passed_on:
+            return any(np.isnan(sums.cpu().numpy()).any() for sums in self._passed_on)
+        in_logits = any(Fault.NAN in faults.cpu().numpy() for faults in self._faults)
         return bool(in_logits or self.nan_drafts.so_far().cpu().numpy().any())
 
     def send_with_empty_step(self, output: Any) -> Any:
