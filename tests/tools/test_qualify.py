@@ -184,6 +184,7 @@ def test_an_emulated_run_says_so_and_has_its_plots(tmp_path):
     text = render.render(report := render.to_json(results))
     assert report["verdict"] == "go (emulated)"
     assert text.splitlines()[-1].startswith("verdict: go (emulated): ")
+    assert "\\n" not in text
     (found,) = (r for r in report["ratios"] if (r["over"], r["concurrency"]) == (PLAIN, 8))
     scale, bar = (re.search(f"^{start}.*", text, re.M)[0] for start in (SPEED, f"{PLAIN}, at 8"))
     one, two = scale.index(" 1 ") + 1, scale.index(" 2 ") + 1

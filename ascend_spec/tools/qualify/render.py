@@ -164,7 +164,7 @@ def _ratios(ratios: list[dict[str, Any]]) -> list[str]:
         for row in ratios
     ]
     lines = table([[f"{PLUGIN} over", "concurrency", *FIGURES], *rows]).split("\n")
-    return [*lines, _LEGEND] if rows else []
+    return [*lines, *_LEGEND.splitlines()] if rows else []
 
 
 def _plot(ratios: list[dict[str, Any]]) -> list[str]:
