@@ -1,6 +1,7 @@
 """The host's own KV pool, over the emulator's store."""
 
 import json
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -173,8 +174,16 @@ def staged():
     return deepseek() | {"pipeline_parallel_size": 2}
 
 
+def forget_the_step_before():
+    """As when a request has waited for its turn, between its NaN and its abort."""
+    from ascend_spec.hosts.worker import reports
+
+    reports.deque = lambda maxlen: deque(maxlen=1)
+
+
 def hybrid():
     args = {"enable_prefix_caching": True, "prefix_match_unit": 16, "async_scheduling": False}
+    args |= {"before": forget_the_step_before}
     args |= {"speculative_config": None, "options": {"verification": "coupled"}}
     return model_args("qwen3_5") | args | {"max_num_batched_tokens": 256}
 
@@ -210,8 +219,10 @@ def test_saves_apart_from_the_logits(tmp_path_factory, patch, settings, args, pr
         assert (len(tokens), hit, again) == (24, 0, tokens)
         assert hit_again > 0
         assert "NaN can outlive" not in engine.log
-    folder, before = tmp_path_factory.mktemp("pool"), without_patch(patch)
-    with pooled(folder, settings, before=before, **args()) as engine:
+    args = args()
+    steps = args.pop("before", dict), without_patch(patch)
+    args["before"] = lambda: [step() for step in steps]
+    with pooled(tmp_path_factory.mktemp("pool"), settings, **args) as engine:
         assert after_a_passing_nan(engine, prompt + "a", aborts)[1][0] != tokens
 
 
