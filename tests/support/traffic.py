@@ -80,10 +80,12 @@ def stream_in(llm, sessions, gaps=()):
     there at the start. This speaks to the engine core as `AsyncLLM` does.
     """
     engine, core = llm.llm_engine, llm.llm_engine.engine_core
+    # As in a server, no id comes twice. A step of the last call may still be under way.
+    call = next(llm.request_counter)
 
     def send(index, piece):
         request = engine.input_processor.process_inputs(
-            f"session-{index}",
+            f"{call}-{index}",
             {"prompt_token_ids": list(sessions[index][0][piece].encode())},
             sampling_params(**sessions[index][1]),
             supported_tasks=("generate",),
